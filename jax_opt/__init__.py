@@ -1,0 +1,16 @@
+"""halfstep for JAX: optax optimizers that train in 16 bits with no float32 master weights."""
+
+from jax_opt._adam import sr_adam, sr_adamw
+from jax_opt._round import stochastic_round
+from jax_opt._sgd import sr_sgd
+from jax_opt._transform import step
+from jax_opt._wrapper import with_stochastic_rounding
+
+__all__ = [
+    "sr_adam",
+    "sr_adamw",
+    "sr_sgd",
+    "step",
+    "stochastic_round",
+    "with_stochastic_rounding",
+]

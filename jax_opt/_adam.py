@@ -1,0 +1,140 @@
+"""Adam and AdamW with stochastic rounding."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_opt._arguments import Common, Mask, Rate, check_flag, check_number
+from jax_opt._elementwise import Algorithm, Hyper, elementwise_optimizer
+from kernels_pallas._bodies import Decay
+from kernels_pallas._rules import Adam, Scalars
+
+
+class SRAdamState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]  # steps taken
+    skipped: jax.Array  # steps skipped
+    mu: Any  # the first moment
+    nu_sqrt: Any  # the square root of the second moment, which needs half the exponent range
+    max_nu_sqrt: Any  # its running maximum; None without AMSGrad
+
+
+def _scalars(hyper: Hyper, count: jax.Array) -> Scalars:
+    b1, b2 = hyper["b1"], hyper["b2"]
+    steps = count.astype(b1.dtype) + 1
+
+    def debias(beta: jax.Array) -> jax.Array:
+        return -jnp.expm1(steps * jnp.log1p(beta - 1))  # 1 - beta**steps, without cancellation
+
+    return Scalars(
+        rate=hyper["learning_rate"] / debias(b1),
+        keep1=b1,
+        gain1=1 - b1,
+        keep2=b2,
+        gain2=1 - b2,
+        debias2=1 / jnp.sqrt(debias(b2)),
+        eps=hyper["eps"],
+    )
+
+
+def adam_algorithm(decay: Decay, amsgrad: bool) -> Algorithm:
+    return Algorithm(Adam(), decay, SRAdamState, SRAdamState._fields[2 : 4 + amsgrad], _scalars)
+
+
+def _adam(
+    decay: Decay,
+    learning_rate: Rate,
+    hyper: Hyper,
+    weight_decay: ArrayLike,
+    mask: Mask,
+    amsgrad: bool,
+    common: Common,
+) -> optax.GradientTransformationExtraArgs:
+    check_number("b1", hyper["b1"], below=1)
+    check_number("b2", hyper["b2"], below=1)
+    check_number("eps", hyper["eps"])
+    check_flag("amsgrad", amsgrad)
+    algorithm = adam_algorithm(decay, bool(amsgrad))
+    return elementwise_optimizer(algorithm, learning_rate, weight_decay, mask, hyper, common)
+
+
+def sr_adamw(
+    learning_rate: Rate,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    weight_decay: ArrayLike = 1e-4,
+    mask: Mask = None,
+    amsgrad: bool = False,
+    *,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """AdamW as `torch.optim.AdamW` defines it, with weights and moments rounded stochastically.
+
+        m <- b1 * m + (1 - b1) * g
+        v <- b2 * v + (1 - b2) * g**2
+        p <- p - learning_rate * (m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * p)
+
+    It must come **last** in a chain: scaling its updates undoes the rounding. To put something
+    after it, wrap a plain optax chain in `with_stochastic_rounding`.
+
+    `update` and `step` take `grad_scale`, the loss scale, and divide the gradients by it.
+
+    Args:
+      learning_rate: a number or a schedule.
+      b1: the decay of the first moment, in [0, 1).
+      b2: the decay of the second moment, in [0, 1).
+      eps: added to the denominator.
+      weight_decay: decoupled decay.
+      mask: which leaves decay: a tree of booleans (or a prefix), or a function of the
+        parameters that returns one. By default, all.
+      amsgrad: whether to divide by the largest `v` so far.
+      state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
+        parameters: float16 moments lose gradients below about 1e-6.
+      seed: of the rounding noise.
+      backend: "auto", "xla", "pallas" or "cpu". `python -m jax_opt.info` shows what "auto" is.
+      max_grad_norm: clips the unscaled gradients to this global norm.
+      skip_nonfinite: if a gradient is inf or NaN, changes nothing but `state.skipped`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_opt, optax
+      >>> tx = jax_opt.sr_adamw(1e-4)
+      >>> params = jnp.ones(100_000, jnp.bfloat16)
+      >>> updates, state = tx.update(params, tx.init(params), params)
+      >>> f"{optax.apply_updates(params, updates).mean(dtype=jnp.float32):.4f}"
+      '0.9999'
+    """
+    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    hyper = {"b1": b1, "b2": b2, "eps": eps}
+    return _adam("decoupled", learning_rate, hyper, weight_decay, mask, amsgrad, common)
+
+
+def sr_adam(
+    learning_rate: Rate,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    weight_decay: ArrayLike = 0.0,
+    mask: Mask = None,
+    amsgrad: bool = False,
+    *,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam as `torch.optim.Adam` defines it, with weights and moments rounded stochastically.
+
+    It is `sr_adamw`, except that `weight_decay * p` is added to the gradient (L2 decay).
+    It must come **last** in a chain: scaling its updates undoes the rounding.
+    """
+    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    hyper = {"b1": b1, "b2": b2, "eps": eps}
+    return _adam("l2", learning_rate, hyper, weight_decay, mask, amsgrad, common)

@@ -1,0 +1,1 @@
+"""Chooses what runs a kernel body, and runs it there."""

@@ -1,0 +1,144 @@
+"""From a `backend=` argument and the device at hand to the engine that will run."""
+
+import dataclasses
+import functools
+import importlib.util
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_opt._backends import _build
+from kernels_pallas import _launch
+from kernels_pallas._bodies import Body, Step
+from kernels_pallas._launch import Launch
+from kernels_pallas._rules import Adam, Scalars
+
+BACKENDS = ("auto", "xla", "pallas", "cpu")
+
+PALLAS_MIN_SIZE = 2**20
+"""Below this many elements XLA is as fast, and it fuses neighbouring leaves."""
+
+_HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+_HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
+_BLACKWELL = re.compile(r"\bG?B[123]00\b")
+
+
+class Target(NamedTuple):
+    """The device that the code being traced will run on."""
+
+    platform: str
+    kind: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """An engine, and whether `auto` chose it and so may leave some work to XLA."""
+
+    engine: Literal["xla", "cpu"] | Launch
+    automatic: bool
+    reason: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def name(self) -> str:
+        return "pallas" if isinstance(self.engine, Launch) else self.engine
+
+    def takes(self, body: Body, inputs: Sequence[Any]) -> bool:
+        """Whether the engine's own kernel runs this leaf. XLA runs the others."""
+        size = inputs[0].size
+        if self.engine == "xla" or size == 0 or any(x.dtype == jnp.float64 for x in inputs):
+            return False
+        if self.engine == "cpu":
+            return len({x.dtype for x in inputs[2:]}) <= 1  # it has one dtype for all moments
+        if self.automatic:
+            # XLA fuses an update with `apply_updates`, and a rounding with its producer.
+            in_place = isinstance(body, Step) and not body.emits_update
+            return in_place and PALLAS_MIN_SIZE <= size <= _launch.SIZE_LIMIT
+        return True
+
+
+def find_target(example: Any = None) -> Target:
+    """The device of `example` or of its mesh, of the mesh in use, or the default one."""
+    device: Any = None
+    if isinstance(example, jax.core.Tracer):
+        device = jax.typeof(example).sharding.mesh.abstract_device
+    elif isinstance(example, jax.Array):
+        device = next(iter(example.devices()))
+    device = device or jax.sharding.get_abstract_mesh().abstract_device
+    device = device or jax.default_device.value
+    if device is None or isinstance(device, str):
+        device = jax.devices(device)[0]
+    return Target(device.platform, device.device_kind)
+
+
+def _pallas_launch(target: Target) -> Launch:
+    if target.platform != "gpu":
+        return Launch("mosaic" if _HAS_MOSAIC else "triton", interpret=True)
+    if _HAS_MOSAIC and (_HOPPER.search(target.kind) or _BLACKWELL.search(target.kind)):
+        return Launch("mosaic")
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+        raise ValueError(
+            f"backend='pallas' has no compiler for the {target.kind} in jax {jax.__version__}; "
+            "use backend='xla' or 'auto'"
+        )
+    return Launch("triton")
+
+
+def _compile_probe(launch: Launch, target: Target) -> None:
+    """Raises if a kernel cannot be built, while there is still time to choose XLA."""
+    devices = [device for device in jax.local_devices() if device.device_kind == target.kind]
+    if not devices:
+        return  # compiling ahead of time for a card that is not here
+    like = functools.partial(
+        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(devices[0])
+    )
+    shared = like((len(Scalars._fields),), "float32"), like((1, 2), "uint32"), like((1,), "int32")
+    inputs = (like((launch.block,), "bfloat16"),) * 4
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        _launch.run.lower(launch, Step(Adam()), (), *shared, inputs).compile()
+
+
+def _fall_back(reason: str) -> Choice:
+    message = f"halfstep is using the slower backend='xla' (pass that to silence this): {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return Choice("xla", True, reason)
+
+
+def _choose_automatically(target: Target) -> Choice:
+    if target.platform == "cpu":
+        try:
+            _build.library()
+        except _build.BuildError as error:
+            return _fall_back(str(error))
+        return Choice("cpu", True, "the device is a CPU and the kernel is built")
+    if not (target.platform == "gpu" and _HOPPER.search(target.kind) and _HAS_MOSAIC):
+        reason = "Pallas has been shown faster than XLA only on Hopper GPUs with jax 0.11.2 or later"
+        return Choice("xla", True, reason)
+    launch = _pallas_launch(target)
+    try:
+        _compile_probe(launch, target)
+    except Exception as error:  # the compilers raise many types
+        return _fall_back(f"the Pallas kernel failed to build: {error}")
+    reason = f"fastest for `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
+    return Choice(launch, True, reason)
+
+
+@functools.cache
+def choose(backend: str, target: Target) -> Choice:
+    """Resolves `backend`. One asked for by name raises if it cannot be had."""
+    if backend == "auto":
+        return _choose_automatically(target)
+    if backend == "pallas":
+        return Choice(_pallas_launch(target), False)
+    if backend == "xla":
+        return Choice("xla", False)
+    if target.platform != "cpu":
+        raise ValueError(
+            f"backend='cpu' cannot run on the {target.kind}; use backend='auto', or run under "
+            "`jax.default_device(jax.devices('cpu')[0])`"
+        )
+    _build.library()
+    return Choice("cpu", False)

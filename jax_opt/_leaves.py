@@ -1,0 +1,134 @@
+"""Flattens parameters, and checks other trees against them, naming the leaf at fault."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_opt._arguments import WEIGHT_DTYPES, Mask
+from kernels_pallas import _launch
+from kernels_pallas._noise import INDEX_LIMIT
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def check_size(name: str, shape: tuple[int, ...], backend: str) -> None:
+    size = math.prod(shape)
+    if size > INDEX_LIMIT:
+        raise ValueError(
+            f"{name} has {size:,} elements, past the index limit of {INDEX_LIMIT:,}; "
+            "split it into several arrays"
+        )
+    if backend == "pallas" and size > _launch.SIZE_LIMIT:
+        raise ValueError(
+            f"{name} has {size:,} elements, past the index limit of backend='pallas', "
+            f"{_launch.SIZE_LIMIT:,}; use backend='auto', or split it into several arrays"
+        )
+
+
+def _as_float_array(name: str, leaf: Any) -> jax.Array:
+    try:
+        dtype = jax.typeof(leaf).dtype
+    except TypeError:
+        dtype = type(leaf).__name__
+    if isinstance(dtype, str) or dtype not in WEIGHT_DTYPES:
+        raise TypeError(
+            f"{name} is {dtype}, but only bfloat16, float16, float32 and float64 arrays can be "
+            "trained. Cast it, or give it to another optimizer with optax.partition."
+        )
+    return leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(leaf)
+
+
+class Leaves:
+    """The parameters, flattened.
+
+    Attributes:
+      arrays: the parameters that this optimizer owns.
+      positions: where each stands in the whole tree. Leaves that `optax.masked` hid are
+        counted, so that two partitions never share noise.
+      paths: the key path of each.
+    """
+
+    def __init__(self, params: Any, backend: str) -> None:
+        entries, self._treedef = jax.tree.flatten_with_path(params, is_leaf=_is_masked)
+        self._params = params
+        self._all_paths = [path for path, _ in entries]
+        self.positions = tuple(i for i, (_, leaf) in enumerate(entries) if not _is_masked(leaf))
+        self.paths = [self._all_paths[i] for i in self.positions]
+        self.arrays = [
+            _as_float_array(self.name(row), entries[i][1]) for row, i in enumerate(self.positions)
+        ]
+        for row, array in enumerate(self.arrays):
+            check_size(self.name(row), array.shape, backend)
+
+    def name(self, row: int, tree: str = "params") -> str:
+        return tree + jax.tree_util.keystr(self.paths[row])
+
+    def unflatten(self, values: Iterable[Any]) -> Any:
+        """A tree like the parameters."""
+        nodes: list[Any] = [optax.MaskedNode()] * len(self._all_paths)
+        for position, value in zip(self.positions, values, strict=True):
+            nodes[position] = value
+        return jax.tree.unflatten(self._treedef, nodes)
+
+    def subtrees(self, tree: Any) -> list[Any]:
+        """What `tree` holds in the place of each parameter."""
+        nodes = self._treedef.flatten_up_to(tree)
+        return [nodes[position] for position in self.positions]
+
+    def matching(self, name: str, tree: Any, cure: str) -> list[jax.Array]:
+        """The leaves of `tree`, which must have the parameters' structure and shapes."""
+        entries, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_masked)
+        if treedef != self._treedef:
+            ours, theirs = self._all_paths, [path for path, _ in entries]
+            faults = [f"it lacks {name}{jax.tree_util.keystr(p)}" for p in ours if p not in theirs]
+            faults += [f"there is no params{jax.tree_util.keystr(p)}" for p in theirs if p not in ours]
+            fault = faults[0] if faults else f"{treedef} is not {self._treedef}"
+            raise ValueError(f"{name} does not have the structure of params: {fault}. {cure}")
+        arrays = []
+        for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
+            array = _as_float_array(self.name(row, name), entries[position][1])
+            if array.shape != param.shape:
+                raise ValueError(
+                    f"{self.name(row, name)} has shape {array.shape}, but {self.name(row)} has "
+                    f"shape {param.shape}. {cure}"
+                )
+            arrays.append(array)
+        return arrays
+
+    def gradients(self, grads: Any) -> list[jax.Array]:
+        return self.matching("grads", grads, "Pass the gradients of these same parameters.")
+
+    def state_buffer(self, name: str, tree: Any) -> list[jax.Array]:
+        cure = "Pass the state that this optimizer's init made for these parameters."
+        return self.matching(f"state.{name}", tree, cure)
+
+    def select(self, mask: Mask, name: str = "mask", default: bool = True) -> tuple[bool, ...]:
+        """One boolean a parameter, from a mask that may be a function or a prefix tree."""
+        if mask is None:
+            return (default,) * len(self.arrays)
+        # A mask tree can itself be callable, as an Equinox model is.
+        if all(callable(leaf) for leaf in jax.tree.leaves(mask)) and callable(mask):
+            mask = mask(self._params)
+        flags, treedef = jax.tree.flatten(mask, is_leaf=_is_masked)
+        try:
+            branches = treedef.flatten_up_to(self.unflatten(self.arrays))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} must have the structure of params, or of a prefix of it: {error}"
+            ) from None
+        selected: list[bool] = []
+        for flag, branch in zip(flags, branches, strict=True):
+            if count := len(jax.tree.leaves(branch)):
+                if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+                    raise TypeError(
+                        f"{self.name(len(selected), name)} must be one Python boolean, got {flag!r}"
+                    )
+                selected += [bool(flag)] * count
+        return tuple(selected)

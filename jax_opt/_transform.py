@@ -1,0 +1,139 @@
+"""Makes an optax transformation of an optimizer that can also write the weights itself."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from jax_opt import _guard
+from jax_opt._arguments import Common, check_number, seed_words
+from jax_opt._backends import _dispatch
+from jax_opt._backends._choice import Choice, choose, find_target
+from jax_opt._guard import Limits
+from jax_opt._leaves import Leaves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One call's checked arguments, as a pytree for the optimizer's jitted part."""
+
+    grads: list[jax.Array]
+    params: list[jax.Array]
+    seed: jax.Array
+    limits: Limits
+    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    choice: Choice = dataclasses.field(metadata={"static": True})
+    skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
+    emits_update: bool = dataclasses.field(metadata={"static": True})
+
+    def verdict(self) -> _guard.Verdict:
+        """How to scale these gradients, and whether to take the step."""
+        dtype = _guard.widest_dtype(self.params)
+        squares = jnp.zeros((), dtype)
+        if self.skip_nonfinite or self.limits.max_grad_norm is not None:
+            unit = _guard.norm_unit(self.limits, dtype)
+            squares = _dispatch.sum_squares(self.choice, unit, self.grads).astype(dtype)
+        return _guard.judge(self.limits, self.skip_nonfinite, squares)
+
+
+class Advance(Protocol):
+    """Returns each leaf's update, or its new value if not `request.emits_update`; and the state."""
+
+    def __call__(
+        self, leaves: Leaves, request: Request, state: Any, extra: dict[str, Any], /
+    ) -> tuple[list[jax.Array], Any]: ...
+
+
+# The fused step is a method of `update` and not an attribute of it, so that replacing or
+# wrapping `update`, even with functools.wraps, cannot leave a stale one behind.
+class _Update:
+    def __init__(self, common: Common, advance: Advance) -> None:
+        self._common, self._advance = common, advance
+
+    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return self.run(updates, state, params, extra, emits_update=True)
+
+    def run(
+        self, grads: Any, state: Any, params: Any, extra: dict[str, Any], emits_update: bool
+    ) -> tuple[Any, Any]:
+        if params is None:
+            raise ValueError(
+                "params is missing: stochastic rounding needs the weights. "
+                "Call update(grads, state, params)."
+            )
+        common = self._common
+        leaves = Leaves(params, common.backend)
+        request = Request(
+            grads=leaves.gradients(grads),
+            params=leaves.arrays,
+            seed=seed_words(common.seed),
+            limits=Limits(_checked_scale(extra.pop("grad_scale", 1.0)), common.max_grad_norm),
+            positions=leaves.positions,
+            choice=choose(common.backend, find_target(*leaves.arrays[:1])),
+            skip_nonfinite=bool(common.skip_nonfinite),
+            emits_update=emits_update,
+        )
+        results, state = self._advance(leaves, request, state, extra)
+        return leaves.unflatten(results), state
+
+
+def _checked_scale(grad_scale: Any) -> ArrayLike:
+    if isinstance(grad_scale, jax.Array | np.ndarray | np.generic) and grad_scale.itemsize < 4:
+        grad_scale = grad_scale.astype("float32")  # a loss scale is exact in 16 bits
+    check_number("grad_scale", grad_scale, positive=True)
+    return float(grad_scale) if isinstance(grad_scale, int) else grad_scale
+
+
+def transformation(
+    common: Common, init: Callable[[Leaves], Any], advance: Advance
+) -> optax.GradientTransformationExtraArgs:
+    def init_fn(params: Any) -> Any:
+        return init(Leaves(params, common.backend))
+
+    return optax.GradientTransformationExtraArgs(init_fn, _Update(common, advance))
+
+
+def check_state(state: Any, expected: type) -> None:
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state is a {type(state).__name__}, not the {expected.__name__} that this optimizer's "
+            "init returns. The order of arguments is (grads, state, params)."
+        )
+
+
+def step(
+    tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra: Any
+) -> tuple[Any, Any]:
+    """Takes one optimizer step and returns `(params, state)`.
+
+    For halfstep's own optimizers this is one pass over memory, in place when `state` and
+    `params` are donated. For any other transformation, a chain included, it is `tx.update`
+    followed by `optax.apply_updates`.
+
+    Args:
+      tx: any optax transformation.
+      grads: the gradients, a tree like `params`.
+      state: from `tx.init` or the last step.
+      params: the weights.
+      **extra: passed to `tx.update`. halfstep's optimizers take `grad_scale`, the loss scale.
+
+    Example:
+      >>> import functools, jax, jax.numpy as jnp, jax_opt
+      >>> tx = jax_opt.sr_adamw(1e-3)
+      >>> params = {"w": jnp.ones(8, jnp.bfloat16)}
+      >>> @functools.partial(jax.jit, donate_argnums=(0, 1))
+      ... def train_step(params, state):
+      ...     grads = jax.grad(lambda p: jnp.sum(p["w"] ** 2))(params)
+      ...     return jax_opt.step(tx, grads, state, params)
+      >>> params, state = train_step(params, tx.init(params))
+    """
+    if isinstance(tx.update, _Update):
+        return tx.update.run(grads, state, params, extra, emits_update=False)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state

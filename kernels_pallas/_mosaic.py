@@ -1,0 +1,70 @@
+"""The elementwise kernel for Mosaic GPU (jax 0.11.2 and later, Hopper and Blackwell)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+
+from kernels_pallas._bodies import Arrays, Body
+from kernels_pallas._indexing import Gaps, spread
+from kernels_pallas._launch import Launch
+from kernels_pallas._noise import element_hash
+
+plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
+
+
+def run_blocks(
+    launch: Launch,
+    body: Body,
+    gaps: Gaps,
+    scalars: jax.Array,
+    keys: jax.Array,
+    row: jax.Array,
+    inputs: Arrays,
+) -> Arrays:
+    """Runs `body` on the whole blocks of flat `inputs`, and leaves the rest unwritten."""
+    block, size = launch.block, inputs[0].size
+    outputs = body.outputs(inputs)
+    # Eight elements a thread make 128-bit loads; the default layout makes 32-bit ones.
+    layout = plgpu.Layout.WG_STRIDED((block,), vec_size=8)
+
+    def halfstep_elementwise(scalars_ref: Any, keys_ref: Any, row_ref: Any, *refs: Any) -> None:
+        start = lax.axis_index("block") * block
+        window = pl.ds(start, block)
+        values = tuple(
+            plgpu.load(ref.at[window], layout=layout, optimized=False)
+            for ref in refs[: len(inputs)]
+        )
+        position = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (block,), 0), layout) + start
+        key = keys_ref[2 * row_ref[0]], keys_ref[2 * row_ref[0] + 1]
+        hashed = element_hash(key, spread(position.astype(jnp.uint32), gaps))
+        results = body([scalars_ref[i] for i in range(scalars.size)], hashed, values)
+        fresh_refs = iter(refs[len(inputs) :])
+        for output, result in zip(outputs, results, strict=True):
+            ref = next(fresh_refs) if output.overwrites is None else refs[output.overwrites]
+            ref[window] = result
+
+    overwritten = {output.overwrites for output in outputs}
+    operands = [jax.new_ref(x) if i in overwritten else x for i, x in enumerate(inputs)]
+    fresh = plgpu.kernel(
+        halfstep_elementwise,
+        out_type=tuple(
+            jax.ShapeDtypeStruct((size,), out.dtype) for out in outputs if out.overwrites is None
+        ),
+        grid=(size // block,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=launch.approx,
+            unsafe_no_auto_barriers=not launch.barriers,
+            lowering_semantics=plgpu.LoweringSemantics.Lane if launch.lane else plgpu.LoweringSemantics.Warpgroup,
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if launch.interpret else None,
+    )(scalars, keys, row, *operands)
+    fresh_results = iter(fresh)
+    return tuple(
+        next(fresh_results) if out.overwrites is None else jax.freeze(operands[out.overwrites])
+        for out in outputs
+    )
