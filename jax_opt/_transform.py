@@ -116,6 +116,9 @@ def step(
     `params` are donated. For any other transformation, a chain included, it is `tx.update`
     followed by `optax.apply_updates`.
 
+    Have the jitted function take `params` and `state` in the order in which it returns them.
+    JAX pairs donated arrays with results by order, and copies them all if the orders differ.
+
     Args:
       tx: any optax transformation.
       grads: the gradients, a tree like `params`.

@@ -47,24 +47,28 @@ def run_blocks(
             ref = next(fresh_refs) if output.overwrites is None else refs[output.overwrites]
             ref[window] = result
 
-    overwritten = {output.overwrites for output in outputs}
-    operands = [jax.new_ref(x) if i in overwritten else x for i, x in enumerate(inputs)]
-    fresh = plgpu.kernel(
+    kernel = plgpu.kernel(
         halfstep_elementwise,
-        out_type=tuple(
-            jax.ShapeDtypeStruct((size,), out.dtype) for out in outputs if out.overwrites is None
-        ),
         grid=(size // block,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=launch.approx,
-            unsafe_no_auto_barriers=not launch.barriers,
-            lowering_semantics=plgpu.LoweringSemantics.Lane if launch.lane else plgpu.LoweringSemantics.Warpgroup,
-        ),
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=not launch.barriers),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if launch.interpret else None,
-    )(scalars, keys, row, *operands)
-    fresh_results = iter(fresh)
-    return tuple(
-        next(fresh_results) if out.overwrites is None else jax.freeze(operands[out.overwrites])
-        for out in outputs
+    )
+
+    # `jax.new_ref` would leak an effect that custom_jvp and custom_vmap cannot discharge.
+    @pl.run_state
+    def write(refs: Any) -> None:
+        operands = list(inputs)
+        for output, ref in zip(outputs, refs, strict=True):
+            if output.overwrites is None:
+                operands.append(ref)
+            else:
+                operands[output.overwrites] = ref
+        kernel(scalars, keys, row, *operands)
+
+    return write(
+        tuple(
+            lax.empty((size,), out.dtype) if out.overwrites is None else inputs[out.overwrites]
+            for out in outputs
+        )
     )

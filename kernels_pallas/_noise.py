@@ -31,18 +31,17 @@ def _avalanche(word: Any) -> Any:
 
 def derive_key(words: Iterable[jax.typing.ArrayLike]) -> jax.Array:
     """Hashes integer words, broadcast together, to keys of shape (..., 2)."""
-    first: Any = np.uint32(0x243F6A88)
-    second: Any = np.uint32(0x13198A2E)
-    for word in words:
-        first = _avalanche(jnp.asarray(word).astype(jnp.uint32) + first)
-        second = _avalanche(second ^ first)
-        first = first + second
-    return jnp.stack([first, second], axis=-1)
+    # The words are hashed side by side: a chain takes LLVM's vectoriser exponential time.
+    total: Any = np.uint32(0)
+    for place, word in enumerate(words):
+        salts = _avalanche(np.array([2 * place + 1, 2 * place + 2], np.uint32))
+        total = total + _avalanche(jnp.asarray(word).astype(jnp.uint32)[..., None] + salts)
+    return _avalanche(total)
 
 
 def advance_key(key: jax.Array, offset: jax.Array) -> jax.Array:
     """The key that gives element i the noise that `key` gives element `offset` + i."""
-    return jnp.stack([key[..., 0] + offset * _INDEX_STRIDE, key[..., 1]], axis=-1)
+    return jnp.stack([key[..., 0] + jnp.asarray(offset) * _INDEX_STRIDE, key[..., 1]], axis=-1)
 
 
 def element_hash(key: tuple[jax.Array, jax.Array], index: jax.Array) -> jax.Array:

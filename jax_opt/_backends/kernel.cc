@@ -36,20 +36,22 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum Dtype : int32_t { kBf16, kF16, kF32, kE4m3, kE5m2 };  // as DTYPES in _cpu.py
-constexpr int64_t kItemSize[] = {2, 2, 4, 1, 1};
+constexpr int64_t ItemSize(Dtype dtype) { return dtype == kF32 ? 4 : dtype < kF32 ? 2 : 1; }
 
 INLINE Floats Splat(float x) { return Floats{} + x; }
+INLINE Floats Abs(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+#if defined(__AVX2__)
+INLINE Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats Sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+#else
 INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
-INLINE Floats Abs(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 INLINE Floats Sqrt(Floats x) {
-#if defined(__AVX2__)
-  return _mm256_sqrt_ps(x);
-#else
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
-#endif
 }
+#endif
 
 INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
   if (dtype == kF32) {
@@ -171,43 +173,59 @@ struct Leaf {
   char* out[kMaxBuffers];  // the new weight or its update; then the moments, in place
 };
 
+// Each tile takes two short loops: one long chain from load to square root, division and
+// store is more than the CPU can overlap with the next.
 INLINE void StepVectors(const Leaf leaf, const Scalars s, int64_t begin, int64_t end, uint32_t index) {
+  constexpr int kTile = 256, kAhead = 512;
   Words strided = StridedIndices(index, leaf.key[0]);
-  for (int64_t at = begin; at < end; at += kLanes, strided += kLanes * kIndexStride) {
-    Words hashed = Hash(strided, leaf.key[1]);
-    auto moment = [&](int buffer) __attribute__((always_inline)) {
-      return Load(leaf.state_dtype, leaf.out[buffer], at);
-    };
-    auto keep = [&](int buffer, Floats value) __attribute__((always_inline)) {
-      Store(leaf.state_dtype, leaf.out[buffer], at, value, hashed * BufferMultiplier(buffer));
-      return value;
-    };
-    Floats weight = Load(leaf.weight_dtype, leaf.weight, at);
-    Floats grad = Load(leaf.grad_dtype, leaf.grad, at) * s.grad_factor;
-    if (leaf.decay == kL2) grad += weight * s.decay;
+  for (int64_t tile = begin; tile < end; tile += kTile) {
+    int64_t tile_end = std::min(tile + kTile, end);
+    Words hashes[kTile / kLanes];
+    Floats directions[kTile / kLanes];
 
-    Floats direction = grad;
-    if (leaf.rule == kAdam) {
-      Floats mean = moment(1), rms = moment(2);
-      mean = keep(1, mean * s.keep1 + grad * s.gain1);
-      rms = keep(2, Sqrt(rms * s.keep2 * rms + grad * s.gain2 * grad));
-      if (leaf.buffers == 4) {
-        Floats peak = moment(3);
-        rms = keep(3, peak == peak ? Max(peak, rms) : peak);
+    for (int64_t at = tile, i = 0; at < tile_end; at += kLanes, ++i) {
+      Words hashed = hashes[i] = Hash(strided, leaf.key[1]);
+      strided += kLanes * kIndexStride;
+      __builtin_prefetch(leaf.grad + (at + kAhead) * ItemSize(leaf.grad_dtype));
+      __builtin_prefetch(leaf.weight + (at + kAhead) * ItemSize(leaf.weight_dtype));
+      auto moment = [&](int buffer) __attribute__((always_inline)) {
+        __builtin_prefetch(leaf.out[buffer] + (at + kAhead) * ItemSize(leaf.state_dtype));
+        return Load(leaf.state_dtype, leaf.out[buffer], at);
+      };
+      auto keep = [&](int buffer, Floats value) __attribute__((always_inline)) {
+        Store(leaf.state_dtype, leaf.out[buffer], at, value, hashed * BufferMultiplier(buffer));
+        return value;
+      };
+      Floats grad = Load(leaf.grad_dtype, leaf.grad, at) * s.grad_factor;
+      if (leaf.decay == kL2) grad += Load(leaf.weight_dtype, leaf.weight, at) * s.decay;
+
+      Floats direction = grad;
+      if (leaf.rule == kAdam) {
+        Floats mean = moment(1), rms = moment(2);
+        mean = keep(1, mean * s.keep1 + grad * s.gain1);
+        rms = keep(2, Sqrt(rms * s.keep2 * rms + grad * s.gain2 * grad));
+        if (leaf.buffers == 4) {
+          Floats peak = moment(3);
+          rms = keep(3, peak == peak ? Max(peak, rms) : peak);
+        }
+        direction = mean / (rms * s.debias2 + s.eps);
+      } else if (leaf.buffers == 2) {
+        direction = keep(1, moment(1) * s.keep1 + grad * s.gain1);
+        if (leaf.rule == kNesterov) direction = grad + direction * s.keep2;
       }
-      direction = mean / (rms * s.debias2 + s.eps);
-    } else if (leaf.buffers == 2) {
-      direction = keep(1, moment(1) * s.keep1 + grad * s.gain1);
-      if (leaf.rule == kNesterov) direction = grad + direction * s.keep2;
+      directions[i] = direction;
     }
 
-    Floats descent = direction * s.rate;
-    if (leaf.decay == kDecoupled) descent += weight * s.decay;
-    Store(leaf.weight_dtype, leaf.out[0], at, weight - descent, hashed * BufferMultiplier(0));
-    if (leaf.emits_update) {
-      Floats update = leaf.weight_dtype == kF32 ? -descent
-                                                : Load(leaf.weight_dtype, leaf.out[0], at) - weight;
-      Store(leaf.weight_dtype, leaf.out[0], at, update, Words{} + 0x80000000);
+    for (int64_t at = tile, i = 0; at < tile_end; at += kLanes, ++i) {
+      Floats weight = Load(leaf.weight_dtype, leaf.weight, at);
+      Floats descent = directions[i] * s.rate;
+      if (leaf.decay == kDecoupled) descent += weight * s.decay;
+      Store(leaf.weight_dtype, leaf.out[0], at, weight - descent, hashes[i] * BufferMultiplier(0));
+      if (leaf.emits_update) {
+        Floats update = leaf.weight_dtype == kF32 ? -descent
+                                                  : Load(leaf.weight_dtype, leaf.out[0], at) - weight;
+        Store(leaf.weight_dtype, leaf.out[0], at, update, Words{} + 0x80000000);
+      }
     }
   }
 }
@@ -226,7 +244,7 @@ void RoundVectors(const Leaf leaf, int64_t begin, int64_t end, uint32_t index) {
     Words noise = Hash(strided, leaf.key[1]) * BufferMultiplier(0);
     Floats x = Load(kF32, leaf.grad, at);
     x = x == x ? x : (Floats)((Words)x | 0x00400000);
-    if (kItemSize[leaf.weight_dtype] > 1) {
+    if (ItemSize(leaf.weight_dtype) > 1) {
       Store(leaf.weight_dtype, leaf.out[0], at, x, noise);
       continue;
     }
@@ -253,7 +271,7 @@ __attribute__((noinline)) void RunVectors(const Leaf& leaf, const Scalars& s, in
 void RunTail(const Leaf& leaf, const Scalars& s, int64_t begin, int64_t end, uint32_t index) {
   char padded[2 + kMaxBuffers][sizeof(Floats)] = {};
   auto pad = [&](int slot, const char* array, Dtype dtype) {
-    int64_t item = kItemSize[dtype];
+    int64_t item = ItemSize(dtype);
     if (array) std::memcpy(padded[slot], array + begin * item, (end - begin) * item);
     return padded[slot];
   };
@@ -264,14 +282,14 @@ void RunTail(const Leaf& leaf, const Scalars& s, int64_t begin, int64_t end, uin
   for (int b = 1; b < leaf.buffers; ++b) copy.out[b] = pad(2 + b, leaf.out[b], leaf.state_dtype);
   RunVectors(copy, s, 0, kLanes, index);
   for (int b = 0; b < leaf.buffers; ++b) {
-    int64_t item = kItemSize[b ? leaf.state_dtype : leaf.weight_dtype];
+    int64_t item = ItemSize(b ? leaf.state_dtype : leaf.weight_dtype);
     std::memcpy(leaf.out[b] + begin * item, copy.out[b], (end - begin) * item);
   }
 }
 
 void RunRange(const Leaf& leaf, const Scalars& s, int64_t begin, int64_t end) {
   if (leaf.rule != kRound && s.active == 0) {
-    int64_t item = kItemSize[leaf.weight_dtype];
+    int64_t item = ItemSize(leaf.weight_dtype);
     if (leaf.emits_update) std::memset(leaf.out[0] + begin * item, 0, (end - begin) * item);
     return;
   }
@@ -300,7 +318,7 @@ double SumSquares(const Leaf& leaf, float factor, int64_t begin, int64_t end) {
       sums[i] += x * x;
     }
   };
-  int64_t item = kItemSize[leaf.grad_dtype];
+  int64_t item = ItemSize(leaf.grad_dtype);
   for (; begin + kColumns <= end; begin += kColumns) add_row(leaf.grad + begin * item);
   char padded[kColumns * sizeof(float)] = {};
   std::memcpy(padded, leaf.grad + begin * item, (end - begin) * item);

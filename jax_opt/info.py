@@ -1,0 +1,38 @@
+"""`python -m jax_opt.info`: versions, devices, and what `backend="auto"` picks and why."""
+
+import collections
+import importlib.metadata
+import platform
+import warnings
+
+import jax
+
+from jax_opt._backends import _build, _choice
+
+__all__: list[str] = []
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("halfstep", "jax", "jaxlib", "optax", "numpy", "torch"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = "not installed"
+    return versions
+
+
+def _main() -> None:
+    for package, version in _versions().items():
+        print(f"{package:<10}{version}")
+    features = ", ".join(_build.cpu_features()) or "baseline"
+    print(f"{'CPU':<10}{platform.machine()}; features used: {features}")
+    targets = collections.Counter(_choice.Target(d.platform, d.device_kind) for d in jax.devices())
+    for target, count in targets.items():
+        with warnings.catch_warnings(action="ignore"):  # the reason is printed below
+            choice = _choice.choose("auto", target)
+        print(f'\n{count} x {target.kind}: backend="auto" picks {choice.name}\n  {choice.reason}')
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,35 @@
+import os
+import shutil
+
+import pytest
+
+# The CUDA plugin is installed to compile for a GPU, and complains when it finds none.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=20
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["xla", "cpu", "pallas"])
+def backend(request):
+    """Each back end. With a GPU, xla and pallas run on it; without, pallas is interpreted."""
+    with jax.default_device(jax.devices("cpu" if request.param == "cpu" else None)[0]):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jax_opt
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+
+def normal(seed, shape, dtype="float32", scale=1.0):
+    values = np.random.default_rng(seed).standard_normal(shape) * scale
+    return jnp.asarray(np.asarray(values).astype(jnp.dtype(dtype)))
+
+
+def bits(x):
+    x = np.asarray(x)
+    return x.view(f"uint{8 * x.itemsize}")
+
+
+def assert_same_bits(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        assert x.dtype == y.dtype
+        np.testing.assert_array_equal(bits(x), bits(y))
+
+
+def update_then_apply(tx, grads, state, params, **extra):
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def repeat(tx, grads, params, steps, state=None, take_step=jax_opt.step, **extra):
+    """Takes `steps` steps on constant gradients, under scan."""
+
+    def body(carry, _):
+        return take_step(tx, grads, carry[1], carry[0], **extra), None
+
+    state = tx.init(params) if state is None else state
+    return jax.lax.scan(body, (params, state), length=steps)[0]
+
+
+def run_python(*args, cwd=ROOT, check=True, **env):
+    """Runs a fresh interpreter on the checkout, with extra environment variables."""
+    result = subprocess.run(
+        [sys.executable, *map(str, args)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in env.items()}},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
+    return result

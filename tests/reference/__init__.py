@@ -1,0 +1,1 @@
+"""The NumPy float64 definitions that everything is checked against. Imports no product code."""
