@@ -79,7 +79,8 @@ def sr_adamw(
 
         m <- b1 * m + (1 - b1) * g
         v <- b2 * v + (1 - b2) * g**2
-        p <- p - learning_rate * (m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * p)
+        u <- m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+        p <- p - learning_rate * (u + weight_decay * p)
 
     It must come **last** in a chain: scaling its updates undoes the rounding. To put something
     after it, wrap a plain optax chain in `with_stochastic_rounding`.

@@ -29,7 +29,11 @@ def check_number(
 ) -> None:
     """Requires a real scalar of at least 32 bits that, unless traced, lies in [0, `below`)."""
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-    if not (is_array or isinstance(value, numbers.Real)) or np.ndim(value) or np.iscomplexobj(value):
+    if (
+        not (is_array or isinstance(value, numbers.Real))
+        or np.ndim(value)
+        or np.iscomplexobj(value)
+    ):
         raise TypeError(f"{name} must be one real number, got {value!r}")
     if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
         raise TypeError(
@@ -67,7 +71,9 @@ def check_flag(name: str, value: Any) -> None:
 
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}"
+        )
 
 
 def _injection_hint(name: str) -> str:

@@ -12,7 +12,16 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_opt import _guard
-from jax_opt._arguments import Common, Mask, Rate, check_mask, check_number, check_rate, is_zero, rate_at
+from jax_opt._arguments import (
+    Common,
+    Mask,
+    Rate,
+    check_mask,
+    check_number,
+    check_rate,
+    is_zero,
+    rate_at,
+)
 from jax_opt._backends import _dispatch
 from jax_opt._backends._choice import Choice
 from jax_opt._guard import Verdict
@@ -36,7 +45,7 @@ class Algorithm:
     scalars: Callable[[Hyper, jax.Array], Scalars]  # from hyperparameters and steps taken
 
 
-def leaf_keys(seed: jax.Array, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
+def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
     """A key for each leaf at this step. `stream` tells apart several uses for one leaf."""
     if isinstance(positions, tuple | list):
         positions = np.array(positions, np.uint32)
@@ -134,7 +143,9 @@ def elementwise_optimizer(
         moments = [zero_moment(leaves, common) for _ in algorithm.moments]
         return make_state((zero_count(), zero_count()), moments)
 
-    def advance(leaves: Leaves, request: Request, state: Any, _: Any) -> tuple[list[jax.Array], Any]:
+    def advance(
+        leaves: Leaves, request: Request, state: Any, _: Any
+    ) -> tuple[list[jax.Array], Any]:
         check_state(state, algorithm.state_type)
         for name in unused:
             if jax.tree.leaves(getattr(state, name)):

@@ -42,7 +42,8 @@ def _as_float_array(name: str, leaf: Any) -> jax.Array:
             f"{name} is {dtype}, but only bfloat16, float16, float32 and float64 arrays can be "
             "trained. Cast it, or give it to another optimizer with optax.partition."
         )
-    return leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(leaf)
+    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return leaf if is_array else jnp.asarray(leaf)
 
 
 class Leaves:
@@ -54,6 +55,8 @@ class Leaves:
         counted, so that two partitions never share noise.
       paths: the key path of each.
     """
+
+    _treedef: Any
 
     def __init__(self, params: Any, backend: str) -> None:
         entries, self._treedef = jax.tree.flatten_with_path(params, is_leaf=_is_masked)
@@ -84,11 +87,14 @@ class Leaves:
 
     def matching(self, name: str, tree: Any, cure: str) -> list[jax.Array]:
         """The leaves of `tree`, which must have the parameters' structure and shapes."""
+        treedef: Any
         entries, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_masked)
         if treedef != self._treedef:
             ours, theirs = self._all_paths, [path for path, _ in entries]
             faults = [f"it lacks {name}{jax.tree_util.keystr(p)}" for p in ours if p not in theirs]
-            faults += [f"there is no params{jax.tree_util.keystr(p)}" for p in theirs if p not in ours]
+            faults += [
+                f"there is no params{jax.tree_util.keystr(p)}" for p in theirs if p not in ours
+            ]
             fault = faults[0] if faults else f"{treedef} is not {self._treedef}"
             raise ValueError(f"{name} does not have the structure of params: {fault}. {cure}")
         arrays = []
@@ -116,6 +122,7 @@ class Leaves:
         # A mask tree can itself be callable, as an Equinox model is.
         if all(callable(leaf) for leaf in jax.tree.leaves(mask)) and callable(mask):
             mask = mask(self._params)
+        treedef: Any
         flags, treedef = jax.tree.flatten(mask, is_leaf=_is_masked)
         try:
             branches = treedef.flatten_up_to(self.unflatten(self.arrays))

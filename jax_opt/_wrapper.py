@@ -56,7 +56,9 @@ def _unscale(request: Request) -> tuple[list[jax.Array], jax.Array]:
     verdict = request.verdict()
     dtypes = [compute_dtype(p.dtype) for p in request.params]
     pairs = zip(request.grads, dtypes, strict=True)
-    return [g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs], verdict.active
+    return [
+        g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs
+    ], verdict.active
 
 
 @jax.jit
@@ -125,7 +127,9 @@ def with_stochastic_rounding(
         flat, treedef = jax.tree.flatten(inner_state)
         for i in _find_moments(leaves, inner_state) if narrows else ():
             flat[i] = flat[i].astype(_BFLOAT16)
-        return StochasticRoundingState(zero_count(), zero_count(), treedef.unflatten(flat))
+        return StochasticRoundingState(
+            zero_count(), zero_count(), jax.tree.unflatten(treedef, flat)
+        )
 
     def advance(
         leaves: Leaves, request: Request, state: StochasticRoundingState, extra: dict[str, Any]
@@ -136,7 +140,9 @@ def with_stochastic_rounding(
         grads, active = _unscale(request)
         updates, inner_state = inner.update(
             leaves.unflatten(grads),
-            treedef.unflatten(_widen(x) if i in moments else x for i, x in enumerate(old)),
+            jax.tree.unflatten(
+                treedef, [_widen(x) if i in moments else x for i, x in enumerate(old)]
+            ),
             leaves.unflatten(map(_widen, leaves.arrays)),
             **extra,
         )
@@ -154,6 +160,6 @@ def with_stochastic_rounding(
         if skip_nonfinite:
             new = [jnp.where(active, *pair) for pair in zip(new, old, strict=True)]
         counts = _guard.tally(state.count, state.skipped, active)
-        return results, StochasticRoundingState(*counts, treedef.unflatten(new))
+        return results, StochasticRoundingState(*counts, jax.tree.unflatten(treedef, new))
 
     return transformation(common, init, advance)

@@ -28,8 +28,6 @@ class Launch:
     compiler: Literal["mosaic", "triton"]
     interpret: bool = False
     block: int = 1024  # elements per program; a multiple of 128 threads times 8 elements
-    approx: bool = False
-    lane: bool = False
     barriers: bool = True
     warps: int = 4
 

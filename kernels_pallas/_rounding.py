@@ -10,9 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-FORMATS = tuple(
-    jnp.dtype(name) for name in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
-)
+FORMATS = tuple(jnp.dtype(name) for name in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"))
 
 HALFWAY = np.uint32(1 << 31)
 """The noise that rounds to nearest, ties away from zero."""

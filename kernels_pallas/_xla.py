@@ -22,7 +22,9 @@ def _store(x: jax.Array, noise: _rounding.Noise, dtype: np.dtype) -> jax.Array:
 
 
 @_store.defjvp
-def _differentiate_as_cast(dtype: np.dtype, primals: Arrays, tangents: Arrays) -> Arrays:
+def _differentiate_as_cast(
+    dtype: np.dtype, primals: Arrays, tangents: Arrays
+) -> tuple[jax.Array, jax.Array]:
     # The expected result is x itself, while the bit operations have derivative zero.
     return _store(primals[0], primals[1], dtype), tangents[0].astype(dtype)
 
@@ -49,7 +51,10 @@ def _run_weight_first(body: Step, scalars: jax.Array, key: jax.Array, inputs: Ar
     weight, scalars = lax.cond(
         Scalars(*scalars).active != 0,
         lambda: (_run_whole(body, scalars, key, inputs)[0], scalars),
-        lambda: (jnp.zeros_like(inputs[1]) if body.emits_update else inputs[1], jnp.zeros_like(scalars)),
+        lambda: (
+            jnp.zeros_like(inputs[1]) if body.emits_update else inputs[1],
+            jnp.zeros_like(scalars),
+        ),
     )
     return weight, *_run_whole(body, scalars, key, inputs)[1:]
 

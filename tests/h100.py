@@ -65,12 +65,16 @@ def compile_for_h100(function, *args, donate=(), mesh=None):
         mosaic_dump = {"MOSAIC_GPU_DUMP_TO": dump, "MOSAIC_GPU_DUMP_PTX": "1"}
         with mock.patch.dict(os.environ, mosaic_dump):
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                lowered = jax.jit(function, donate_argnums=donate).lower(*jax.tree.map(describe, args))
+                lowered = jax.jit(function, donate_argnums=donate).lower(
+                    *jax.tree.map(describe, args)
+                )
             compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         ptx = [path.read_text() for path in Path(dump).glob("*.ptx")]
     memory = compiled.memory_analysis()
     kernels = [text for text in ptx if re.search(r"\.entry \w*halfstep", text)]
-    return Program(compiled.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes, kernels)
+    return Program(
+        compiled.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes, kernels
+    )
 
 
 def spilled_bytes(ptx):

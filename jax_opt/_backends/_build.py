@@ -15,10 +15,10 @@ import jax
 import jaxlib.version
 
 _SOURCE = Path(__file__).with_name("kernel.cc")
-_FLAGS = (
-    "-std=c++17 -O2 -shared -fPIC -pthread -fvisibility=hidden -w"
-    " -ffp-contract=off -fno-math-errno -fno-trapping-math"
-).split()
+_FLAGS = [
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+]
 _X86_FEATURES = {"sse4_1": "-msse4.1", "avx2": "-mavx2", "f16c": "-mf16c"}
 
 

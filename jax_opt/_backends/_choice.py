@@ -46,17 +46,26 @@ class Choice:
     def name(self) -> str:
         return "pallas" if isinstance(self.engine, Launch) else self.engine
 
+    @property
+    def min_size(self) -> int:
+        """Smaller leaves are left to XLA."""
+        return PALLAS_MIN_SIZE if self.automatic and self.name == "pallas" else 1
+
     def takes(self, body: Body, inputs: Sequence[Any]) -> bool:
         """Whether the engine's own kernel runs this leaf. XLA runs the others."""
         size = inputs[0].size
-        if self.engine == "xla" or size == 0 or any(x.dtype == jnp.float64 for x in inputs):
+        if (
+            self.engine == "xla"
+            or size < self.min_size
+            or any(x.dtype == jnp.float64 for x in inputs)
+        ):
             return False
         if self.engine == "cpu":
             return len({x.dtype for x in inputs[2:]}) <= 1  # it has one dtype for all moments
         if self.automatic:
             # XLA fuses an update with `apply_updates`, and a rounding with its producer.
             in_place = isinstance(body, Step) and not body.emits_update
-            return in_place and PALLAS_MIN_SIZE <= size <= _launch.SIZE_LIMIT
+            return in_place and size <= _launch.SIZE_LIMIT
         return True
 
 
@@ -92,9 +101,8 @@ def _compile_probe(launch: Launch, target: Target) -> None:
     devices = [device for device in jax.local_devices() if device.device_kind == target.kind]
     if not devices:
         return  # compiling ahead of time for a card that is not here
-    like = functools.partial(
-        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(devices[0])
-    )
+    mesh = jax.sharding.Mesh(devices[:1], ("probe",))
+    like = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
     shared = like((len(Scalars._fields),), "float32"), like((1, 2), "uint32"), like((1,), "int32")
     inputs = (like((launch.block,), "bfloat16"),) * 4
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -115,14 +123,18 @@ def _choose_automatically(target: Target) -> Choice:
             return _fall_back(str(error))
         return Choice("cpu", True, "the device is a CPU and the kernel is built")
     if not (target.platform == "gpu" and _HOPPER.search(target.kind) and _HAS_MOSAIC):
-        reason = "Pallas has been shown faster than XLA only on Hopper GPUs with jax 0.11.2 or later"
+        reason = (
+            "Pallas has been shown faster than XLA only on Hopper GPUs with jax 0.11.2 or later"
+        )
         return Choice("xla", True, reason)
     launch = _pallas_launch(target)
     try:
         _compile_probe(launch, target)
     except Exception as error:  # the compilers raise many types
         return _fall_back(f"the Pallas kernel failed to build: {error}")
-    reason = f"fastest for `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
+    reason = (
+        f"fastest for `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
+    )
     return Choice(launch, True, reason)
 
 

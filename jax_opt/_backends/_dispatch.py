@@ -54,7 +54,9 @@ def _run_kernels(
     if not isinstance(choice.engine, Launch):
         return _cpu.run(bodies, gaps, scalars, keys, leaves)
     return [
-        _launch.run(choice.engine, body, gaps[row], scalars, keys, np.array([row], np.int32), inputs)
+        _launch.run(
+            choice.engine, body, gaps[row], scalars, keys, np.array([row], np.int32), inputs
+        )
         for row, (body, inputs) in enumerate(zip(bodies, leaves, strict=True))
     ]
 

@@ -48,10 +48,15 @@ def check_steps(name, backend, leaves, jit, grad_dtype=None, grad_scale=1.0, **c
     params = [normal(i, *leaf) for i, leaf in enumerate(leaves)]
     state = tx.init(params)
     for t in range(3):
-        grads = [normal([t, i, 1], p.shape, grad_dtype or p.dtype, grad_scale) for i, p in enumerate(params)]
+        grads = [
+            normal([t, i, 1], p.shape, grad_dtype or p.dtype, grad_scale)
+            for i, p in enumerate(params)
+        ]
         new_params, new_state = take_step(grads, state, params)
         chex.assert_trees_all_equal_shapes_and_dtypes((params, state), (new_params, new_state))
-        unscaled = elementwise.unscale_and_clip(map(wide, grads), grad_scale, common.get("max_grad_norm"))
+        unscaled = elementwise.unscale_and_clip(
+            map(wide, grads), grad_scale, common.get("max_grad_norm")
+        )
         for i, grad in enumerate(unscaled):
             old = [wide(tree[i]) for tree in (params, *moments_of(state))]
             new = [tree[i] for tree in (new_params, *moments_of(new_state))]
@@ -74,10 +79,16 @@ class MixedTreeTest(chex.TestCase):
 
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype", "state_dtype"),
-    [("bfloat16", "float32", "float32"), ("float16", None, "float16"), ("float32", "bfloat16", "bfloat16")],
+    [
+        ("bfloat16", "float32", "float32"),
+        ("float16", None, "float16"),
+        ("float32", "bfloat16", "bfloat16"),
+    ],
 )
 def test_other_gradient_and_state_dtypes(backend, dtype, grad_dtype, state_dtype):
-    check_steps("amsgrad", backend, [((1100,), dtype)], jax.jit, grad_dtype, state_dtype=state_dtype)
+    check_steps(
+        "amsgrad", backend, [((1100,), dtype)], jax.jit, grad_dtype, state_dtype=state_dtype
+    )
 
 
 @pytest.mark.parametrize("max_grad_norm", [2.0, 1e4])
@@ -91,13 +102,24 @@ def test_scaled_fp16_gradients_with_clipping(backend, name, max_grad_norm):
 @pytest.mark.parametrize("name", ["nesterov", "adamw"])
 def test_leaves_large_enough_for_threads_and_ordering(name):
     for backend in ("auto", "xla"):
-        check_steps(name, backend, [((513, 1031), "bfloat16"), ((70_001,), "float16")], jax.jit, max_grad_norm=50.0)
+        check_steps(
+            name,
+            backend,
+            [((513, 1031), "bfloat16"), ((70_001,), "float16")],
+            jax.jit,
+            max_grad_norm=50.0,
+        )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_auto_on_gpu(name):
-    check_steps(name, "auto", [((2049, 2051), "bfloat16"), ((2**22,), "float16"), ((77,), "float32")], jax.jit)
+    check_steps(
+        name,
+        "auto",
+        [((2049, 2051), "bfloat16"), ((2**22,), "float16"), ((77,), "float32")],
+        jax.jit,
+    )
 
 
 @pytest.mark.parametrize("name", ["damped", "adamw"])
@@ -116,7 +138,9 @@ def test_update_lands_where_step_does(backend, name):
         representable = wide(difference.astype(p.dtype)) == difference
         assert 0.9 < representable.mean() < 1
         np.testing.assert_array_equal(wide(got)[representable], wide(target)[representable])
-        assert (np.abs(wide(got) - wide(target)) <= np.abs(wide(update)) * float(jnp.finfo(p.dtype).eps)).all()
+        assert (
+            np.abs(wide(got) - wide(target)) <= np.abs(wide(update)) * float(jnp.finfo(p.dtype).eps)
+        ).all()
     np.testing.assert_allclose(landed[2], targets[2], rtol=3e-7, atol=1e-8)
 
 

@@ -32,7 +32,8 @@ ROUND_TWICE = """
 import sys, warnings, jax, jax_opt
 warnings.simplefilter("always")
 for size in (1, 2):
-    print(jax_opt.stochastic_round(jax.numpy.ones(size), "bfloat16", jax.random.key(0), backend=sys.argv[1]))
+    x, key = jax.numpy.ones(size), jax.random.key(0)
+    print(jax_opt.stochastic_round(x, "bfloat16", key, backend=sys.argv[1]))
 """
 on_cpu = functools.partial(run_python, JAX_PLATFORMS="cpu")
 
@@ -121,7 +122,9 @@ def abstract_step(tx, shapes, dtype="bfloat16"):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("options", [{"backend": "xla"}, {"max_grad_norm": 1.0, "skip_nonfinite": True}])
+@pytest.mark.parametrize(
+    "options", [{"backend": "xla"}, {"max_grad_norm": 1.0, "skip_nonfinite": True}]
+)
 def test_a_donated_step_on_the_cpu_takes_8_bytes_a_parameter(dtype, options):
     step, args = abstract_step(jax_opt.sr_adamw(1e-3, **options), [(1024, 1001)] * 2, dtype)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -148,7 +151,9 @@ def test_update_and_rounding_reach_the_gpu_kernels():
     _, args = abstract_step(tx, [(64, 1024)])
     assert h100.compile_for_h100(tx.update, *args, donate=1).kernels
     rounding = functools.partial(jax_opt.stochastic_round, dtype="float16", backend="pallas")
-    assert h100.compile_for_h100(lambda x, key: rounding(x, key=key), jnp.ones(4096), jax.random.PRNGKey(0)).kernels
+    assert h100.compile_for_h100(
+        lambda x, key: rounding(x, key=key), jnp.ones(4096), jax.random.PRNGKey(0)
+    ).kernels
 
 
 @pytest.mark.gpu

@@ -18,7 +18,9 @@ from tests.helpers import assert_same_bits, normal, repeat, update_then_apply
 
 def wrapped_lion(learning_rate, seed=0, backend="auto"):
     lion = optax.lion(learning_rate)
-    return jax_opt.with_stochastic_rounding(lion, state_dtype="bfloat16", seed=seed, backend=backend)
+    return jax_opt.with_stochastic_rounding(
+        lion, state_dtype="bfloat16", seed=seed, backend=backend
+    )
 
 
 MAKERS = {
@@ -84,7 +86,9 @@ def test_inject_hyperparams_refuses_to_narrow_or_to_call_what_is_static():
 
 def test_an_injected_momentum_of_zero_ignores_dampening():
     injected = optax.inject_hyperparams(jax_opt.sr_sgd, hyperparam_dtype=jnp.float32)
-    assert_same_bits(weights_after(injected(0.1, dampening=0.5)), weights_after(jax_opt.sr_sgd(0.1)))
+    assert_same_bits(
+        weights_after(injected(0.1, dampening=0.5)), weights_after(jax_opt.sr_sgd(0.1))
+    )
 
 
 def test_vmap_over_rates_and_seeds(make, backend):

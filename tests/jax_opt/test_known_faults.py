@@ -16,20 +16,35 @@ from tests.reference.rounding import wide
 both_routes = pytest.mark.parametrize("take_step", [jax_opt.step, update_then_apply])
 
 
+@pytest.fixture
+def long_run(backend):
+    if (
+        backend == "pallas"
+        and jax.default_backend() != "gpu"
+        and jax.__version_info__ >= (0, 11, 2)
+    ):
+        pytest.skip("Mosaic's interpreter takes 25 ms a step; Triton's runs this on older jax")
+
+
 @both_routes
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.usefixtures("long_run")
 def test_small_updates_do_not_vanish(backend, dtype, take_step):
     ones = jnp.ones(2048, dtype)
     params, _ = repeat(jax_opt.sr_adam(1e-4, backend=backend), ones, ones, 200, take_step=take_step)
     assert wide(params).mean() == pytest.approx(0.98, abs=1e-3)
 
 
+@pytest.mark.usefixtures("long_run")
 def test_decay_does_not_vanish(backend):
     ones = jnp.ones(1024, "bfloat16")
-    params, _ = repeat(jax_opt.sr_adamw(1e-3, weight_decay=0.1, backend=backend), 0 * ones, ones, 1000)
+    params, _ = repeat(
+        jax_opt.sr_adamw(1e-3, weight_decay=0.1, backend=backend), 0 * ones, ones, 1000
+    )
     assert wide(params).mean() == pytest.approx(0.905, abs=2e-3)
 
 
+@pytest.mark.usefixtures("long_run")
 def test_the_second_moment_does_not_stall(backend):
     ones, tx = jnp.ones(1024, "bfloat16"), jax_opt.sr_adam(1e-3, backend=backend)
     _, state = repeat(tx, ones, ones, 1000)
@@ -88,7 +103,9 @@ def test_partitions_do_not_share_noise():
 @both_routes
 @pytest.mark.parametrize(("bad", "max_grad_norm"), [(np.inf, None), (np.nan, 1.0)])
 def test_a_bad_step_changes_nothing(backend, take_step, bad, max_grad_norm):
-    tx = jax_opt.sr_adamw(0.1, amsgrad=True, backend=backend, skip_nonfinite=True, max_grad_norm=max_grad_norm)
+    tx = jax_opt.sr_adamw(
+        0.1, amsgrad=True, backend=backend, skip_nonfinite=True, max_grad_norm=max_grad_norm
+    )
     params = [normal(0, 1100, "bfloat16"), normal(1, 3, "float16")]
     params, state = take_step(tx, params, tx.init(params), params)
     new, new_state = take_step(tx, [params[0], params[1].at[2].set(bad)], state, params)

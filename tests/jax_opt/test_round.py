@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from jax_opt import stochastic_round
 from tests.helpers import assert_same_bits, bits, normal
-from tests.reference.rounding import assert_rounded_from, every_value, finite_values, neighbours, wide
+from tests.reference.rounding import (
+    assert_rounded_from,
+    every_value,
+    finite_values,
+    neighbours,
+    wide,
+)
 
 FORMATS = [jnp.dtype(name) for name in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")]
 KEY = jax.random.key(0)
@@ -85,7 +91,9 @@ def test_float64_in_and_out(x64, dtype):
 )
 def test_out_dtype_holds_the_same_values(backend, dtype, out_dtype):
     x = normal(0, 2000)
-    got = jax.jit(lambda x: stochastic_round(x, dtype, KEY, out_dtype=out_dtype, backend=backend))(x)
+    got = jax.jit(lambda x: stochastic_round(x, dtype, KEY, out_dtype=out_dtype, backend=backend))(
+        x
+    )
     assert_same_bits(got, np.asarray(stochastic_round(x, dtype, KEY)).astype(jnp.dtype(out_dtype)))
 
 
@@ -130,7 +138,9 @@ def test_vmap_and_grad(backend):
         return stochastic_round(x, "bfloat16", key, out_dtype="float32", backend=backend)
 
     assert_same_bits(jax.vmap(rounded)(x, keys), jnp.stack(list(map(rounded, x, keys))))
-    chex.assert_trees_all_equal(jax.grad(lambda x: 3 * rounded(x, KEY).sum())(x[0]), jnp.full(1100, 3.0))
+    chex.assert_trees_all_equal(
+        jax.grad(lambda x: 3 * rounded(x, KEY).sum())(x[0]), jnp.full(1100, 3.0)
+    )
 
 
 @pytest.mark.parametrize("shape", [(), (0, 4), (1,)])

@@ -18,7 +18,11 @@ INNER = {
 
 @pytest.mark.parametrize("name", INNER)
 def test_rounds_the_float32_result(backend, name):
-    params = {"w": normal(0, (40, 30), "bfloat16"), "h": normal(1, 1100, "float16"), "f": normal(2, 3)}
+    params = {
+        "w": normal(0, (40, 30), "bfloat16"),
+        "h": normal(1, 1100, "float16"),
+        "f": normal(2, 3),
+    }
     grads = jax.tree.map(jnp.cos, params)
     params32, grads32 = optax.tree.cast((params, grads), "float32")
     exact, exact_state = step(INNER[name], grads32, INNER[name].init(params32), params32)
@@ -49,8 +53,14 @@ def test_bfloat16_moments_neither_stall_nor_share_noise():
 
 
 def test_only_state_of_a_parameters_own_shape_is_narrowed():
-    params = {"w": jnp.ones((8, 8), "bfloat16"), "b": jnp.ones(8, "bfloat16"), "s": jnp.ones((), "bfloat16")}
-    inner = optax.inject_hyperparams(optax.adafactor, static_args=("min_dim_size_to_factor", "dtype_momentum"))
+    params = {
+        "w": jnp.ones((8, 8), "bfloat16"),
+        "b": jnp.ones(8, "bfloat16"),
+        "s": jnp.ones((), "bfloat16"),
+    }
+    inner = optax.inject_hyperparams(
+        optax.adafactor, static_args=("min_dim_size_to_factor", "dtype_momentum")
+    )
     tx = with_stochastic_rounding(inner(1e-3, min_dim_size_to_factor=4), state_dtype="bfloat16")
     state = repeat(tx, params, params, 2)[1].inner_state
     factored = state.inner_state[0]

@@ -106,4 +106,6 @@ def test_compiles_for_h100(compiler, name, shape):
     assert min(widths) >= 32
     assert program.largest_copy() < launch.block
     assert program.temporary_bytes < 0.1 * inputs[0].size
-    assert program.aliased_bytes == sum(inputs[i].size * inputs[i].dtype.itemsize for i in overwritten)
+    assert program.aliased_bytes == sum(
+        inputs[i].size * inputs[i].dtype.itemsize for i in overwritten
+    )

@@ -1,0 +1,41 @@
+# Each target makes the environment that it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements, such as PINS=jax==0.11.2
+PINS ?=
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
+
+.PHONY: demo test test-jax lint bench
+
+demo: $(VENV)/has-demo
+	$(BIN)/python -m jax_opt.demo $(ARGS)
+
+test: $(VENV)/has-torch test-jax
+
+test-jax: $(VENV)/has-test $(VENV)/cuda-compiler
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/has-lint $(VENV)/has-torch $(VENV)/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "halfstep needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	@touch $@
+
+# Lets the tests compile for an H100 on a Linux machine without one.
+$(VENV)/cuda-compiler: $(VENV)/has-test
+	if [ "$$(uname)" = Linux ]; then \
+	  version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	  $(INSTALL) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc>=13'; \
+	fi
+	@touch $@

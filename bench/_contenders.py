@@ -1,0 +1,84 @@
+"""Optimizer steps on random weights and gradients, ready to be timed."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jax_opt
+from bench._timing import Contender, on_gpu
+
+Shapes = Sequence[tuple[int, ...]]
+
+
+def count(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def _random(shapes: Shapes, dtype: str, seed: int) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(shapes))
+    return [0.02 * jax.random.normal(key, s, dtype) for key, s in zip(keys, shapes, strict=True)]
+
+
+def jax_step(
+    tx: optax.GradientTransformation,
+    shapes: Shapes,
+    dtype: str,
+    fused: bool = True,
+    warm_up: int = 0,
+) -> Contender:
+    """A jitted, donated step: `jax_opt.step`, or `update` and `apply_updates`."""
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        if fused:
+            return jax_opt.step(tx, grads, state, params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, grads = _random(shapes, dtype, 0), _random(shapes, dtype, 1)
+    carry = [params, tx.init(params)]
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carry, grads).compile()
+    memory: Any = compiled.memory_analysis()
+
+    def advance() -> None:
+        carry[:] = compiled(*carry, grads)
+
+    for _ in range(warm_up):
+        advance()
+    facts = {
+        "bytes/param": round(memory.argument_size_in_bytes / count(shapes), 2),
+        "temporary": round(memory.temp_size_in_bytes / count(shapes), 2),
+    }
+    return Contender(advance, lambda: jax.block_until_ready(carry), facts)
+
+
+def torch_step(make: Callable[[list[Any]], Any], shapes: Shapes, dtype: str) -> Contender:
+    import torch
+
+    like = {"dtype": getattr(torch, dtype), "device": "cuda" if on_gpu() else "cpu"}
+    params = [torch.nn.Parameter(0.02 * torch.randn(shape, **like)) for shape in shapes]
+    for param in params:
+        param.grad = 0.02 * torch.randn_like(param)
+    return Contender(make(params).step, torch.cuda.synchronize if on_gpu() else lambda: None)
+
+
+def torch_adamw(shapes: Shapes, dtype: str, **options: Any) -> Contender:
+    import torch
+
+    return torch_step(lambda params: torch.optim.AdamW(params, **options), shapes, dtype)
+
+
+def copy(traffic: int) -> Contender:
+    """A copy that reads and writes `traffic` bytes in all."""
+    source = jax.random.bits(jax.random.key(0, impl="rbg"), (traffic // 8,), jnp.uint32)
+    # Flipping a bit makes XLA write into the donated array, at the speed of a copy.
+    overwrite = jax.jit(lambda _, x: x ^ 1, donate_argnums=0, keep_unused=True)
+    target = [source + 1]
+
+    def advance() -> None:
+        target[0] = overwrite(target[0], source)
+
+    return Contender(advance, lambda: jax.block_until_ready(target))

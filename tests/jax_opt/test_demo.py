@@ -1,0 +1,63 @@
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from jax_opt.demo import _text
+from tests.helpers import ROOT, run_python
+
+TEXT = "Déjà vu, all over again.\n" * 500
+
+
+def test_the_demo_runs_from_an_installed_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    run_python(
+        "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source
+    )
+    shutil.rmtree(source)
+    assert (site / "jax_opt" / "_backends" / "kernel.cc").exists()
+    assert (site / "jax_opt" / "py.typed").exists()
+
+    output = run_python("-m", "jax_opt.demo", "--steps", 20, cwd=tmp_path, PYTHONPATH=site).stdout
+    rows = re.findall(r"^(\w+(?: \w+)?) +([\d.]+) +\S+% +([\d.]+)", output, re.MULTILINE)
+    memory = {name: size for name, _, size in rows}
+    assert (memory["fp32"], memory["bf16 nearest"], memory["bf16 stochastic"]) == (
+        "16.0",
+        "8.0",
+        "8.0",
+    )
+    assert all(float(loss) < np.log(256) for _, loss, _ in rows)
+    assert (tmp_path / "halfstep-demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b"To be.", "too short"),
+        (bytes(20_000), "not text"),
+    ],
+    ids=["missing", "empty", "short", "binary"],
+)
+def test_unusable_text(tmp_path, monkeypatch, capsys, content, message):
+    from jax_opt.demo.__main__ import _main
+
+    path = tmp_path / "input.txt"
+    if content is not None:
+        path.write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["demo", "--text", str(path)])
+    with pytest.raises(SystemExit, match="2"):
+        _main()
+    assert re.search(f"--text: (?=.*input.txt).*{message}.*Give a", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings_and_line_ends_give_one_corpus(tmp_path, encoding):
+    (tmp_path / "input.txt").write_text(TEXT, encoding, newline="\r\n")
+    corpus, expected = _text.load(tmp_path / "input.txt"), TEXT.encode()
+    assert corpus.validation.tobytes() == expected[9000:10_000]
+    assert corpus.train.tobytes() == expected[:9000] + expected[10_000:]
