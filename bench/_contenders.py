@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jax_opt
@@ -19,8 +20,8 @@ def count(shapes: Shapes) -> int:
 
 
 def _random(shapes: Shapes, dtype: str, seed: int) -> list[jax.Array]:
-    keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(shapes))
-    return [0.02 * jax.random.normal(key, s, dtype) for key, s in zip(keys, shapes, strict=True)]
+    random = np.random.default_rng(seed)
+    return [jnp.asarray(0.02 * random.standard_normal(s, np.float32), dtype) for s in shapes]
 
 
 def jax_step(

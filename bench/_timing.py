@@ -30,9 +30,14 @@ class Timing:
 
 
 def race(
-    makers: Mapping[str, Callable[[], Contender]], rounds: int = 15
+    makers: Mapping[str, Callable[[], Contender]],
+    rounds: int = 15,
+    spans: Mapping[str, int] | None = None,
 ) -> dict[str, Timing | str]:
-    """Each contender's timing or, for a peer that cannot run, the reason."""
+    """Each contender's timing or, for a peer that cannot run, the reason.
+
+    `spans` gives the steps in one sample, for contenders whose steps differ in cost.
+    """
     results: dict[str, Timing | str] = dict.fromkeys(makers, "")
     entrants = {}
     for name, make in makers.items():
@@ -53,11 +58,12 @@ def race(
     for _ in range(1 + rounds):
         for name, (contender, _) in entrants.items():
             time.sleep(pause)  # lets the last contender's threads stop spinning
+            steps = (spans or {}).get(name, repeats)
             began = time.perf_counter()
-            for _ in range(repeats):
+            for _ in range(steps):
                 contender.step()
             contender.wait()
-            samples[name].append((time.perf_counter() - began) / repeats)
+            samples[name].append((time.perf_counter() - began) / steps)
     for name, (contender, first_call) in entrants.items():
         low, median, high = map(float, np.percentile(samples[name][1:], [25, 50, 75]))
         results[name] = Timing(median, (high - low) / median, first_call, contender.facts)

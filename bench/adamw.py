@@ -7,14 +7,15 @@ import optax
 
 import jax_opt
 from bench._contenders import copy, count, jax_step, torch_adamw
+from bench._options import Options
 from bench._table import Table
 from bench._timing import race, rows
 
 BF16 = "bfloat16"
 
 
-def run(small: bool) -> Iterator[Table]:
-    shapes = [(64, 64) if small else (2048, 2048)] * 8
+def run(options: Options) -> Iterator[Table]:
+    shapes = [(64, 64) if options.small else (2048, 2048)] * 8
     adamw = partial(jax_opt.sr_adamw, 1e-3)
     guarded = adamw(max_grad_norm=1.0, skip_nonfinite=True)
     results = race(

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from bench._contenders import copy, count
+from bench._options import Options
 from bench._table import Row, Table
 from bench._timing import Contender, Timing, on_gpu, race
 from jax_opt._backends import _dispatch
@@ -53,7 +54,7 @@ def _lower(choice: Choice, leaves: int, shape: tuple[int, ...], steps: int) -> A
 
     def step(count: jax.Array, carry: Any) -> Any:
         scalars, arrays = carry
-        keys = leaf_keys(np.zeros(2, np.uint32), count, tuple(range(leaves)))
+        keys = leaf_keys(np.zeros(2, np.uint32), count, np.arange(leaves))
         results = _dispatch.run(choice, [Step(Adam(), "decoupled")] * leaves, scalars, keys, arrays)
         return scalars, [(old[0], *new) for old, new in zip(arrays, results, strict=True)]
 
@@ -69,18 +70,18 @@ def _contender(compiled: concurrent.futures.Future[Any], carry: list[Any]) -> Co
     return Contender(advance, lambda: jax.block_until_ready(carry))
 
 
-def run(small: bool) -> Iterator[Table]:
-    if not (on_gpu() or small):
+def run(options: Options) -> Iterator[Table]:
+    if not (on_gpu() or options.small):
         yield Table("GPU kernels", [{"note": "cannot run: no GPU"}])
         return
-    sizes, steps = ([(1, (33, 64))], 1) if small else (_SIZES, 5)
+    sizes, steps = ([(1, (33, 64))], 1) if options.small else (_SIZES, 5)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         programs = [
             {name: pool.submit(_lower(c, *size, steps).compile) for name, c in _choices().items()}
             for size in sizes
         ]
     table: list[Row] = []
-    copied = 2**16 if small else 2**32
+    copied = 2**16 if options.small else 2**32
     for (leaves, shape), compiled in zip(sizes, programs, strict=True):
         x = jax.random.normal(jax.random.key(0, impl="rbg"), shape, "bfloat16")
         carry = [

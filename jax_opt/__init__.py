@@ -1,12 +1,17 @@
 """halfstep for JAX: optax optimizers that train in 16 bits with no float32 master weights."""
 
 from jax_opt._adam import sr_adam, sr_adamw
+from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
 from jax_opt._transform import step
 from jax_opt._wrapper import with_stochastic_rounding
 
 __all__ = [
+    "psgd_kron",
+    "psgd_plan",
+    "psgd_pro",
+    "scale_by_psgd_kron",
     "sr_adam",
     "sr_adamw",
     "sr_sgd",

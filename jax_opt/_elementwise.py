@@ -47,8 +47,6 @@ class Algorithm:
 
 def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
     """A key for each leaf at this step. `stream` tells apart several uses for one leaf."""
-    if isinstance(positions, tuple | list):
-        positions = np.array(positions, np.uint32)
     return derive_key([seed[0], seed[1], count, stream, positions])
 
 

@@ -80,11 +80,6 @@ class Leaves:
             nodes[position] = value
         return jax.tree.unflatten(self._treedef, nodes)
 
-    def subtrees(self, tree: Any) -> list[Any]:
-        """What `tree` holds in the place of each parameter."""
-        nodes = self._treedef.flatten_up_to(tree)
-        return [nodes[position] for position in self.positions]
-
     def matching(self, name: str, tree: Any, cure: str) -> list[jax.Array]:
         """The leaves of `tree`, which must have the parameters' structure and shapes."""
         treedef: Any

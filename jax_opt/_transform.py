@@ -16,6 +16,7 @@ from jax_opt._backends import _dispatch
 from jax_opt._backends._choice import Choice, choose, find_target
 from jax_opt._guard import Limits
 from jax_opt._leaves import Leaves
+from kernels_pallas._bodies import compute_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +28,7 @@ class Request:
     params: list[jax.Array]
     seed: jax.Array
     limits: Limits
-    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    positions: np.ndarray
     choice: Choice = dataclasses.field(metadata={"static": True})
     skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
     emits_update: bool = dataclasses.field(metadata={"static": True})
@@ -40,6 +41,11 @@ class Request:
             unit = _guard.norm_unit(self.limits, dtype)
             squares = _dispatch.sum_squares(self.choice, unit, self.grads).astype(dtype)
         return _guard.judge(self.limits, self.skip_nonfinite, squares)
+
+    def unscaled(self, verdict: _guard.Verdict) -> list[jax.Array]:
+        """The gradients unscaled and clipped, in the precision of each parameter's step."""
+        pairs = zip(self.grads, (compute_dtype(p.dtype) for p in self.params), strict=True)
+        return [g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs]
 
 
 class Advance(Protocol):
@@ -74,7 +80,7 @@ class _Update:
             params=leaves.arrays,
             seed=seed_words(common.seed),
             limits=Limits(_checked_scale(extra.pop("grad_scale", 1.0)), common.max_grad_norm),
-            positions=leaves.positions,
+            positions=np.array(leaves.positions, np.uint32),
             choice=choose(common.backend, find_target(*leaves.arrays[:1])),
             skip_nonfinite=bool(common.skip_nonfinite),
             emits_update=emits_update,

@@ -54,11 +54,7 @@ def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]
 @jax.jit
 def _unscale(request: Request) -> tuple[list[jax.Array], jax.Array]:
     verdict = request.verdict()
-    dtypes = [compute_dtype(p.dtype) for p in request.params]
-    pairs = zip(request.grads, dtypes, strict=True)
-    return [
-        g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs
-    ], verdict.active
+    return request.unscaled(verdict), verdict.active
 
 
 @jax.jit

@@ -5,12 +5,13 @@ import importlib
 import pytest
 
 from bench.__main__ import SUITES
+from bench._options import Options
 from bench._timing import Contender, race
 
 
 @pytest.mark.parametrize("suite", SUITES)
 def test_each_suite_measures_something(suite):
-    tables = list(importlib.import_module(f"bench.{suite}").run(small=True))
+    tables = list(importlib.import_module(f"bench.{suite}").run(Options(small=True)))
     assert tables
     for table in tables:
         assert any(isinstance(value, float) for row in table.rows for value in row.values())

@@ -22,6 +22,7 @@ BACKENDS = ("auto", "xla", "pallas", "cpu")
 PALLAS_MIN_SIZE = 2**20
 """Below this many elements XLA is as fast, and it fuses neighbouring leaves."""
 
+_GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 _HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
 _BLACKWELL = re.compile(r"\bG?B[123]00\b")
@@ -41,6 +42,7 @@ class Choice:
     engine: Literal["xla", "cpu"] | Launch
     automatic: bool
     reason: str = dataclasses.field(default="", compare=False)
+    lacks_wgmma: bool = False
 
     @property
     def name(self) -> str:
@@ -67,6 +69,16 @@ class Choice:
             in_place = isinstance(body, Step) and not body.emits_update
             return in_place and size <= _launch.SIZE_LIMIT
         return True
+
+    def gram_launch(self, x: Any) -> Launch | None:
+        """How to run the Gram kernel on `x`, if it should. `auto` leaves the product to XLA."""
+        worthwhile = x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
+        if self.automatic or not isinstance(self.engine, Launch) or not worthwhile:
+            return None
+        # Mosaic's kernel uses wgmma, which only Hopper has.
+        return (
+            dataclasses.replace(self.engine, compiler="triton") if self.lacks_wgmma else self.engine
+        )
 
 
 def find_target(example: Any = None) -> Target:
@@ -144,7 +156,9 @@ def choose(backend: str, target: Target) -> Choice:
     if backend == "auto":
         return _choose_automatically(target)
     if backend == "pallas":
-        return Choice(_pallas_launch(target), False)
+        return Choice(
+            _pallas_launch(target), False, lacks_wgmma=bool(_BLACKWELL.search(target.kind))
+        )
     if backend == "xla":
         return Choice("xla", False)
     if target.platform != "cpu":

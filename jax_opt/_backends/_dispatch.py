@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_opt._backends import _cpu
 from jax_opt._backends._choice import Choice
-from kernels_pallas import _launch, _xla
+from kernels_pallas import _gram, _launch, _xla
 from kernels_pallas._bodies import Arrays, Body, compute_dtype
 from kernels_pallas._launch import Launch
 
@@ -98,3 +98,9 @@ def sum_squares(choice: Choice, factor: jax.Array, grads: Sequence[jax.Array]) -
     if choice.engine == "cpu" and grads and narrow:
         return _with_plain_twin(choice, _cpu.sum_squares, _sum_squares_xla)(factor, grads)
     return _sum_squares_xla(factor, grads)
+
+
+def gram(choice: Choice, x: jax.Array) -> jax.Array:
+    """X·Xᵀ."""
+    launch = choice.gram_launch(x)
+    return x @ x.T if launch is None else _gram.gram(launch, x)

@@ -69,10 +69,12 @@ def _main() -> None:
     largest = max(x.size for x in jax.tree.leaves(jax.eval_shape(initial_weights, 0)))
     backend = choice.name if largest >= choice.min_size else "xla"
     stochastic = functools.partial(jax_opt.sr_adamw, seed=args.seed, backend=args.backend)
+    psgd = functools.partial(jax_opt.psgd_kron, seed=args.seed, backend=args.backend)
     recipes = [
         Recipe("fp32", "float32", optax.adamw, 1e-3, "optax"),
         Recipe("bf16 nearest", "bfloat16", optax.adamw, 1e-3, "optax"),
         Recipe("bf16 stochastic", "bfloat16", stochastic, 1e-3, backend),
+        Recipe("bf16 PSGD-Kron", "bfloat16", psgd, 3e-3, backend),
     ]
     source = args.text or "Python's help topics"
     print(

@@ -17,7 +17,6 @@ from jax_opt.demo._model import CONTEXT, Transformer
 from jax_opt.demo._text import Corpus, windows
 
 BATCH = 16
-_VALIDATION_WINDOWS = 128
 _EVALUATIONS = 10
 
 
@@ -58,8 +57,8 @@ def initial_weights(seed: int) -> Any:
     return jax.jit(Transformer().init)(jax.random.key(seed), jnp.zeros((1, CONTEXT), jnp.int32))
 
 
-def validation_batch(corpus: Corpus) -> np.ndarray:
-    starts = np.linspace(0, corpus.validation.size - CONTEXT - 1, _VALIDATION_WINDOWS, dtype=int)
+def validation_batch(corpus: Corpus, size: int = 128) -> np.ndarray:
+    starts = np.linspace(0, corpus.validation.size - CONTEXT - 1, size, dtype=int)
     return windows(corpus.validation, starts, CONTEXT + 1)
 
 

@@ -27,6 +27,7 @@ MAKERS = {
     "sgd": functools.partial(jax_opt.sr_sgd, momentum=0.9),
     "adamw": jax_opt.sr_adamw,
     "wrapper": wrapped_lion,
+    "psgd": jax_opt.psgd_kron,
 }
 PARAMS = {"b": normal(0, 7, "bfloat16"), "w": normal(1, (33, 40), "bfloat16")}
 GRADS = {"b": normal(2, 7, "bfloat16"), "w": normal(3, (33, 40), "bfloat16")}

@@ -1,7 +1,5 @@
 """Each Pallas compiler: interpreted, compiled for an H100 and, where there is one, on a GPU."""
 
-import importlib.util
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,15 +29,6 @@ KERNELS = {
 SCALARS = np.array(Scalars(0.01, 0.001, 0.5, 1, 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8), np.float32)
 KEYS = np.random.default_rng(0).integers(2**32, size=(3, 2), dtype=np.uint32)
 ROW = np.array([2], np.int32)
-
-
-@pytest.fixture(params=["mosaic", "triton"])
-def compiler(request):
-    if request.param == "mosaic" and jax.__version_info__ < (0, 11, 2):
-        pytest.skip("Mosaic GPU needs jax 0.11.2")
-    if request.param == "triton" and not importlib.util.find_spec("jax.experimental.pallas.triton"):
-        pytest.skip("this jax has no Triton")
-    return request.param
 
 
 def assert_matches_xla(launch, name, size):

@@ -1,0 +1,213 @@
+"""One PSGD step over all leaves, and the optax transformation around it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jax_opt import _guard
+from jax_opt._arguments import Common, Mask, Rate, is_zero, rate_at
+from jax_opt._elementwise import Hyper, leaf_keys, pack, run_steps, zero_count, zero_moment
+from jax_opt._guard import Verdict
+from jax_opt._leaves import Leaves
+from jax_opt._psgd._batches import fit_all, precondition_all
+from jax_opt._psgd._fit import FitSettings
+from jax_opt._psgd._plan import Plan, Preconditioner
+from jax_opt._transform import Request, check_state, transformation
+from kernels_pallas._bodies import Step, compute_dtype
+from kernels_pallas._rules import Scalars, Sgd
+
+DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
+"""The power of the learning rate that multiplies the weight decay."""
+
+_MOMENTUM_STREAM, FIT_STREAM = 1, 2
+
+
+class PSGDState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]  # steps taken
+    skipped: jax.Array  # steps skipped
+    momentum: Any
+    # One for each leaf, in order. Flax NNX allows only an array in a parameter's own place.
+    preconditioners: list[Preconditioner]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The part of a PSGD optimizer that is fixed at compile time."""
+
+    scale_free: bool  # psgd_kron, not psgd_pro
+    decay_method: str
+    writes_weights: bool = True  # False for the preconditioner alone
+
+    def initial(self, plan: Plan, hyper: Hyper, dtype: np.dtype) -> Preconditioner:
+        if self.scale_free:
+            return plan.initial(1, 0, dtype)
+        return plan.initial(hyper["precond_init_scale"], 1, dtype)
+
+    def fit_settings(self, hyper: Hyper, count: jax.Array, dtype: np.dtype) -> FitSettings:
+        hyper = _guard.opaque(hyper, dtype)
+        if self.scale_free:
+            return FitSettings(hyper["precond_lr"], hyper["beta_lip"], hyper["relative_damping"])
+        rate = hyper["precond_lr"] / jnp.sqrt(1 + count.astype(dtype) / hyper["warmup_steps"])
+        rate = jnp.maximum(rate, hyper["min_precond_lr"])
+        return FitSettings(rate, hyper["beta_lip"], hyper["damping_noise_scale"])
+
+
+def fit_is_due(hyper: Hyper, count: jax.Array) -> jax.Array:
+    """The steps between fits grow by one every `precond_ramp_steps`, to `precond_interval`."""
+    ramp, longest = (jnp.int32(hyper[name]) for name in ("precond_ramp_steps", "precond_interval"))
+    return count % jnp.minimum(1 + count // ramp, longest) == 0
+
+
+def _update_momenta(
+    request: Request,
+    hyper: Hyper,
+    verdict: Verdict,
+    keys: jax.Array,
+    grads: list[jax.Array],
+    momenta: list[jax.Array],
+) -> list[jax.Array]:
+    """m + (1 - β)(g - m) is the SGD kernel's step with decay, taken on m as the weight."""
+
+    def scalars_in(dtype: np.dtype) -> jax.Array:
+        gain = 1 - _guard.opaque(hyper["momentum"], dtype)
+        return pack(Scalars(rate=-gain, decay=gain), verdict, dtype)
+
+    bodies = [Step(Sgd(), "decoupled", skippable=request.skip_nonfinite)] * len(momenta)
+    leaves = list(zip(grads, momenta, strict=True))
+    return [m for (m,) in run_steps(request.choice, bodies, scalars_in, keys, leaves)]
+
+
+def _write_weights(
+    request: Request,
+    hyper: Hyper,
+    active: jax.Array,
+    keys: jax.Array,
+    decay_method: str,
+    decaying: tuple[bool, ...],
+    directions: list[jax.Array],
+) -> list[jax.Array]:
+    def scalars_in(dtype: np.dtype) -> jax.Array:
+        rate, decay = _guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
+        scalars = Scalars(rate=rate, decay=decay * rate ** DECAY_METHODS[decay_method])
+        return pack(scalars, Verdict(jnp.ones(()), active), dtype)
+
+    plain = Step(Sgd(), "none", request.emits_update, request.skip_nonfinite)
+    shrinking = plain if decay_method == "l2" else dataclasses.replace(plain, decay="decoupled")
+    bodies = [shrinking if decays else plain for decays in decaying]
+    leaves = list(zip(directions, request.params, strict=True))
+    return [p for (p,) in run_steps(request.choice, bodies, scalars_in, keys, leaves)]
+
+
+def psgd_step(
+    variant: Variant,
+    plans: tuple[Plan, ...],
+    decaying: tuple[bool, ...],
+    request: Request,
+    hyper: Hyper,
+    verdict: Verdict,
+    count: jax.Array,
+    momenta: list[jax.Array],
+    preconditioners: list[Preconditioner],
+) -> tuple[list[jax.Array], list[jax.Array], list[Preconditioner]]:
+    """Returns the weights (or updates, or directions), the momenta and the preconditioners."""
+    keys = functools.partial(leaf_keys, request.seed, count, request.positions)
+    grads = request.grads
+    if variant.decay_method == "l2" and any(decaying):
+        grads = request.unscaled(verdict)
+        verdict = verdict._replace(grad_factor=jnp.ones(()))
+        grads = [
+            g + jnp.asarray(hyper["weight_decay"], g.dtype) * p.astype(g.dtype) if decays else g
+            for g, p, decays in zip(grads, request.params, decaying, strict=True)
+        ]
+    momenta = _update_momenta(request, hyper, verdict, keys(_MOMENTUM_STREAM), grads, momenta)
+
+    settings_in = functools.partial(variant.fit_settings, hyper, count)
+    fit = functools.partial(
+        fit_all,
+        request.choice,
+        variant.scale_free,
+        plans,
+        settings_in,
+        keys(FIT_STREAM),
+        grads,
+        momenta,
+    )
+    if variant.scale_free or request.skip_nonfinite:
+        due = verdict.active & (fit_is_due(hyper, count) if variant.scale_free else True)
+        preconditioners = lax.cond(due, fit, lambda resting: resting, preconditioners)
+    else:
+        preconditioners = fit(preconditioners)
+
+    directions = precondition_all(plans, hyper["max_update_rms"], momenta, preconditioners)
+    if variant.writes_weights:
+        results = _write_weights(
+            request, hyper, verdict.active, keys(), variant.decay_method, decaying, directions
+        )
+    else:
+        pairs = zip(directions, request.grads, strict=True)
+        results = [jnp.where(verdict.active, u, 0).astype(g.dtype) for u, g in pairs]
+    return results, momenta, preconditioners
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(
+    variant: Variant,
+    plans: tuple[Plan, ...],
+    decaying: tuple[bool, ...],
+    request: Request,
+    hyper: Hyper,
+    state: PSGDState,
+) -> tuple[list[jax.Array], PSGDState]:
+    verdict = request.verdict()
+    results, *buffers = psgd_step(
+        variant, plans, decaying, request, hyper, verdict, state.count, *state[2:]
+    )
+    return results, PSGDState(*_guard.tally(state.count, state.skipped, verdict.active), *buffers)
+
+
+def _check_plans(leaves: Leaves, plans: list[Plan], preconditioners: list[Preconditioner]) -> None:
+    for row, (plan, found) in enumerate(zip(plans, preconditioners, strict=True)):
+        if (shapes := [x.shape for x in jax.tree.leaves(found)]) != plan.shapes():
+            raise ValueError(
+                f"the preconditioner of {leaves.name(row)} has shapes {shapes}, not "
+                f"{plan.shapes()}. Use the max_dense_size, max_dense_skew and stacked that the "
+                "state was made with."
+            )
+
+
+def psgd_optimizer(
+    variant: Variant,
+    make_plans: Callable[[Leaves], list[Plan]],
+    learning_rate: Rate,
+    mask: Mask,
+    hyper: Hyper,
+    common: Common,
+) -> optax.GradientTransformationExtraArgs:
+    def init(leaves: Leaves) -> PSGDState:
+        leaves.select(mask)
+        pairs = zip(make_plans(leaves), leaves.arrays, strict=True)
+        preconditioners = [
+            variant.initial(plan, hyper, compute_dtype(p.dtype)) for plan, p in pairs
+        ]
+        return PSGDState(zero_count(), zero_count(), zero_moment(leaves, common), preconditioners)
+
+    def advance(
+        leaves: Leaves, request: Request, state: PSGDState, _: Any
+    ) -> tuple[list[jax.Array], PSGDState]:
+        check_state(state, PSGDState)
+        plans = make_plans(leaves)
+        flat = state._replace(momentum=leaves.state_buffer("momentum", state.momentum))
+        _check_plans(leaves, plans, state.preconditioners)
+        decaying = tuple(on and not is_zero(hyper["weight_decay"]) for on in leaves.select(mask))
+        values = {**hyper, "learning_rate": rate_at(learning_rate, state.count)}
+        results, flat = _step(variant, tuple(plans), decaying, request, values, flat)
+        return results, flat._replace(momentum=leaves.unflatten(flat.momentum))
+
+    return transformation(common, init, advance)

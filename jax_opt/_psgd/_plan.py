@@ -1,0 +1,95 @@
+"""Which factors each leaf gets."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SMALL_AXIS = 64
+_CHEAP_AXIS = 512  # a dense factor of 1 MiB
+
+
+class Preconditioner(NamedTuple):
+    """One leaf's factors. For a stacked leaf, each array has a leading axis of layers."""
+
+    factors: tuple[jax.Array, ...]  # an axis of size n has (n, n) if dense, (n,) if diagonal
+    lipschitz: jax.Array  # L for each axis; 0 until the scale of the factors has been fitted
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A leaf is preconditioned as an array of shape `layers + axes`."""
+
+    layers: tuple[int, ...]  # () unless the leaf is stacked
+    axes: tuple[int, ...]  # () for an empty leaf
+    dense: tuple[bool, ...]
+
+    def initial(self, scale: Any, lipschitz: float, dtype: np.dtype) -> Preconditioner:
+        identities = (
+            jnp.eye(n, dtype=dtype) if dense else jnp.ones(n, dtype)
+            for n, dense in zip(self.axes, self.dense, strict=True)
+        )
+        scale = jnp.asarray(scale, dtype)
+        return Preconditioner(
+            tuple(jnp.broadcast_to(scale * q, self.layers + q.shape) for q in identities),
+            jnp.full((*self.layers, len(self.axes)), lipschitz, dtype),
+        )
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the leaves of a `Preconditioner`."""
+        pairs = zip(self.axes, self.dense, strict=True)
+        shapes = [*((n, n) if dense else (n,) for n, dense in pairs), (len(self.axes),)]
+        return [self.layers + shape for shape in shapes]
+
+
+def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Merges neighbours, smallest first, unless that makes a new longest axis or a vector."""
+    axes = [n for n in shape if n != 1] or [1]
+    limit = max(*axes, _SMALL_AXIS)
+    while len(axes) > 2:
+        product, at = min((a * b, i) for i, (a, b) in enumerate(itertools.pairwise(axes)))
+        if product > limit:
+            break
+        axes[at : at + 2] = [product]
+    return tuple(axes)
+
+
+def plan_kron(shape: tuple[int, ...], stacked: bool, max_size: int, max_skew: float | None) -> Plan:
+    if 0 in shape:
+        return Plan((), (), ())
+    layers, axes = shape[:stacked], _merge_small_axes(shape[stacked:])
+
+    def is_dense(n: int) -> bool:
+        skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
+        return 1 < n <= max_size and n * n <= skew * math.prod(axes)
+
+    return Plan(layers, axes, tuple(map(is_dense, axes)))
+
+
+def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Plan:
+    axes = () if 0 in shape else shape or (1,)
+    if (longest := max(axes, default=0)) > max_size:
+        raise ValueError(
+            f"{name} has an axis of {longest:,}, whose dense factor would take "
+            f"{longest**2 * dtype.itemsize:,} bytes. Use psgd_kron, which gives such an axis a "
+            f"diagonal factor, or raise max_dense_size from {max_size:,}."
+        )
+    return Plan((), axes, (True,) * len(axes))
+
+
+def describe(name: str, shape: tuple[int, ...], preconditioner: Preconditioner) -> tuple[str, int]:
+    """A line about one leaf's factors, and their bytes."""
+    layers = preconditioner.lipschitz.shape[:-1]
+    kinds = [
+        f"{'dense' if q.ndim - len(layers) == 2 else 'diagonal'} {q.shape[-1]}"
+        for q in preconditioner.factors
+    ]
+    factors = ", ".join(kinds) or "none"
+    if layers:
+        factors = f"{layers[0]} x ({factors})"
+    size = sum(q.size * q.dtype.itemsize for q in preconditioner.factors)
+    return f"{name} {shape}: {factors}; {size:,} bytes", size

@@ -1,0 +1,251 @@
+"""The public PSGD functions."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_opt._arguments import Common, Mask, Rate, check_mask, check_rate
+from jax_opt._elementwise import Hyper
+from jax_opt._leaves import Leaves
+from jax_opt._psgd import _plan, _settings
+from jax_opt._psgd._optimizer import PSGDState, Variant, psgd_optimizer
+from kernels_pallas._bodies import compute_dtype
+
+
+def _kron(
+    variant: Variant,
+    learning_rate: Rate,
+    mask: Mask,
+    hyper: Hyper,
+    max_dense_size: int | None,
+    max_dense_skew: float | None,
+    stacked: Mask,
+    common: Common,
+) -> optax.GradientTransformationExtraArgs:
+    check_rate(learning_rate)
+    check_mask(mask)
+    check_mask(stacked, "stacked")
+    _settings.check_hyper(hyper, variant.decay_method)
+    size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
+    skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
+
+    def make_plans(leaves: Leaves) -> list[_plan.Plan]:
+        pairs = zip(leaves.arrays, leaves.select(stacked, "stacked", default=False), strict=True)
+        return [_plan.plan_kron(p.shape, is_stacked, size, skew) for p, is_stacked in pairs]
+
+    return psgd_optimizer(variant, make_plans, learning_rate, mask, hyper, common)
+
+
+def psgd_kron(
+    learning_rate: Rate,
+    *,
+    momentum: ArrayLike = 0.9,
+    weight_decay: ArrayLike = 0.0,
+    mask: Mask = None,
+    weight_decay_method: str = "decoupled",
+    precond_lr: ArrayLike = 0.5,
+    beta_lip: ArrayLike = 0.9,
+    relative_damping: ArrayLike = 1e-3,
+    max_update_rms: ArrayLike = 1.1,
+    precond_interval: ArrayLike = 10,
+    precond_ramp_steps: ArrayLike = 100,
+    max_dense_size: int | None = None,
+    max_dense_skew: float | None = None,
+    stacked: Mask = None,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """PSGD-Kron: momentum, whitened by a Kronecker product of one fitted factor per axis.
+
+        m <- momentum * m + (1 - momentum) * g
+        p <- p - learning_rate * (clip(P(m)) + weight_decay * p)
+
+    Updates have an RMS near 1 whatever the gradients' scale. Weights and momentum are
+    rounded stochastically; factors are float32, or float64 for float64 parameters.
+    It must come **last** in a chain: scaling its updates undoes the rounding.
+
+    Args:
+      learning_rate: a number or a schedule. Start from a third to a half of AdamW's best.
+      momentum: in [0, 1).
+      weight_decay: its strength.
+      weight_decay_method: each step takes from the weight "decoupled" (lr * wd * p),
+        "independent" (wd * p) or "palm" (lr**2 * wd * p); "l2" adds wd * p to the gradient.
+      precond_lr: the step size of the factors, in [0, 1).
+      beta_lip: how slowly the bound that normalises that step may fall.
+      relative_damping: noise added to the momentum for the fit, relative to its RMS. It
+        limits how much a direction with little gradient is amplified.
+      max_update_rms: clips each layer's update to this RMS; 0 for no limit.
+      precond_interval: the most steps from one fit of the factors to the next.
+      precond_ramp_steps: the interval starts at 1 and grows by one in this many steps.
+      max_dense_size: longer axes get a diagonal factor. Default: 8192.
+      max_dense_skew: so do axes more than this many times as long as the product of the
+        others. Default: 4 for an axis of up to 512; beyond that 1, so that no large factor
+        has more elements than its parameter.
+      stacked: like `mask`, selects leaves whose first axis counts layers, as `scan` makes
+        them. Each layer gets its own factors. By default, none.
+      mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_opt
+      >>> tx = jax_opt.psgd_kron(3e-3)
+      >>> params = {"w": jnp.ones((32, 8), jnp.bfloat16)}
+      >>> params, state = jax_opt.step(tx, params, tx.init(params), params)
+    """
+    hyper = {
+        "momentum": momentum,
+        "weight_decay": weight_decay,
+        "precond_lr": precond_lr,
+        "beta_lip": beta_lip,
+        "relative_damping": relative_damping,
+        "max_update_rms": max_update_rms,
+        "precond_interval": precond_interval,
+        "precond_ramp_steps": precond_ramp_steps,
+    }
+    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    variant = Variant(scale_free=True, decay_method=weight_decay_method)
+    return _kron(
+        variant, learning_rate, mask, hyper, max_dense_size, max_dense_skew, stacked, common
+    )
+
+
+def scale_by_psgd_kron(
+    *,
+    momentum: ArrayLike = 0.9,
+    precond_lr: ArrayLike = 0.5,
+    beta_lip: ArrayLike = 0.9,
+    relative_damping: ArrayLike = 1e-3,
+    max_update_rms: ArrayLike = 1.1,
+    precond_interval: ArrayLike = 10,
+    precond_ramp_steps: ArrayLike = 100,
+    max_dense_size: int | None = None,
+    max_dense_skew: float | None = None,
+    stacked: Mask = None,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The momentum and preconditioner of `psgd_kron` alone, with the same arguments.
+
+    It returns clip(P(m)) in the gradients' dtype and rounds no weight. For 16-bit weights,
+    wrap the chain in `with_stochastic_rounding`.
+
+    Example:
+      >>> import jax_opt, optax
+      >>> chain = optax.chain(jax_opt.scale_by_psgd_kron(), optax.scale_by_learning_rate(3e-3))
+      >>> tx = jax_opt.with_stochastic_rounding(chain)
+    """
+    hyper = {
+        "momentum": momentum,
+        "weight_decay": 0.0,
+        "precond_lr": precond_lr,
+        "beta_lip": beta_lip,
+        "relative_damping": relative_damping,
+        "max_update_rms": max_update_rms,
+        "precond_interval": precond_interval,
+        "precond_ramp_steps": precond_ramp_steps,
+    }
+    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    variant = Variant(scale_free=True, decay_method="decoupled", writes_weights=False)
+    tx = _kron(variant, 0.0, None, hyper, max_dense_size, max_dense_skew, stacked, common)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return tx.update(updates, state, updates if params is None else params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def psgd_pro(
+    learning_rate: Rate = 3e-3,
+    weight_decay: ArrayLike = 0.01,
+    momentum: ArrayLike = 0.9,
+    *,
+    mask: Mask = None,
+    weight_decay_method: str = "decoupled",
+    beta_lip: ArrayLike = 0.9,
+    precond_lr: ArrayLike = 0.1,
+    precond_init_scale: ArrayLike = 1.0,
+    damping_noise_scale: ArrayLike = 0.1,
+    min_precond_lr: ArrayLike = 0.01,
+    warmup_steps: ArrayLike = 10000,
+    max_update_rms: ArrayLike = 0.0,
+    max_dense_size: int | None = None,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`PSGDPro` of NVIDIA's Emerging-Optimizers, with its names and defaults, in any dtype.
+
+    Every factor is dense and is fitted at every step. Prefer `psgd_kron` for new work: the
+    default damping here swamps the gradients of most real models.
+    It must come **last** in a chain: scaling its updates undoes the rounding.
+
+    Args:
+      precond_lr: the factors' step size at first. At step t it is
+        max(precond_lr / sqrt(1 + t / warmup_steps), min_precond_lr).
+      precond_init_scale: each factor starts as this multiple of the identity.
+      damping_noise_scale: noise added to the momentum for the fit, in the gradients' units.
+      max_dense_size: a longer axis is refused. Default: 16384, a factor of 1 GiB.
+      learning_rate, weight_decay, momentum and the others: as in `psgd_kron`.
+    """
+    hyper = {
+        "momentum": momentum,
+        "weight_decay": weight_decay,
+        "precond_lr": precond_lr,
+        "beta_lip": beta_lip,
+        "precond_init_scale": precond_init_scale,
+        "damping_noise_scale": damping_noise_scale,
+        "min_precond_lr": min_precond_lr,
+        "warmup_steps": warmup_steps,
+        "max_update_rms": max_update_rms,
+    }
+    check_rate(learning_rate)
+    check_mask(mask)
+    _settings.check_hyper(hyper, weight_decay_method)
+    size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.PRO_MAX_DENSE_SIZE)
+    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+
+    def make_plans(leaves: Leaves) -> list[_plan.Plan]:
+        return [
+            _plan.plan_all_dense(leaves.name(row), p.shape, compute_dtype(p.dtype), size)
+            for row, p in enumerate(leaves.arrays)
+        ]
+
+    variant = Variant(scale_free=False, decay_method=weight_decay_method)
+    return psgd_optimizer(variant, make_plans, learning_rate, mask, hyper, common)
+
+
+def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
+    """Lists the factors that `tx` would give each leaf, and their bytes. Allocates nothing.
+
+    Args:
+      tx: a PSGD optimizer, or a chain or wrapper that holds one.
+      params: the parameters, or their `jax.ShapeDtypeStruct`s.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_opt
+      >>> print(jax_opt.psgd_plan(jax_opt.psgd_kron(3e-3), {"w": jnp.ones((1000, 64))}))
+      params['w'] (1000, 64): diagonal 1000, dense 64; 20,384 bytes
+      total: 20,384 bytes
+    """
+    nodes = jax.tree.leaves(jax.eval_shape(tx.init, params), lambda x: isinstance(x, PSGDState))
+    states = [node for node in nodes if isinstance(node, PSGDState)]
+    if not states:
+        raise ValueError("tx holds no PSGD optimizer; pass psgd_kron(...), or a chain with it")
+    entries = []
+    for state in states:
+        leaves = Leaves(state.momentum, "auto")
+        for row, preconditioner in enumerate(state.preconditioners):
+            entries.append(
+                _plan.describe(leaves.name(row), leaves.arrays[row].shape, preconditioner)
+            )
+    total = sum(size for _, size in entries)
+    return "\n".join([*(line for line, _ in entries), f"total: {total:,} bytes"])
