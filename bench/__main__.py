@@ -8,7 +8,7 @@ import jax
 
 from bench._options import Options
 
-SUITES = ("adamw", "kernels", "gram", "psgd_time", "psgd_steps")
+SUITES = ("adamw", "kernels", "gram", "psgd_time", "psgd_steps", "bridge")
 
 
 def main() -> None:

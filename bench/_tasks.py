@@ -72,7 +72,8 @@ class _Inpainter(nn.Module):
 
 def convolutional() -> Task:
     """Restores patches of matplotlib's sample photograph from a third of their pixels."""
-    photo = matplotlib.image.imread(matplotlib.cbook.get_sample_data("grace_hopper.jpg")) / 64 - 2
+    path = matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    photo = matplotlib.image.imread(str(path)) / 64 - 2
     tiles = np.lib.stride_tricks.sliding_window_view(photo.astype(np.float32), (12, 12, 3))[:, :, 0]
     columns = np.arange(tiles.shape[1])
     # Every fourth strip is held out; no patch crosses into it.

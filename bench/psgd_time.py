@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+import jax
+
 import jax_opt
 from bench._contenders import Shapes, count, jax_step, torch_step
 from bench._options import Options
@@ -27,8 +29,10 @@ def _nvidia(shapes: Shapes) -> Contender:
 def _psgdax(shapes: Shapes, interval: int) -> Contender:
     import psgdax
 
-    # On these shapes its default factors are psgd_kron's: diagonal for vectors and for the longer axis.
-    tx = psgdax.kron(1e-3, preconditioner_update_probability=1 / interval)
+    # On these shapes it has psgd_kron's factors: diagonal for vectors and the longer axis.
+    tx = psgdax.kron(
+        1e-3, preconditioner_update_probability=1 / interval, key=jax.random.PRNGKey(0)
+    )
     return jax_step(tx, shapes, F32)
 
 

@@ -55,13 +55,13 @@ class Step:
         wide, dtype = compute_dtype(inputs[1].dtype), inputs[1].dtype
         grad, weight, *moments = (x.astype(wide) for x in inputs)
 
-        grad = grad * s.grad_factor
+        grad = s.product(grad, s.grad_factor)
         if self.decay == "l2":
-            grad = grad + weight * s.decay
+            grad = grad + s.product(weight, s.decay)
         direction, new_moments = self.rule(s, grad, tuple(moments))
-        descent = direction * s.rate
+        descent = s.product(direction, s.rate)
         if self.decay == "decoupled":
-            descent = descent + weight * s.decay
+            descent = descent + s.product(weight, s.decay)
 
         new = [
             store(value, buffer_noise(hashed, buffer), old.dtype)

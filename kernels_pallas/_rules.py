@@ -28,6 +28,15 @@ class Scalars(NamedTuple):
     gain2: ArrayLike = 0.0
     debias2: ArrayLike = 0.0  # multiplies the root of the second moment
     eps: ArrayLike = 0.0
+    zero: ArrayLike = -0.0  # see `product`
+
+    def product(self, x: jax.Array, y: ArrayLike) -> jax.Array:
+        """x * y, rounded before it is added to anything.
+
+        A compiler may fuse either product of a * b + c * d into the sum, and picks by the
+        array's shape. Adding a zero that it cannot see gives the same bits, fused or not.
+        """
+        return x * y + self.zero
 
 
 Moments = tuple[jax.Array, ...]
@@ -42,8 +51,8 @@ class Sgd:
     def __call__(self, s: Scalars, grad: jax.Array, moments: Moments) -> tuple[jax.Array, Moments]:
         if not moments:
             return grad, ()
-        velocity = moments[0] * s.keep1 + grad * s.gain1
-        return (grad + velocity * s.keep2 if self.nesterov else velocity), (velocity,)
+        velocity = s.product(moments[0], s.keep1) + s.product(grad, s.gain1)
+        return (grad + s.product(velocity, s.keep2) if self.nesterov else velocity), (velocity,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +61,11 @@ class Adam:
 
     def __call__(self, s: Scalars, grad: jax.Array, moments: Moments) -> tuple[jax.Array, Moments]:
         mean, rms, *peak = moments
-        mean = mean * s.keep1 + grad * s.gain1
-        rms = jnp.sqrt(rms * s.keep2 * rms + grad * s.gain2 * grad)
+        mean = s.product(mean, s.keep1) + s.product(grad, s.gain1)
+        rms = jnp.sqrt(s.product(rms * s.keep2, rms) + s.product(grad * s.gain2, grad))
         peak = [jnp.maximum(old, rms) for old in peak]
-        return mean / ((peak[0] if peak else rms) * s.debias2 + s.eps), (mean, rms, *peak)
+        denominator = s.product(peak[0] if peak else rms, s.debias2) + s.eps
+        return mean / denominator, (mean, rms, *peak)
 
 
 Rule = Sgd | Adam

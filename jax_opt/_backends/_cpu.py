@@ -1,5 +1,6 @@
-"""Calls the CPU kernel from JAX. One call takes many leaves, so small ones share threads."""
+"""Calls the CPU kernel, from JAX or on raw memory. One call takes many leaves."""
 
+import ctypes
 import itertools
 import typing
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_opt._backends import _build
 from kernels_pallas._bodies import Arrays, Body, Decay, Round
 from kernels_pallas._indexing import Gaps
 from kernels_pallas._rules import Adam
@@ -63,3 +65,21 @@ def sum_squares(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
     """The sum of (gradient * factor) ** 2 over all elements of all `grads`."""
     call = jax.ffi.ffi_call("halfstep_sum_squares", jax.ShapeDtypeStruct((), jnp.float32))
     return call(factor, *grads, dtypes=np.array([DTYPES.index(g.dtype) for g in grads], np.int64))
+
+
+def step_at_addresses(
+    fields: list[int], scalars: np.ndarray, keys: np.ndarray, table: list[list[int]], threads: int
+) -> None:
+    """Steps in place. Each row of `table` is a size, then the addresses of a leaf's inputs."""
+    no_gaps = np.array([*fields, 0], np.int64)
+    arrays = no_gaps, scalars, np.ascontiguousarray(keys), np.array(table, np.int64)
+    counts = ctypes.c_int64(len(table)), ctypes.c_int64(threads)
+    _build.library().halfstep_step_at(*(x.ctypes for x in arrays), *counts)
+
+
+def sum_squares_at_addresses(factor: float, table: list[list[int]], threads: int) -> float:
+    """Like `sum_squares`. Each row of `table` is an index in `DTYPES`, a size and an address."""
+    function, rows = _build.library().halfstep_sum_squares_at, np.array(table, np.int64)
+    function.restype = ctypes.c_float
+    counts = ctypes.c_int64(len(table)), ctypes.c_int64(threads)
+    return function(ctypes.c_float(factor), rows.ctypes, *counts)

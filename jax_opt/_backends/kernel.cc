@@ -4,6 +4,8 @@
 // -ffp-contract=off every operation is one IEEE operation, so the bits depend neither on the
 // CPU nor on how the work is split.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -149,7 +151,7 @@ constexpr uint32_t BufferMultiplier(int buffer) {
 
 // ---- The bodies ----
 
-struct Scalars {  // as in kernels_pallas/_rules.py
+struct Scalars {  // the first fields of Scalars in kernels_pallas/_rules.py
   float rate, decay, grad_factor, active, keep1, gain1, keep2, gain2, debias2, eps;
 };
 
@@ -395,14 +397,12 @@ Team PoolTeam(ffi::ThreadPool& pool) {
 
 char* Data(ffi::AnyBuffer buffer) { return static_cast<char*>(buffer.untyped_data()); }
 
-// Reads one leaf's fields from the list that `_describe` in _cpu.py writes, and its gradient.
-Leaf ReadLeaf(const int64_t*& field, ffi::AnyBuffer grad) {
+// Reads one leaf's fields from the list that `_describe` in _cpu.py writes.
+Leaf ReadFields(const int64_t*& field) {
   Leaf leaf{Rule(field[0]),  Decay(field[1]), int32_t(field[2]), int32_t(field[3]),
             Dtype(field[4]), Dtype(field[5]), Dtype(field[6]),   int32_t(field[7])};
   leaf.gaps = field + 8;
   field = leaf.gaps + 2 * leaf.gap_count;
-  leaf.size = grad.element_count();
-  leaf.grad = Data(grad);
   return leaf;
 }
 
@@ -412,7 +412,10 @@ ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
   std::vector<Leaf> leaves;
   size_t input = 0, output = 0;
   for (const int64_t* field = description.begin(); field < description.end();) {
-    Leaf leaf = ReadLeaf(field, *inputs.get<ffi::AnyBuffer>(input++));
+    Leaf leaf = ReadFields(field);
+    ffi::AnyBuffer grad = *inputs.get<ffi::AnyBuffer>(input++);
+    leaf.size = grad.element_count();
+    leaf.grad = Data(grad);
     std::copy_n(keys.typed_data() + 2 * leaves.size(), 2, leaf.key);
     if (leaf.rule != kRound) {
       leaf.weight = Data(*inputs.get<ffi::AnyBuffer>(input));
@@ -441,6 +444,25 @@ ffi::Error SumSquaresFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> factor,
   return ffi::Error::Success();
 }
 
+// ---- Entry points for PyTorch ----
+
+// Borrows torch's OpenMP threads where it can: they spin after each operation, and threads
+// of our own would have to compete with them.
+Team TorchTeam(int64_t threads) {
+  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  static auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return [threads](int64_t helpers, const std::function<void()>& work) {
+    if (helpers > 0 && parallel) {
+      auto call = [](void* work) { (*static_cast<std::function<void()>*>(work))(); };
+      return parallel(call, const_cast<std::function<void()>*>(&work), threads, 0);
+    }
+    std::vector<std::thread> team;
+    for (helpers = std::min(helpers, threads - 1); helpers > 0; --helpers) team.emplace_back(work);
+    work();
+    for (std::thread& thread : team) thread.join();
+  };
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -461,5 +483,31 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(halfstep_sum_squares, SumSquaresFromXla,
                                   .RemainingArgs()
                                   .Ret<ffi::Buffer<ffi::F32>>()
                                   .Attr<ffi::Span<const int64_t>>("dtypes"));
+
+// Each row of `table` is a size, then the addresses of the gradient, weight and moments.
+extern "C" void halfstep_step_at(const int64_t* fields, const Scalars* s, const uint32_t* keys,
+                                 const int64_t* table, int64_t count, int64_t threads) {
+  std::vector<Leaf> leaves(count, ReadFields(fields));
+  for (Leaf& leaf : leaves) {
+    leaf.key[0] = *keys++, leaf.key[1] = *keys++;
+    leaf.size = *table++;
+    leaf.grad = reinterpret_cast<char*>(*table++);
+    for (int b = 0; b < leaf.buffers; ++b) leaf.out[b] = reinterpret_cast<char*>(*table++);
+    leaf.weight = leaf.out[0];
+  }
+  Run(leaves.data(), count, *s, TorchTeam(threads));
+}
+
+// Each row of `table` is a gradient's dtype, size and address.
+extern "C" float halfstep_sum_squares_at(float factor, const int64_t* table, int64_t count,
+                                         int64_t threads) {
+  std::vector<Leaf> leaves(count);
+  for (Leaf& leaf : leaves) {
+    leaf.grad_dtype = Dtype(*table++);
+    leaf.size = *table++;
+    leaf.grad = reinterpret_cast<char*>(*table++);
+  }
+  return TotalSquares(leaves.data(), count, factor, TorchTeam(threads));
+}
 
 #pragma GCC visibility pop

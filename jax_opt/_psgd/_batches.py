@@ -1,6 +1,11 @@
-"""Fits and applies the factors of all leaves, those of one shape in one compiled loop."""
+"""Fits and applies the factors of all leaves, those of one shape in one compiled loop.
+
+The state holds the factors batch by batch too: taking them apart at every step made a
+300-leaf model compile several times slower.
+"""
 
 import collections
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -21,40 +26,29 @@ from kernels_pallas._noise import advance_key
 _BATCH_ELEMENTS = 2**22  # worked on at once, which bounds the float32 temporaries
 
 
-class _Batch:
-    """Leaves whose layers have the same factors, concatenated along an axis of layers."""
+class Batch:
+    """Leaves whose layers have the same factors, as one stacked leaf with the plan `plan`."""
 
     def __init__(self, plans: Sequence[Plan], rows: list[int]) -> None:
-        self.rows, self.axes = rows, plans[rows[0]].axes
-        self._layers = [plans[row].layers for row in rows]
-        self._counts = [math.prod(layers) for layers in self._layers]
+        self.rows = rows
+        self._counts = [math.prod(plans[row].layers) for row in rows]
+        self.plan = dataclasses.replace(plans[rows[0]], layers=(sum(self._counts),))
 
-    def join(self, trees: Sequence[Any]) -> Any:
-        """From one tree for each leaf of the model, with the leaf's layers in front."""
+    def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        """From one array for each leaf of the model."""
+        return lax.concatenate([arrays[row].reshape(-1, *self.plan.axes) for row in self.rows], 0)
 
-        def concatenate(*arrays: jax.Array) -> jax.Array:
-            pairs = zip(arrays, self._layers, strict=True)
-            return jnp.concatenate([x if layers else x[None] for x, layers in pairs])
-
-        return jax.tree.map(concatenate, *(trees[row] for row in self.rows))
-
-    def split(self, tree: Any) -> dict[int, Any]:
-        starts = itertools.accumulate(self._counts, initial=0)
-        return {
-            row: jax.tree.map(
-                lambda x, at=slice(start, start + layers[0]) if layers else start: x[at], tree
-            )
-            for row, start, layers in zip(self.rows, starts, self._layers, strict=False)
-        }
+    def split(self, joined: jax.Array) -> dict[int, jax.Array]:
+        return dict(zip(self.rows, lax.split(joined, self._counts), strict=True))
 
     def layer_keys(self, keys: jax.Array) -> jax.Array:
-        layers = np.concatenate([np.arange(count) for count in self._counts])
-        offsets = (layers * math.prod(self.axes)).astype(np.uint32)
+        layers = np.array(list(itertools.chain(*map(range, self._counts))))
+        offsets = (layers * math.prod(self.plan.axes)).astype(np.uint32)
         return advance_key(keys[np.repeat(self.rows, self._counts)], jnp.asarray(offsets))
 
     def map(self, function: Callable[..., Any], *joined: Any) -> Any:
-        total = sum(self._counts)
-        most = max(_BATCH_ELEMENTS // math.prod(self.axes), 1)
+        (total,) = self.plan.layers
+        most = max(_BATCH_ELEMENTS // math.prod(self.plan.axes), 1)
         # A divisor, since a remainder would be compiled separately.
         size = max(n for n in range(1, min(most, total) + 1) if total % n == 0)
         if size == total:
@@ -62,59 +56,40 @@ class _Batch:
         return lax.map(lambda args: function(*args), joined, batch_size=size)
 
 
-def _batches(plans: Sequence[Plan], preconditioners: Sequence[Preconditioner]) -> list[_Batch]:
+def batches(plans: Sequence[Plan]) -> list[Batch]:
+    """In the order of each batch's first leaf. Empty leaves are in none."""
     rows = collections.defaultdict(list)
-    for row, (plan, preconditioner) in enumerate(zip(plans, preconditioners, strict=True)):
+    for row, plan in enumerate(plans):
         if plan.axes:
-            rows[plan.axes, plan.dense, preconditioner.lipschitz.dtype].append(row)
-    return [_Batch(plans, alike) for alike in rows.values()]
+            rows[dataclasses.replace(plan, layers=())].append(row)
+    return [Batch(plans, alike) for alike in rows.values()]
 
 
-def _as_planned(plans: Sequence[Plan], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    pairs = zip(plans, arrays, strict=True)
-    return [x.reshape(plan.layers + plan.axes) if plan.axes else x for plan, x in pairs]
-
-
-def fit_all(
+def fit_batch(
+    batch: Batch,
     choice: Choice,
     scale_free: bool,
-    plans: Sequence[Plan],
-    settings_in: Callable[[np.dtype], _fit.FitSettings],
+    settings: _fit.FitSettings,
     keys: jax.Array,
-    grads: Sequence[jax.Array],
-    momenta: Sequence[jax.Array],
-    preconditioners: Sequence[Preconditioner],
-) -> list[Preconditioner]:
+    grads: jax.Array,
+    momenta: jax.Array,
+    preconditioners: Preconditioner,
+) -> Preconditioner:
     def fit_layer(old: Preconditioner, momentum: jax.Array, grad: jax.Array, key: jax.Array) -> Any:
-        dtype = old.lipschitz.dtype
-        args = (
-            choice,
-            settings_in(dtype),
-            old,
-            momentum.astype(dtype),
-            _fit.draw_noise(key, old.factors),
-        )
+        noise = _fit.draw_noise(key, old.factors)
+        args = choice, settings, old, momentum.astype(batch.plan.dtype), noise
         return _fit.fit_scale_free(*args, jnp.any(grad != 0)) if scale_free else _fit.fit(*args)
 
-    trees = preconditioners, _as_planned(plans, momenta), _as_planned(plans, grads)
-    results = dict(enumerate(preconditioners))
-    for batch in _batches(plans, preconditioners):
-        results |= batch.split(
-            batch.map(fit_layer, *map(batch.join, trees), batch.layer_keys(keys))
-        )
-    return list(results.values())
+    return batch.map(fit_layer, preconditioners, momenta, grads, batch.layer_keys(keys))
 
 
-def precondition_all(
-    plans: Sequence[Plan],
-    max_update_rms: Any,
-    momenta: Sequence[jax.Array],
-    preconditioners: Sequence[Preconditioner],
-) -> list[jax.Array]:
+def precondition_batch(
+    batch: Batch, max_update_rms: Any, momenta: jax.Array, preconditioners: Preconditioner
+) -> dict[int, jax.Array]:
     """Each leaf's direction: its momentum, preconditioned and clipped layer by layer."""
+    dtype = batch.plan.dtype
 
     def precondition_layer(preconditioner: Preconditioner, momentum: jax.Array) -> Any:
-        dtype = preconditioner.lipschitz.dtype
         direction = precondition(preconditioner.factors, momentum.astype(dtype))
         size = rms(direction)
         # A first gradient that comes between fits gets the scale that a fit would give it.
@@ -122,10 +97,6 @@ def precondition_all(
         scale = jnp.where(unfitted, 1 / size, 1)
         return direction, scale * clip_factor(size * scale, jnp.asarray(max_update_rms, dtype))
 
-    trees = preconditioners, _as_planned(plans, momenta)
-    results = dict(enumerate(momenta))
-    for batch in _batches(plans, preconditioners):
-        directions, scales = batch.map(precondition_layer, *map(batch.join, trees))
-        # Scaled out here, XLA does it in the pass that splits the batch.
-        results |= batch.split(directions * scales.reshape(-1, *(1,) * len(batch.axes)))
-    return [x.reshape(m.shape) for x, m in zip(results.values(), momenta, strict=True)]
+    directions, scales = batch.map(precondition_layer, preconditioners, momenta)
+    # Scaled out here, XLA does it in the pass that splits the batch.
+    return batch.split(directions * scales.reshape(-1, *(1,) * len(batch.plan.axes)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,11 +17,11 @@ from jax_opt._arguments import Common, Mask, Rate, is_zero, rate_at
 from jax_opt._elementwise import Hyper, leaf_keys, pack, run_steps, zero_count, zero_moment
 from jax_opt._guard import Verdict
 from jax_opt._leaves import Leaves
-from jax_opt._psgd._batches import fit_all, precondition_all
+from jax_opt._psgd._batches import batches, fit_batch, precondition_batch
 from jax_opt._psgd._fit import FitSettings
 from jax_opt._psgd._plan import Plan, Preconditioner
 from jax_opt._transform import Request, check_state, transformation
-from kernels_pallas._bodies import Step, compute_dtype
+from kernels_pallas._bodies import Step
 from kernels_pallas._rules import Scalars, Sgd
 
 DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
@@ -33,8 +34,7 @@ class PSGDState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
     momentum: Any
-    # One for each leaf, in order. Flax NNX allows only an array in a parameter's own place.
-    preconditioners: list[Preconditioner]
+    preconditioners: list[Preconditioner]  # one for each of `_batches.batches`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +45,9 @@ class Variant:
     decay_method: str
     writes_weights: bool = True  # False for the preconditioner alone
 
-    def initial(self, plan: Plan, hyper: Hyper, dtype: np.dtype) -> Preconditioner:
-        if self.scale_free:
-            return plan.initial(1, 0, dtype)
-        return plan.initial(hyper["precond_init_scale"], 1, dtype)
+    def start(self, hyper: Hyper) -> tuple[Any, float]:
+        """The multiple of the identity that each factor starts as, and the first L."""
+        return (1, 0) if self.scale_free else (hyper["precond_init_scale"], 1)
 
     def fit_settings(self, hyper: Hyper, count: jax.Array, dtype: np.dtype) -> FitSettings:
         hyper = _guard.opaque(hyper, dtype)
@@ -128,24 +127,34 @@ def psgd_step(
         ]
     momenta = _update_momenta(request, hyper, verdict, keys(_MOMENTUM_STREAM), grads, momenta)
 
-    settings_in = functools.partial(variant.fit_settings, hyper, count)
-    fit = functools.partial(
-        fit_all,
-        request.choice,
-        variant.scale_free,
-        plans,
-        settings_in,
-        keys(FIT_STREAM),
-        grads,
-        momenta,
-    )
+    groups = batches(plans)
+    joined = [batch.join(momenta) for batch in groups]
+
+    def fit(old: list[Preconditioner]) -> list[Preconditioner]:
+        return [
+            fit_batch(
+                batch,
+                request.choice,
+                variant.scale_free,
+                variant.fit_settings(hyper, count, batch.plan.dtype),
+                keys(FIT_STREAM),
+                batch.join(grads),
+                momentum,
+                preconditioner,
+            )
+            for batch, momentum, preconditioner in zip(groups, joined, old, strict=True)
+        ]
+
     if variant.scale_free or request.skip_nonfinite:
         due = verdict.active & (fit_is_due(hyper, count) if variant.scale_free else True)
         preconditioners = lax.cond(due, fit, lambda resting: resting, preconditioners)
     else:
         preconditioners = fit(preconditioners)
 
-    directions = precondition_all(plans, hyper["max_update_rms"], momenta, preconditioners)
+    by_row = dict(enumerate(momenta))  # an empty leaf's direction is as empty as its momentum
+    for batch, momentum, preconditioner in zip(groups, joined, preconditioners, strict=True):
+        by_row |= precondition_batch(batch, hyper["max_update_rms"], momentum, preconditioner)
+    directions = [u.reshape(m.shape) for u, m in zip(by_row.values(), momenta, strict=True)]
     if variant.writes_weights:
         results = _write_weights(
             request, hyper, verdict.active, keys(), variant.decay_method, decaying, directions
@@ -166,20 +175,33 @@ def _step(
     state: PSGDState,
 ) -> tuple[list[jax.Array], PSGDState]:
     verdict = request.verdict()
-    results, *buffers = psgd_step(
+    results, momenta, preconditioners = psgd_step(
         variant, plans, decaying, request, hyper, verdict, state.count, *state[2:]
     )
-    return results, PSGDState(*_guard.tally(state.count, state.skipped, verdict.active), *buffers)
+    counts = _guard.tally(state.count, state.skipped, verdict.active)
+    return results, PSGDState(*counts, momenta, preconditioners)
 
 
 def _check_plans(leaves: Leaves, plans: list[Plan], preconditioners: list[Preconditioner]) -> None:
-    for row, (plan, found) in enumerate(zip(plans, preconditioners, strict=True)):
-        if (shapes := [x.shape for x in jax.tree.leaves(found)]) != plan.shapes():
+    found = [[x.shape for x in jax.tree.leaves(each)] for each in preconditioners]
+    for batch, shapes in itertools.zip_longest(batches(plans), found):
+        if batch is None or shapes != batch.plan.shapes():
+            name = leaves.name(batch.rows[0]) if batch else "params"
             raise ValueError(
-                f"the preconditioner of {leaves.name(row)} has shapes {shapes}, not "
-                f"{plan.shapes()}. Use the max_dense_size, max_dense_skew and stacked that the "
-                "state was made with."
+                f"state.preconditioners does not fit {name}. "
+                "Use the max_dense_size, max_dense_skew and stacked that the state was made with."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanningInit:
+    """An `init` that can also say what it would allocate."""
+
+    init: optax.TransformInitFn
+    make_plans: Callable[[Leaves], list[Plan]]
+
+    def __call__(self, params: Any) -> Any:
+        return self.init(params)
 
 
 def psgd_optimizer(
@@ -192,10 +214,8 @@ def psgd_optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     def init(leaves: Leaves) -> PSGDState:
         leaves.select(mask)
-        pairs = zip(make_plans(leaves), leaves.arrays, strict=True)
-        preconditioners = [
-            variant.initial(plan, hyper, compute_dtype(p.dtype)) for plan, p in pairs
-        ]
+        start = variant.start(hyper)
+        preconditioners = [batch.plan.initial(*start) for batch in batches(make_plans(leaves))]
         return PSGDState(zero_count(), zero_count(), zero_moment(leaves, common), preconditioners)
 
     def advance(
@@ -210,4 +230,5 @@ def psgd_optimizer(
         results, flat = _step(variant, tuple(plans), decaying, request, values, flat)
         return results, flat._replace(momentum=leaves.unflatten(flat.momentum))
 
-    return transformation(common, init, advance)
+    tx = transformation(common, init, advance)
+    return optax.GradientTransformationExtraArgs(PlanningInit(tx.init, make_plans), tx.update)

@@ -14,7 +14,7 @@ _CHEAP_AXIS = 512  # a dense factor of 1 MiB
 
 
 class Preconditioner(NamedTuple):
-    """One leaf's factors. For a stacked leaf, each array has a leading axis of layers."""
+    """One tensor's factors. For a stack of tensors, each array has a leading axis more."""
 
     factors: tuple[jax.Array, ...]  # an axis of size n has (n, n) if dense, (n,) if diagonal
     lipschitz: jax.Array  # L for each axis; 0 until the scale of the factors has been fitted
@@ -27,8 +27,10 @@ class Plan:
     layers: tuple[int, ...]  # () unless the leaf is stacked
     axes: tuple[int, ...]  # () for an empty leaf
     dense: tuple[bool, ...]
+    dtype: np.dtype  # of the factors
 
-    def initial(self, scale: Any, lipschitz: float, dtype: np.dtype) -> Preconditioner:
+    def initial(self, scale: Any, lipschitz: float) -> Preconditioner:
+        dtype = self.dtype
         identities = (
             jnp.eye(n, dtype=dtype) if dense else jnp.ones(n, dtype)
             for n, dense in zip(self.axes, self.dense, strict=True)
@@ -45,6 +47,18 @@ class Plan:
         shapes = [*((n, n) if dense else (n,) for n, dense in pairs), (len(self.axes),)]
         return [self.layers + shape for shape in shapes]
 
+    def factor_bytes(self) -> int:
+        return sum(map(math.prod, self.shapes()[:-1])) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        pairs = zip(self.axes, self.dense, strict=True)
+        factors = (
+            ", ".join(f"{'dense' if dense else 'diagonal'} {n}" for n, dense in pairs) or "none"
+        )
+        if self.layers:
+            factors = f"{self.layers[0]} x ({factors})"
+        return f"{factors}; {self.factor_bytes():,} bytes"
+
 
 def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Merges neighbours, smallest first, unless that makes a new longest axis or a vector."""
@@ -58,16 +72,18 @@ def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def plan_kron(shape: tuple[int, ...], stacked: bool, max_size: int, max_skew: float | None) -> Plan:
+def plan_kron(
+    shape: tuple[int, ...], dtype: np.dtype, stacked: bool, max_size: int, max_skew: float | None
+) -> Plan:
     if 0 in shape:
-        return Plan((), (), ())
+        return Plan((), (), (), dtype)
     layers, axes = shape[:stacked], _merge_small_axes(shape[stacked:])
 
     def is_dense(n: int) -> bool:
         skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
         return 1 < n <= max_size and n * n <= skew * math.prod(axes)
 
-    return Plan(layers, axes, tuple(map(is_dense, axes)))
+    return Plan(layers, axes, tuple(map(is_dense, axes)), dtype)
 
 
 def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Plan:
@@ -78,18 +94,4 @@ def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size:
             f"{longest**2 * dtype.itemsize:,} bytes. Use psgd_kron, which gives such an axis a "
             f"diagonal factor, or raise max_dense_size from {max_size:,}."
         )
-    return Plan((), axes, (True,) * len(axes))
-
-
-def describe(name: str, shape: tuple[int, ...], preconditioner: Preconditioner) -> tuple[str, int]:
-    """A line about one leaf's factors, and their bytes."""
-    layers = preconditioner.lipschitz.shape[:-1]
-    kinds = [
-        f"{'dense' if q.ndim - len(layers) == 2 else 'diagonal'} {q.shape[-1]}"
-        for q in preconditioner.factors
-    ]
-    factors = ", ".join(kinds) or "none"
-    if layers:
-        factors = f"{layers[0]} x ({factors})"
-    size = sum(q.size * q.dtype.itemsize for q in preconditioner.factors)
-    return f"{name} {shape}: {factors}; {size:,} bytes", size
+    return Plan((), axes, (True,) * len(axes), dtype)

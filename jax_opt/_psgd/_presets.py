@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -10,7 +9,7 @@ from jax_opt._arguments import Common, Mask, Rate, check_mask, check_rate
 from jax_opt._elementwise import Hyper
 from jax_opt._leaves import Leaves
 from jax_opt._psgd import _plan, _settings
-from jax_opt._psgd._optimizer import PSGDState, Variant, psgd_optimizer
+from jax_opt._psgd._optimizer import PlanningInit, Variant, psgd_optimizer
 from kernels_pallas._bodies import compute_dtype
 
 
@@ -33,7 +32,10 @@ def _kron(
 
     def make_plans(leaves: Leaves) -> list[_plan.Plan]:
         pairs = zip(leaves.arrays, leaves.select(stacked, "stacked", default=False), strict=True)
-        return [_plan.plan_kron(p.shape, is_stacked, size, skew) for p, is_stacked in pairs]
+        return [
+            _plan.plan_kron(p.shape, compute_dtype(p.dtype), is_stacked, size, skew)
+            for p, is_stacked in pairs
+        ]
 
     return psgd_optimizer(variant, make_plans, learning_rate, mask, hyper, common)
 
@@ -227,7 +229,7 @@ def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
     """Lists the factors that `tx` would give each leaf, and their bytes. Allocates nothing.
 
     Args:
-      tx: a PSGD optimizer, or a chain or wrapper that holds one.
+      tx: a PSGD optimizer.
       params: the parameters, or their `jax.ShapeDtypeStruct`s.
 
     Example:
@@ -236,16 +238,13 @@ def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
       params['w'] (1000, 64): diagonal 1000, dense 64; 20,384 bytes
       total: 20,384 bytes
     """
-    nodes = jax.tree.leaves(jax.eval_shape(tx.init, params), lambda x: isinstance(x, PSGDState))
-    states = [node for node in nodes if isinstance(node, PSGDState)]
-    if not states:
-        raise ValueError("tx holds no PSGD optimizer; pass psgd_kron(...), or a chain with it")
-    entries = []
-    for state in states:
-        leaves = Leaves(state.momentum, "auto")
-        for row, preconditioner in enumerate(state.preconditioners):
-            entries.append(
-                _plan.describe(leaves.name(row), leaves.arrays[row].shape, preconditioner)
-            )
-    total = sum(size for _, size in entries)
-    return "\n".join([*(line for line, _ in entries), f"total: {total:,} bytes"])
+    if not isinstance(tx.init, PlanningInit):
+        raise TypeError(
+            "tx must be what psgd_kron, scale_by_psgd_kron or psgd_pro returned, unwrapped"
+        )
+    leaves = Leaves(params, "auto")
+    plans = tx.init.make_plans(leaves)
+    lines = [
+        f"{leaves.name(row)} {leaves.arrays[row].shape}: {plan}" for row, plan in enumerate(plans)
+    ]
+    return "\n".join([*lines, f"total: {sum(plan.factor_bytes() for plan in plans):,} bytes"])

@@ -40,7 +40,7 @@ def test_it_whitens_a_kronecker_covariance(tx):
         np.linalg.qr(random.normal(size=(n, n)))[0] * np.geomspace(0.3, 3, n) for n in (6, 8)
     )
     grads = (left @ random.normal(size=(8000, 6, 8)) @ right.T).astype(np.float32)
-    first, second = map(wide, run(tx, grads, jnp.zeros((6, 8)))[1].preconditioners[0].factors)
+    (first,), (second,) = map(wide, run(tx, grads, jnp.zeros((6, 8)))[1].preconditioners[0].factors)
     before, after = np.kron(left, right), np.kron(first.T @ first @ left, second.T @ second @ right)
     assert np.linalg.cond(before @ before.T) > 9000
     assert np.abs(np.linalg.eigvalsh(after @ after.T) - 1).max() < 0.5
@@ -123,7 +123,7 @@ def test_the_plan():
     tx = jax_opt.psgd_kron(
         1e-3, max_dense_size=128, stacked={name: name == "layers" for name in shapes}
     )
-    assert jax_opt.psgd_plan(optax.chain(optax.zero_nans(), tx), params).splitlines() == [
+    assert jax_opt.psgd_plan(tx, params).splitlines() == [
         "params['conv'] (3, 3, 64, 128): dense 9, dense 64, dense 128; 82,244 bytes",
         "params['heads'] (64, 4, 16): dense 64, dense 64; 32,768 bytes",
         "params['layers'] (5, 8, 40): 5 x (dense 8, diagonal 40); 2,080 bytes",
@@ -233,5 +233,5 @@ def test_bad_arguments(arguments):
 def test_state_from_another_plan_is_refused():
     params = {"w": jnp.ones((4, 8))}
     state = jax_opt.psgd_kron(1e-3, max_dense_skew=1).init(params)
-    with pytest.raises(ValueError, match=r"preconditioner of params\['w'\].*max_dense_skew"):
+    with pytest.raises(ValueError, match=r"does not fit params\['w'\].*max_dense_skew"):
         jax_opt.psgd_kron(1e-3).update(params, state, params)

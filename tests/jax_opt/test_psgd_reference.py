@@ -1,6 +1,7 @@
 """PSGD against the float64 reference, and against NVIDIA's PSGDPro."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ import pytest
 
 import jax_opt
 from jax_opt._elementwise import leaf_keys
+from jax_opt._leaves import Leaves
+from jax_opt._psgd._batches import batches
 from jax_opt._psgd._fit import draw_noise
 from jax_opt._psgd._optimizer import FIT_STREAM
 from tests.helpers import DATA, normal
@@ -32,7 +35,7 @@ def skewed(state):
     """Non-symmetric factors, so that the rotation has work to do."""
 
     def skew(q):
-        return q + normal(7, q.shape, q.dtype, 0.3 / len(q) ** 0.5) if q.ndim == 2 else q
+        return q + normal(7, q.shape, q.dtype, 0.3 / q.shape[-1] ** 0.5) if q.ndim == 3 else q
 
     return state._replace(preconditioners=jax.tree.map(skew, state.preconditioners))
 
@@ -75,12 +78,21 @@ def check_steps(kron, method, leaves, backend="auto", tolerance=2e-5):
     tx = make(LR, backend=backend, **options_for(kron, method))
     params = [normal(i, *leaf) for i, leaf in enumerate(leaves)]
     state = skewed(tx.init(params))
+
+    def own_factors(state):
+        plans = tx.init.make_plans(Leaves(params, backend))
+        return {
+            row: jax.tree.map(operator.itemgetter(i), jax.device_get(stacked))
+            for batch, stacked in zip(batches(plans), state.preconditioners, strict=True)
+            for i, row in enumerate(batch.rows)
+        }
+
     for t in range(4):
         grads = [normal([t, i, 1], p.shape, p.dtype) for i, p in enumerate(params)]
         new_params, new_state = jax_opt.step(tx, grads, state, params)
         for i, grad in enumerate(grads):
-            old = params[i], state.momentum[i], *state.preconditioners[i]
-            new = new_params[i], new_state.momentum[i], *new_state.preconditioners[i]
+            old = params[i], state.momentum[i], *own_factors(state)[i]
+            new = new_params[i], new_state.momentum[i], *own_factors(new_state)[i]
             bound = 1e-11 if grad.dtype == jnp.float64 else tolerance
             check_step(t, i, grad, old, new, kron=kron, method=method, tolerance=bound)
         params, state = new_params, new_state
@@ -123,7 +135,7 @@ def test_psgd_pro_follows_nvidias(case):
         params, state = jax_opt.step(tx, grad, state, params)
     assert relative_error(params - data["param"], data["final"] - data["param"]) < 2e-3
     for axis, q in enumerate(state.preconditioners[0].factors):
-        assert relative_error(q, data[f"Q{axis}"]) < 2e-3
+        assert relative_error(q[0], data[f"Q{axis}"]) < 2e-3
 
 
 def test_bfloat16_follows_float32_and_float64(x64):

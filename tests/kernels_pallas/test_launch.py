@@ -41,7 +41,7 @@ def assert_matches_xla(launch, name, size):
     for x, y in zip(got, expected, strict=True):
         if x.dtype == jnp.float32:
             np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6)
-        else:  # FMA and the approximate square root move a few elements
+        else:  # the approximate square root and division move a few elements
             assert np.mean(bits(x) != bits(y)) < 2e-3
             np.testing.assert_allclose(x.astype(F32), y.astype(F32), rtol=2**-7, atol=2**-5)
 

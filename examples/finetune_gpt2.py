@@ -1,0 +1,89 @@
+"""Fine-tunes distilgpt2 with Hugging Face's Trainer at a rate of 1e-5, three ways.
+
+The halfstep run is stopped halfway and resumed from its checkpoint. Needs `transformers` and
+`accelerate`; downloads the model. Usage: python examples/finetune_gpt2.py TEXT_FILE
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import torch_bridge
+
+MODEL = "distilbert/distilgpt2"
+LENGTH = 64
+
+
+class StopHalfway(transformers.TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == state.max_steps // 2:
+            control.should_save = control.should_training_stop = True
+
+
+def make_trainer(
+    optimizer: type[torch.optim.Optimizer],
+    dtype: torch.dtype,
+    data: list[Any],
+    steps: int,
+    folder: str,
+) -> transformers.Trainer:
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        report_to="none",
+        dataloader_pin_memory=False,
+    )
+    return transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype),
+        arguments,
+        train_dataset=data,
+        optimizer_cls_and_kwargs=(optimizer, {"lr": 1e-5}),  # the one line that changes
+    )
+
+
+@torch.no_grad()
+def validation_loss(model: Any, rows: torch.Tensor) -> float:
+    """In float32, so that only the weights differ between runs."""
+    rows = rows.to(model.device)
+    return model.float().eval()(rows, labels=rows).loss.item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--steps", type=int, default=60)
+    args = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokens = torch.tensor(tokenizer(args.text.read_text()[:200_000], verbose=False).input_ids)
+    if len(tokens) < 64 * LENGTH:
+        parser.error(f"{args.text} has {len(tokens)} tokens; give a text of at least {64 * LENGTH}")
+    rows = tokens.unfold(0, LENGTH, LENGTH)
+    data, held_out = [{"input_ids": row, "labels": row} for row in rows[:-16]], rows[-16:]
+
+    losses = {}
+    with tempfile.TemporaryDirectory() as folder:
+        ours = torch_bridge.SRAdamW, torch.bfloat16, data, args.steps, folder
+        trainer = make_trainer(*ours)
+        trainer.add_callback(StopHalfway())
+        trainer.train()
+        trainer = make_trainer(*ours)
+        trainer.train(resume_from_checkpoint=True)
+        losses["bf16 SRAdamW, resumed"] = validation_loss(trainer.model, held_out)
+        for name, dtype in [("fp32 AdamW", torch.float32), ("bf16 AdamW", torch.bfloat16)]:
+            trainer = make_trainer(torch.optim.AdamW, dtype, data, args.steps, folder)
+            trainer.train()
+            losses[name] = validation_loss(trainer.model, held_out)
+    untrained = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    for name, loss in {"before": validation_loss(untrained, held_out), **losses}.items():
+        print(f"{name:<24}{loss:.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Faults met in other low-precision optimizers, each as a small input with the right result."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.jax_opt.test_known_faults import assert_uncorrelated
+from tests.reference.rounding import assert_rounded_from, wide
+from tests.torch_bridge.helpers import MAKERS, parameters, to_numpy, train
+from torch_bridge import PSGDKron, PSGDPro, SRAdam, SRAdamW, stochastic_round
+
+
+def ones(dtype=torch.bfloat16, size=4096):
+    return torch.nn.Parameter(torch.ones(size, dtype=dtype))
+
+
+def repeat(optimizer, grad, steps):
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            param.grad = torch.full_like(param, grad)
+    for _ in range(steps):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_do_not_vanish(route, dtype):
+    repeat(SRAdam([param := ones(dtype)], lr=1e-4, backend=route), 1, 200)
+    assert param.float().mean().item() == pytest.approx(0.98, abs=1e-3)
+
+
+def test_decay_does_not_vanish(route):
+    repeat(SRAdamW([param := ones()], lr=1e-3, weight_decay=0.1, backend=route), 0, 1000)
+    assert param.float().mean().item() == pytest.approx(0.905, abs=2e-3)
+
+
+def test_the_second_moment_does_not_stall(route):
+    optimizer = SRAdam([ones()], backend=route)
+    for grad, expected in [(1, 0.632), (0, 0.233)]:
+        repeat(optimizer, grad, 1000)
+        second = optimizer.torch_state_dict()["state"][0]["exp_avg_sq"]
+        assert second.mean().item() == pytest.approx(expected, rel=0.015)
+
+
+def test_eps_does_not_underflow(route):
+    repeat(SRAdam([param := ones(torch.float16)], eps=1e-8, backend=route), 0, 2)
+    assert (param == 1).all()
+
+
+def test_tiny_fp16_gradients_take_steps_of_the_fp32_size(route):
+    grads = (
+        1e-6 * torch.randn(40, 1024) * (torch.rand(40, 1024) < torch.linspace(0.02, 1, 1024))
+    ).half()
+
+    def largest_step(cls, dtype, **options):
+        param = torch.nn.Parameter(torch.zeros(1024, dtype=dtype))
+        optimizer, steps = cls([param], **options), []
+        for grad in grads:
+            param.detach().zero_()
+            param.grad = grad.to(dtype)
+            optimizer.step()
+            steps.append(param.abs().max().item())
+        return max(steps)
+
+    expected = largest_step(torch.optim.Adam, torch.float32)
+    assert largest_step(SRAdam, torch.float16, backend=route) == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "optax"])
+def test_equal_tensors_do_not_share_noise(name):
+    params = [ones() for _ in range(3)]
+    repeat(MAKERS[name]([{"params": params[:2]}, {"params": params[2:]}]), 1, 1)
+    assert_uncorrelated(map(to_numpy, params))
+
+
+@pytest.mark.parametrize("cls", [PSGDKron, PSGDPro])
+def test_psgd_learns_after_a_rest(cls):
+    param = torch.nn.Parameter(torch.zeros(5, 7, dtype=torch.bfloat16))
+    optimizer, (target,) = cls([param], lr=0.03, weight_decay=0.0), parameters([(5, 7)])
+    repeat(optimizer, 0, 100)
+    for _ in range(200):
+        param.grad = (param - target).detach()
+        optimizer.step()
+    assert (param - target).float().square().mean().sqrt() < 0.1
+
+
+def test_psgd_shapes():
+    shapes = [(), (1,), (0, 4), (1, 50), (256, 128, 4, 4)]
+    train(PSGDKron(params := parameters(shapes), lr=0.5), [0])
+    for param, start in zip(params, parameters(shapes), strict=True):
+        assert param.numel() == 0 or ((param - start) * param.grad).sum() < 0
+    embedding = torch.nn.Parameter(torch.empty(128_000, 768, dtype=torch.bfloat16, device="meta"))
+    state = PSGDKron([embedding]).state[embedding]
+    assert (state["factor_0"].shape, state["factor_1"].shape) == ((128_000,), (768, 768))
+    with pytest.raises(
+        ValueError, match=r"parameter 'embed'.*65,536,000,000 bytes.*max_dense_size"
+    ):
+        PSGDPro([("embed", embedding)])
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+def test_stochastic_round(route, dtype):
+    x = torch.randn(70, 60, dtype=torch.float64).T
+    assert_rounded_from(to_numpy(stochastic_round(x, dtype)), to_numpy(x), 0)
+    words = np.array(
+        [0x7FFFFFFF, 0x7F800001, 0x7F800000, 0xFF800000, 0, 1 << 31, 0x7F7FFFFF], np.uint32
+    )
+    got = wide(
+        to_numpy(
+            stochastic_round(torch.tensor(words.view(np.float32)), dtype, out_dtype=torch.float32)
+        )
+    )
+    inf = np.nan if dtype == torch.float8_e4m3fn else np.inf
+    np.testing.assert_array_equal(got, [np.nan, np.nan, inf, -inf, 0, 0, torch.finfo(dtype).max])
+    assert np.signbit(got[4:6]).tolist() == [False, True]
+
+
+def test_stochastic_round_draws_from_torch_and_passes_gradients():
+    x = torch.randn(1000, requires_grad=True)
+    torch.manual_seed(3)
+    first, second = (stochastic_round(x, torch.bfloat16) for _ in range(2))
+    assert not torch.equal(first, second)
+    state = torch.get_rng_state()
+    assert torch.equal(
+        stochastic_round(x, torch.bfloat16, generator=torch.Generator().manual_seed(3)), first
+    )
+    assert torch.equal(torch.get_rng_state(), state)
+    (3 * first).sum().backward()
+    assert (x.grad == 3).all()

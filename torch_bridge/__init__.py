@@ -1,0 +1,25 @@
+"""halfstep for PyTorch: optimizers that train in 16 bits with no float32 master weights."""
+
+import importlib.util as _util
+
+if _util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "torch_bridge needs PyTorch 2.11 or later: install halfstep with its [torch] extra",
+        name="torch",
+    )
+
+from torch_bridge._adam import SRAdam, SRAdamW
+from torch_bridge._optax import OptaxOptimizer
+from torch_bridge._psgd import PSGDKron, PSGDPro
+from torch_bridge._round import stochastic_round
+from torch_bridge._sgd import SRSGD
+
+__all__ = [
+    "SRSGD",
+    "OptaxOptimizer",
+    "PSGDKron",
+    "PSGDPro",
+    "SRAdam",
+    "SRAdamW",
+    "stochastic_round",
+]

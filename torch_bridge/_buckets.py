@@ -1,0 +1,135 @@
+"""Runs an elementwise step through DLPack, on buckets of bounded size.
+
+An import costs as much as stepping 100,000 elements, so tensors are cut or packed into
+buckets. A bucket is a grid of rows, each from one tensor and with its own key, so that a few
+compiled shapes serve any model and any set of missing gradients.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from jax_opt._backends import _dispatch
+from jax_opt._backends._choice import Choice
+from kernels_pallas import _xla
+from kernels_pallas._bodies import Arrays, Step
+from kernels_pallas._noise import advance_key
+from torch_bridge import _dlpack
+from torch_bridge._devices import finish_copies
+
+_ROW = 256
+_FEWEST_ROWS = 64
+BUCKET_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
+
+
+class _Piece(NamedTuple):
+    key: np.ndarray
+    offset: int
+    flat: Sequence[torch.Tensor]  # this stretch of the gradient, weight and moments
+
+    @property
+    def rows(self) -> int:
+        return -(-self.flat[0].numel() // _ROW)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    choice: Choice,
+    body: Step,
+    scalars: jax.Array,
+    keys: jax.Array,
+    offsets: jax.Array,
+    inputs: Arrays,
+) -> Arrays:
+    keys = advance_key(keys, offsets)
+    if choice.name == "pallas":
+        return _dispatch.run(choice, [body], scalars, keys[:1], [inputs])[0]
+    scalars, keys = lax.optimization_barrier((scalars, keys))
+    grid = tuple(x.reshape(-1, _ROW) for x in inputs)
+    results = _xla.run_at(body, scalars, keys[:, None], lax.iota(jnp.uint32, _ROW), grid)
+    return tuple(x.reshape(-1) for x in results)
+
+
+def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_Piece]) -> None:
+    counts = [piece.rows for piece in pieces]
+    used = sum(counts)
+    rows = max(1 << (used - 1).bit_length(), _FEWEST_ROWS)
+    counts[-1] += rows - used
+    starts = np.cumsum([0, *counts[:-1]])
+    keys = np.repeat([piece.key for piece in pieces], counts, axis=0)
+    offsets = np.repeat([piece.offset for piece in pieces] - starts * _ROW, counts)
+    offsets = (offsets + np.arange(rows) * _ROW).astype(np.uint32)
+    gaps = [
+        count * _ROW - piece.flat[0].numel() for count, piece in zip(counts, pieces, strict=True)
+    ]
+
+    def with_gaps(column: int) -> list[torch.Tensor]:
+        filler = pieces[0].flat[column].new_zeros(max(gaps))
+        parts = []
+        for piece, gap in zip(pieces, gaps, strict=True):
+            parts += [piece.flat[column], filler[:gap]] if gap else [piece.flat[column]]
+        return parts
+
+    columns = [with_gaps(column) for column in range(len(pieces[0].flat))]
+    inputs = tuple(parts[0] if len(parts) == 1 else torch.cat(parts) for parts in columns)
+    results = _dlpack.call(functools.partial(_run, choice, body, scalars, keys, offsets), inputs)
+    sizes = [part.numel() for part in columns[0]]
+    for result, parts in zip(results, columns[1:], strict=True):
+        if len(parts) == 1:
+            parts[0].copy_(result)
+        else:
+            torch.split_with_sizes_copy(result, sizes, out=parts)
+    finish_copies(inputs[0].device)
+
+
+def _cut(key: np.ndarray, leaf: Sequence[torch.Tensor], limit: int) -> Iterator[_Piece]:
+    flat, size = [x.view(-1) for x in leaf], leaf[0].numel()
+    for offset in range(0, size, limit):
+        yield _Piece(
+            key, offset, flat if size <= limit else [x[offset : offset + limit] for x in flat]
+        )
+
+
+def step(
+    choice: Choice,
+    body: Step,
+    scalars: np.ndarray,
+    keys: np.ndarray,
+    leaves: Sequence[Sequence[torch.Tensor]],
+) -> None:
+    """Steps leaves of (gradient, weight, *moments) that all have the same dtypes and device."""
+    if choice.automatic:
+        # Results need new memory here anyway, which leaves the in-place kernels no advantage.
+        choice = Choice("xla", False)
+    limit = BUCKET_ELEMENTS[leaves[0][0].device.type]
+    pieces: list[_Piece] = []
+    write_backs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    filled = 0
+
+    def flush() -> None:
+        if pieces:
+            _step_bucket(choice, body, scalars, pieces)
+        for tensor, copy in write_backs:
+            tensor.copy_(copy)
+        pieces.clear()
+        write_backs.clear()
+
+    for key, leaf in zip(keys, leaves, strict=True):
+        copies = [x.contiguous() for x in leaf]  # noise follows the row-major index
+        for piece in _cut(key, copies, limit):
+            # A Pallas kernel takes one key, and so one piece.
+            if filled + piece.rows * _ROW > limit or choice.name == "pallas":
+                flush()
+                filled = 0
+            pieces.append(piece)
+            filled += piece.rows * _ROW
+        write_backs += [
+            (x, copy) for x, copy in zip(leaf[1:], copies[1:], strict=True) if copy is not x
+        ]
+    flush()

@@ -1,0 +1,129 @@
+"""What SGD and Adam share: the step, and exchange of checkpoints with torch.optim."""
+
+import collections
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from jax_opt._arguments import seed_words
+from jax_opt._elementwise import Algorithm, leaf_keys, step_scalars
+from jax_opt._guard import Verdict
+from kernels_pallas._bodies import Step, compute_dtype
+from torch_bridge import _buckets, _direct
+from torch_bridge._checkpoint import STAMP_KEYS, Group, Layout, State
+from torch_bridge._devices import choice_for, running_on
+from torch_bridge._dlpack import jax_dtype
+from torch_bridge._optimizer import BridgeOptimizer, Entry, moment_dtype
+
+_NOT_IN_TORCH = (
+    *STAMP_KEYS,
+    "state_dtype",
+    "seed",
+    "backend",
+    "max_grad_norm",
+    "skip_nonfinite",
+    "skipped_steps",
+)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _scalars_and_keys(
+    algorithm: Algorithm,
+    dtype: np.dtype,
+    positions: int,
+    hyper: Any,
+    seed: Any,
+    count: Any,
+    grad_factor: Any,
+) -> tuple[jax.Array, jax.Array]:
+    scalars = step_scalars(algorithm, hyper, count, Verdict(grad_factor, jnp.array(True)), dtype)
+    return scalars, leaf_keys(seed, count, jnp.arange(positions))
+
+
+class ElementwiseOptimizer(BridgeOptimizer):
+    _buffer_names: tuple[str, ...]  # in the order of the algorithm's moments
+
+    def _algorithm(self, group: Group) -> Algorithm:
+        raise NotImplementedError
+
+    def _to_torch(self, state: State) -> State:
+        """One parameter's state as torch.optim keeps it."""
+        raise NotImplementedError
+
+    def _buffers(self, group: Group) -> tuple[str, ...]:
+        return self._buffer_names[: len(self._algorithm(group).moments)]
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        return dict.fromkeys(self._buffers(group), (tuple(param.shape), moment_dtype(group, param)))
+
+    def _state_fits(self, group: Group) -> Callable[[State, torch.Tensor], bool]:
+        names = self._buffers(group)
+        usual_dtype = functools.cache(
+            lambda dtype: moment_dtype(group, torch.empty(0, dtype=dtype))
+        )
+
+        def fits(state: State, param: torch.Tensor) -> bool:
+            shape, device = param.shape, param.device
+            for name in names:
+                buffer = state.get(name)
+                if buffer is None or buffer.shape != shape or buffer.device != device:
+                    return False
+            return bool(state["step"]) or all(
+                state[name].dtype == usual_dtype(param.dtype) for name in names
+            )
+
+        return fits
+
+    def _step_group(
+        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
+    ) -> None:
+        algorithm, names = self._algorithm(group), self._buffers(group)
+        body = Step(algorithm.rule, algorithm.decay)
+        if not hyper["weight_decay"]:
+            body = dataclasses.replace(body, decay="none")
+        alike: dict[Any, list[Any]] = collections.defaultdict(list)
+        for position, param, grad, state in entries:
+            leaf = (grad, param, *[state[name] for name in names])
+            alike[state["step"], param.device, *[x.dtype for x in leaf]].append((position, leaf))
+
+        # Keys are made for a round number of positions, so that few sizes are compiled.
+        key_count = 1 << max(entries[-1].position.bit_length(), 10)
+        for (count, device, *dtypes), members in alike.items():
+            positions, leaves = zip(*members, strict=True)
+            choice, wide = choice_for(group["backend"], device), torch.float64 in dtypes
+            with running_on(device, wide):
+                dtype, seed = compute_dtype(jax_dtype(dtypes[1])), seed_words(group["seed"])
+                scalars, keys = map(
+                    np.asarray,
+                    _scalars_and_keys(
+                        algorithm, dtype, key_count, hyper, seed, np.int32(count), grad_factor
+                    ),
+                )
+                keys = keys[list(positions)]
+                if choice.engine == "cpu" and not wide and len(set(dtypes[2:])) <= 1:
+                    _direct.step(body, scalars, keys, leaves)
+                else:
+                    _buckets.step(choice, body, scalars, keys, leaves)
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state that this optimizer's counterpart in torch.optim can load."""
+        saved = self.state_dict()
+        groups = [
+            {k: v for k, v in group.items() if k not in _NOT_IN_TORCH}
+            for group in saved["param_groups"]
+        ]
+        # torch.optim has no state for a parameter before its first step.
+        states = {
+            key: self._to_torch(state) for key, state in saved["state"].items() if state["step"]
+        }
+        return {
+            "state": {key: state for key, state in states.items() if state},
+            "param_groups": copy.deepcopy(groups),
+        }

@@ -1,0 +1,207 @@
+"""Any optax transformation as a torch optimizer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from torch.optim.optimizer import ParamsT
+
+import jax_opt
+from kernels_pallas._bodies import compute_dtype
+from torch_bridge import _dlpack
+from torch_bridge._checkpoint import Group, Layout, State
+from torch_bridge._devices import finish_copies, running_on
+from torch_bridge._optimizer import BridgeOptimizer, Entry, learning_rate, number
+
+MakeTx = Callable[[Any], optax.GradientTransformation]
+_Slots = tuple[int, ...]  # the positions of a group's trained parameters
+
+
+def _as_tree(slots: _Slots, arrays: list[Any]) -> list[Any]:
+    """Placeholders keep each parameter at its position, so that groups share no noise."""
+    by_slot = dict(zip(slots, arrays, strict=True))
+    return [by_slot.get(slot, optax.MaskedNode()) for slot in range(slots[-1] + 1)]
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _plain_leaves(state: Any) -> list[jax.Array]:
+    return [
+        jax.random.key_data(x) if _is_key(x) else x
+        for x in map(jnp.asarray, jax.tree.leaves(state))
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(make_tx: MakeTx, slots: _Slots, rate: Any, params: list[jax.Array]) -> list[jax.Array]:
+    return _plain_leaves(make_tx(rate).init(_as_tree(slots, params)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(
+    make_tx: MakeTx,
+    slots: _Slots,
+    rate: Any,
+    grad_factor: Any,
+    present: jax.Array,
+    grads: list[jax.Array],
+    params: list[jax.Array],
+    buffers: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    tx, tree = make_tx(rate), _as_tree(slots, params)
+    entries, treedef = jax.tree.flatten_with_path(jax.eval_shape(tx.init, tree))
+    pairs = zip(entries, buffers, strict=True)
+    leaves = [jax.random.wrap_key_data(x) if _is_key(like) else x for (_, like), x in pairs]
+    if grad_factor is not None:
+        grads = [g.astype(compute_dtype(g.dtype)) * grad_factor for g in grads]
+    tree, state = jax_opt.step(
+        tx, _as_tree(slots, grads), jax.tree.unflatten(treedef, leaves), tree
+    )
+
+    new_buffers = _plain_leaves(state)
+    for i, (path, like) in enumerate(entries):
+        # A parameter without a gradient keeps the state that mirrors it.
+        slot = getattr(path[-1], "idx", None) if path else None
+        if slot in slots and like.shape == params[row := slots.index(slot)].shape:
+            new_buffers[i] = jnp.where(present[row], new_buffers[i], buffers[i])
+    return jax.tree.leaves(tree), new_buffers
+
+
+class OptaxOptimizer(BridgeOptimizer):
+    """Runs an optax transformation on each parameter group as a whole.
+
+    It rounds as the transformation does: for 16-bit weights, have `make_tx` wrap it in
+    `jax_opt.with_stochastic_rounding`. A parameter without a gradient keeps its weight and
+    moments, but the transformation sees zeros for it and counts the step.
+
+    Args:
+      params: as in torch.optim. Frozen parameters are left out for good.
+      make_tx: from a learning rate, which is traced, to a transformation. That gets the
+        parameters as a list. Pickling the optimizer needs a `make_tx` that pickles.
+      lr: the learning rate.
+      maximize, max_grad_norm, skip_nonfinite: as in `SRAdamW`.
+
+    Example:
+      >>> import jax_opt, optax, torch, torch_bridge
+      >>> model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
+      >>> lion = lambda lr: jax_opt.with_stochastic_rounding(optax.lion(lr))
+      >>> optimizer = torch_bridge.OptaxOptimizer(model.parameters(), lion, lr=1e-4)
+    """
+
+    _kind = "OptaxOptimizer"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        make_tx: MakeTx,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        if not callable(make_tx):
+            raise TypeError(
+                "make_tx must be a function of the learning rate: optax.lion, not optax.lion(1e-4)"
+            )
+        self._make_tx = make_tx
+        guards = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite}
+        unused = {"state_dtype": None, "seed": 0, "backend": "xla"}
+        super().__init__(params, {"lr": lr, "maximize": maximize, **guards, **unused})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_make_tx": self._make_tx}
+
+    def _hyper(self, group: Group) -> dict[str, Any]:
+        return {"learning_rate": learning_rate(group)}
+
+    def _first_position(self, group: Group) -> int:
+        index = next(i for i, g in enumerate(self.param_groups) if g["params"] is group["params"])
+        return sum(len(g["params"]) for g in self.param_groups[:index])
+
+    def _members(
+        self, group: Group, is_member: Callable[[torch.Tensor], bool]
+    ) -> tuple[_Slots, list[torch.Tensor]]:
+        slots: dict[torch.Tensor, int] = {}
+        for slot, param in enumerate(group["params"], self._first_position(group)):
+            if is_member(param):
+                slots.setdefault(param, slot)
+        return tuple(slots.values()), list(slots)
+
+    def _new_states(self, group: Group, group_index: int) -> dict[torch.Tensor, State]:
+        """The transformation's state, flattened, is kept with the group's first parameter."""
+        slots, params = self._members(group, lambda param: param.requires_grad)
+        states: dict[torch.Tensor, State] = {param: {"step": 0} for param in params}
+        for param in params:
+            if param.device != params[0].device:
+                raise ValueError(
+                    f"group {group_index} spans several devices; make a group for each"
+                )
+        if params:
+            with running_on(params[0].device, any(p.dtype == torch.float64 for p in params)):
+                leaves = _init(
+                    self._make_tx,
+                    slots,
+                    number("lr", group["lr"]),
+                    list(map(_dlpack.to_jax, params)),
+                )
+                states[params[0]] |= {
+                    f"leaf_{i}": _dlpack.to_torch(x, params[0].device) for i, x in enumerate(leaves)
+                }
+        return states
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        buffers = self.state.get(param, {}).items()
+        return {key: (tuple(x.shape), x.dtype) for key, x in buffers if key != "step"}
+
+    def _check_saved(
+        self, group: Group, param: torch.Tensor, name: str, saved: State | None
+    ) -> None:
+        if (saved or {}).keys() != self.state.get(param, {}).keys():
+            raise ValueError(
+                f"the checkpoint's state for {name} does not match this optimizer's; use the "
+                "make_tx, and freeze the parameters, that it was saved with"
+            )
+        super()._check_saved(group, param, name, saved)
+
+    def _state_fits(self, group: Group) -> Callable[[State, torch.Tensor], bool]:
+        return lambda state, param: True
+
+    def _mend_state(self, group: Group, param: torch.Tensor, name: str) -> None:
+        raise ValueError(
+            f"{name} was frozen when its group was added, and OptaxOptimizer cannot grow a "
+            "group's state; leave it out at first, and use add_param_group when you unfreeze it"
+        )
+
+    def _rounds(self, entries: list[Entry], overlapping: bool) -> list[list[Entry]]:
+        return [entries]
+
+    def _step_group(
+        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
+    ) -> None:
+        slots, params = self._members(group, self.state.__contains__)
+        device, state = params[0].device, self.state[params[0]]
+        names = [f"leaf_{i}" for i in range(len(state) - 1)]
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        present = [p.grad is not None for p in params]
+        factor = None if grad_factor == 1 else grad_factor
+        step = functools.partial(
+            _step, self._make_tx, slots, hyper["learning_rate"], factor, np.array(present)
+        )
+        with running_on(device, any(p.dtype == torch.float64 for p in params)):
+            weights, buffers = _dlpack.call(
+                step, grads, params, [state[name].to(device) for name in names]
+            )
+            for param, weight, moves in zip(params, weights, present, strict=True):
+                if moves:
+                    param.copy_(weight)
+            for name, buffer in zip(names, buffers, strict=True):
+                state[name].copy_(buffer)
+            finish_copies(device)

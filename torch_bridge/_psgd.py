@@ -1,0 +1,249 @@
+"""PSGD-Kron."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.optim.optimizer import ParamsT
+
+from jax_opt._arguments import check_flag, seed_words
+from jax_opt._backends._choice import Choice
+from jax_opt._guard import Limits, Verdict
+from jax_opt._psgd import _plan, _settings
+from jax_opt._psgd._optimizer import Variant, psgd_step
+from jax_opt._psgd._plan import Plan, Preconditioner
+from jax_opt._transform import Request
+from kernels_pallas._bodies import compute_dtype
+from torch_bridge import _dlpack
+from torch_bridge._buckets import BUCKET_ELEMENTS
+from torch_bridge._checkpoint import Group, Layout, State
+from torch_bridge._devices import choice_for, finish_copies, running_on
+from torch_bridge._optimizer import (
+    BridgeOptimizer,
+    Entry,
+    arguments,
+    learning_rate,
+    moment_dtype,
+    number,
+)
+
+_SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")
+
+
+def _buffer_names(plan: Plan) -> list[str]:
+    return ["exp_avg", *(f"factor_{axis}" for axis in range(len(plan.axes))), "lipschitz"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _step_stack(
+    variant: Variant,
+    plan: Plan,
+    decays: bool,
+    choice: Choice,
+    hyper: dict[str, Any],
+    seed: jax.Array,
+    count: jax.Array,
+    grad_factor: jax.Array,
+    positions: np.ndarray,
+    stacks: list[jax.Array],
+) -> list[jax.Array]:
+    """Steps alike leaves, stacked: (gradient, weight, *buffers) -> (weight, *buffers)."""
+    grads, params, momenta = map(list, stacks[:3])
+    request = Request(grads, params, seed, Limits(1.0, None), positions, choice, False, False)
+    *factors, lipschitz = (x.reshape(-1, *x.shape[1 + len(plan.layers) :]) for x in stacks[3:])
+    params, momenta, preconditioners = psgd_step(
+        variant,
+        (plan,) * len(params),
+        (decays,) * len(params),
+        request,
+        hyper,
+        Verdict(grad_factor, jnp.array(True)),
+        count,
+        momenta,
+        [Preconditioner(tuple(factors), lipschitz)],
+    )
+    results = [jnp.stack(params), jnp.stack(momenta), *jax.tree.leaves(preconditioners)]
+    return [new.reshape(old.shape) for new, old in zip(results, stacks[1:], strict=True)]
+
+
+def _factor_dtype(param: torch.Tensor) -> np.dtype:
+    return compute_dtype(_dlpack.jax_dtype(param.dtype))
+
+
+class _PSGD(BridgeOptimizer):
+    _scale_free: bool
+    _hyper_names: tuple[str, ...]
+
+    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
+        raise NotImplementedError
+
+    def _hyper(self, group: Group) -> dict[str, Any]:
+        hyper = {name: number(name, group[name]) for name in self._hyper_names}
+        _settings.check_hyper(hyper, group["weight_decay_method"])
+        return {**hyper, "learning_rate": learning_rate(group)}
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        plan, wide = self._plan(group, param, name), torch.promote_types(param.dtype, torch.float32)
+        buffers = [
+            (tuple(param.shape), moment_dtype(group, param)),
+            *((shape, wide) for shape in plan.shapes()),
+        ]
+        return dict(zip(_buffer_names(plan), buffers, strict=True))
+
+    def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
+        state, plan = super()._new_state(group, param, name), self._plan(group, param, name)
+        scale, lipschitz = Variant(self._scale_free, group["weight_decay_method"]).start(group)
+        for key, dense in zip(_buffer_names(plan)[1:-1], plan.dense, strict=True):
+            (state[key].diagonal(dim1=-2, dim2=-1) if dense else state[key]).fill_(scale)
+        state["lipschitz"].fill_(lipschitz)
+        return state
+
+    def _state_fits(self, group: Group) -> Callable[[State, torch.Tensor], bool]:
+        def fits(state: State, param: torch.Tensor) -> bool:
+            return all(
+                key in state
+                and state[key].shape == shape
+                and state[key].device == param.device
+                and (state["step"] or state[key].dtype == dtype)
+                for key, (shape, dtype) in self._layout(group, param, "a parameter").items()
+            )
+
+        return fits
+
+    def _step_group(
+        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
+    ) -> None:
+        variant = Variant(self._scale_free, group["weight_decay_method"])
+        alike: dict[Any, list[Any]] = collections.defaultdict(list)
+        for position, param, grad, state in entries:
+            if param.numel():
+                plan = self._plan(group, param, "a parameter")
+                leaf = [grad, param, *(state[name] for name in _buffer_names(plan))]
+                alike[
+                    plan, param.shape, state["step"], param.device, *(x.dtype for x in leaf)
+                ].append((position, leaf))
+
+        for (plan, shape, count, device, *dtypes), members in alike.items():
+            static = (
+                variant,
+                plan,
+                bool(hyper["weight_decay"]),
+                choice_for(group["backend"], device),
+            )
+            shared = hyper, seed_words(group["seed"]), np.int32(count), grad_factor
+            # Stacking costs a copy, which is worth it only for small tensors.
+            for batch in _dlpack.batches(
+                members, BUCKET_ELEMENTS[device.type] // 4 // shape.numel()
+            ):
+                positions, leaves = zip(*batch, strict=True)
+                columns = [list(column) for column in zip(*leaves, strict=True)]
+                step = functools.partial(
+                    _step_stack, *static, *shared, np.array(positions, np.uint32)
+                )
+                with running_on(device, torch.float64 in dtypes):
+                    results = _dlpack.call(step, list(map(_dlpack.stack, columns)))
+                    for column, stacked in zip(columns[1:], results, strict=True):
+                        for tensor, result in zip(column, stacked, strict=True):
+                            tensor.copy_(result)
+                    finish_copies(device)
+
+
+class PSGDKron(_PSGD):
+    """`jax_opt.psgd_kron`, which explains the arguments; the last six are as in `SRAdamW`.
+
+    `stacked=True`, usually set for one group, says that the first axis of each parameter
+    counts layers or experts, and gives each its own factors.
+    """
+
+    _kind = "PSGDKron"
+    _scale_free = True
+    _hyper_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_method: str = "decoupled",
+        precond_lr: float = 0.5,
+        beta_lip: float = 0.9,
+        relative_damping: float = 1e-3,
+        max_update_rms: float = 1.1,
+        precond_interval: int = 10,
+        precond_ramp_steps: int = 100,
+        max_dense_size: int | None = None,
+        max_dense_skew: float | None = None,
+        stacked: bool = False,
+        maximize: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(params, arguments(locals()))
+
+    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
+        check_flag("stacked", group["stacked"])
+        size = _settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], _settings.KRON_MAX_DENSE_SIZE
+        )
+        skew = _settings.shape_limit("max_dense_skew", group["max_dense_skew"])
+        return _plan.plan_kron(
+            tuple(param.shape), _factor_dtype(param), bool(group["stacked"]), size, skew
+        )
+
+
+class PSGDPro(_PSGD):
+    """`PSGDPro` of NVIDIA's Emerging-Optimizers, in any dtype: see `jax_opt.psgd_pro`.
+
+    The last six arguments are as in `SRAdamW`.
+    """
+
+    _kind = "PSGDPro"
+    _scale_free = False
+    _hyper_names = (
+        *_SHARED,
+        "precond_init_scale",
+        "damping_noise_scale",
+        "min_precond_lr",
+        "warmup_steps",
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 3e-3,
+        weight_decay: float = 0.01,
+        momentum: float = 0.9,
+        *,
+        weight_decay_method: str = "decoupled",
+        beta_lip: float = 0.9,
+        precond_lr: float = 0.1,
+        precond_init_scale: float = 1.0,
+        damping_noise_scale: float = 0.1,
+        min_precond_lr: float = 0.01,
+        warmup_steps: int = 10000,
+        max_update_rms: float = 0.0,
+        max_dense_size: int | None = None,
+        maximize: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(params, arguments(locals()))
+
+    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
+        size = _settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], _settings.PRO_MAX_DENSE_SIZE
+        )
+        return _plan.plan_all_dense(name, tuple(param.shape), _factor_dtype(param), size)

@@ -1,0 +1,61 @@
+"""Stochastic rounding of tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from jax_opt._leaves import check_size
+from jax_opt._round import parse_formats, round_array
+from torch_bridge import _dlpack
+from torch_bridge._devices import choice_for, running_on
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, key: np.ndarray
+    ) -> torch.Tensor:
+        ctx.dtype, choice = tensor.dtype, choice_for("auto", tensor.device)
+        with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
+            rounded = round_array(choice, dtype, out_dtype, _dlpack.to_jax(tensor), key)
+            return _dlpack.to_torch(rounded, tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return grads[0].to(ctx.dtype), None, None, None
+
+
+@torch.compiler.disable
+def stochastic_round(
+    tensor: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    generator: torch.Generator | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Rounds each element to one of its two neighbours in `dtype`, without bias.
+
+    It is `jax_opt.stochastic_round`, with a key drawn from torch as `torch.rand` would.
+
+    Args:
+      tensor: a floating-point tensor.
+      dtype: bfloat16, float16, float8_e4m3fn or float8_e5m2.
+      generator: by default, the global one of the tensor's device.
+      out_dtype: holds the result: `dtype` (the default) or a wider type.
+
+    Example:
+      >>> import torch, torch_bridge
+      >>> rounded = torch_bridge.stochastic_round(torch.full((10**6,), 1.001), torch.bfloat16)
+      >>> f"{rounded.float().mean():.4f}"
+      '1.0010'
+    """
+    formats = parse_formats(_dlpack.dtype_name(dtype), _dlpack.dtype_name(out_dtype))
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
+        found = getattr(tensor, "dtype", type(tensor))
+        raise TypeError(f"tensor must be a real floating-point tensor, got {found}")
+    _dlpack.check_plain("tensor", tensor)
+    check_size("tensor", tuple(tensor.shape), "auto")
+    device = tensor.device if generator is None else generator.device
+    key = torch.randint(2**32, (2,), generator=generator, device=device)
+    return _Round.apply(tensor, *formats, np.array(key.tolist(), np.uint32))
