@@ -7,7 +7,7 @@ compiled shapes serve any model and any set of missing gradients.
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,10 @@ _ROW = 256
 _FEWEST_ROWS = 64
 BUCKET_ELEMENTS = {"cpu": 2**20, "cuda": 2**25}
 
+# Scratch memory on a CPU, by size and dtypes: where to pack a bucket, and results to overwrite.
+# Fresh pages cost more than the step itself.
+_scratch: dict[Any, tuple[list[torch.Tensor], Arrays]] = {}
+
 
 class _Piece(NamedTuple):
     key: np.ndarray
@@ -38,7 +42,7 @@ class _Piece(NamedTuple):
         return -(-self.flat[0].numel() // _ROW)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="spare", keep_unused=True)
 def _run(
     choice: Choice,
     body: Step,
@@ -46,6 +50,7 @@ def _run(
     keys: jax.Array,
     offsets: jax.Array,
     inputs: Arrays,
+    spare: Arrays,
 ) -> Arrays:
     keys = advance_key(keys, offsets)
     if choice.name == "pallas":
@@ -70,26 +75,36 @@ def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_
     ]
 
     def with_gaps(column: int) -> list[torch.Tensor]:
-        filler = pieces[0].flat[column].new_zeros(max(gaps))
+        zeros = pieces[0].flat[column].new_zeros(max(gaps))
+        fillers = {gap: zeros[:gap] for gap in set(gaps)}
         parts = []
         for piece, gap in zip(pieces, gaps, strict=True):
-            parts += [piece.flat[column], filler[:gap]] if gap else [piece.flat[column]]
+            parts += [piece.flat[column], fillers[gap]] if gap else [piece.flat[column]]
         return parts
 
     columns = [with_gaps(column) for column in range(len(pieces[0].flat))]
-    inputs = tuple(parts[0] if len(parts) == 1 else torch.cat(parts) for parts in columns)
-    results = _dlpack.call(functools.partial(_run, choice, body, scalars, keys, offsets), inputs)
+    like = pieces[0].flat
+    kind = rows, like[0].device, *(x.dtype for x in like)
+    packed, spare = _scratch.pop(kind, None) or ([x.new_empty(rows * _ROW) for x in like], ())
+    inputs = tuple(
+        _dlpack.to_jax(parts[0] if len(parts) == 1 else torch.cat(parts, out=out))
+        for parts, out in zip(columns, packed, strict=True)
+    )
+    results = _run(choice, body, scalars, keys, offsets, inputs, spare)
     sizes = [part.numel() for part in columns[0]]
-    for result, parts in zip(results, columns[1:], strict=True):
+    for result, parts in zip(jax.block_until_ready(results), columns[1:], strict=True):
         if len(parts) == 1:
-            parts[0].copy_(result)
+            parts[0].copy_(_dlpack.borrow(result))
         else:
-            torch.split_with_sizes_copy(result, sizes, out=parts)
-    finish_copies(inputs[0].device)
+            torch.split_with_sizes_copy(_dlpack.borrow(result), sizes, out=parts)
+    finish_copies(like[0].device)
+    if like[0].is_cpu:
+        _scratch[kind] = packed, results
 
 
 def _cut(key: np.ndarray, leaf: Sequence[torch.Tensor], limit: int) -> Iterator[_Piece]:
-    flat, size = [x.view(-1) for x in leaf], leaf[0].numel()
+    size = leaf[0].numel()
+    flat = leaf if leaf[0].ndim == 1 else [x.view(size) for x in leaf]
     for offset in range(0, size, limit):
         yield _Piece(
             key, offset, flat if size <= limit else [x[offset : offset + limit] for x in flat]

@@ -18,18 +18,17 @@ def _fields(body: Step, dtypes: tuple[torch.dtype, ...]) -> list[int]:
     return _cpu.leaf_fields(body, [jax_dtype(dtype) for dtype in dtypes])
 
 
-def _is_row_major(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_neg()
-
-
 def step(body: Step, scalars: np.ndarray, keys: np.ndarray, leaves: Sequence[Tensors]) -> None:
     """Steps leaves of (gradient, weight, *moments) that all have the same dtypes."""
     fields = _fields(body, tuple(x.dtype for x in leaves[0]))
     rows, table = [], []
     for row, leaf in enumerate(leaves):
-        if all(map(_is_row_major, leaf)):
+        if all(map(torch.Tensor.is_contiguous, leaf)) and not (
+            leaf[0].is_neg() or leaf[1].is_neg()
+        ):
             rows.append(row)
-            table.append([leaf[0].numel(), *map(torch.Tensor.data_ptr, leaf)])
+            table.append(leaf[0].numel())
+            table += map(torch.Tensor.data_ptr, leaf)
             continue
         # Noise follows the row-major index, so other layouts go through a copy, one at a time.
         copies = [x.resolve_neg().contiguous() for x in leaf]
@@ -42,6 +41,6 @@ def step(body: Step, scalars: np.ndarray, keys: np.ndarray, leaves: Sequence[Ten
 
 
 def sum_squares(factor: float, grads: Tensors) -> float:
-    dense = [g if _is_row_major(g) else g.resolve_neg().contiguous() for g in grads]
+    dense = [g.resolve_neg().contiguous() for g in grads]
     table = [[_cpu.DTYPES.index(jax_dtype(g.dtype)), g.numel(), g.data_ptr()] for g in dense]
     return _cpu.sum_squares_at_addresses(factor, table, torch.get_num_threads())

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch_bridge._devices import choice_for, running_on
 from torch_bridge._dlpack import jax_dtype
 from torch_bridge._optimizer import BridgeOptimizer, Entry, moment_dtype
 
+_DTYPE = operator.attrgetter("dtype")
 _NOT_IN_TORCH = (
     *STAMP_KEYS,
     "state_dtype",
@@ -90,8 +92,8 @@ class ElementwiseOptimizer(BridgeOptimizer):
             body = dataclasses.replace(body, decay="none")
         alike: dict[Any, list[Any]] = collections.defaultdict(list)
         for position, param, grad, state in entries:
-            leaf = (grad, param, *[state[name] for name in names])
-            alike[state["step"], param.device, *[x.dtype for x in leaf]].append((position, leaf))
+            leaf = (grad, param, *map(state.__getitem__, names))
+            alike[state["step"], param.device, *map(_DTYPE, leaf)].append((position, leaf))
 
         # Keys are made for a round number of positions, so that few sizes are compiled.
         key_count = 1 << max(entries[-1].position.bit_length(), 10)

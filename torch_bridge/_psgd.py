@@ -15,7 +15,7 @@ from jax_opt._arguments import check_flag, seed_words
 from jax_opt._backends._choice import Choice
 from jax_opt._guard import Limits, Verdict
 from jax_opt._psgd import _plan, _settings
-from jax_opt._psgd._optimizer import Variant, psgd_step
+from jax_opt._psgd._optimizer import Variant, fit_is_due, psgd_step
 from jax_opt._psgd._plan import Plan, Preconditioner
 from jax_opt._transform import Request
 from kernels_pallas._bodies import compute_dtype
@@ -32,6 +32,8 @@ from torch_bridge._optimizer import (
     number,
 )
 
+_IN_FLIGHT = 2**24  # elements whose results may wait to be copied back
+_fit_is_due = jax.jit(fit_is_due)
 _SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")
 
 
@@ -39,11 +41,12 @@ def _buffer_names(plan: Plan) -> list[str]:
     return ["exp_avg", *(f"factor_{axis}" for axis in range(len(plan.axes))), "lipschitz"]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _step_stack(
     variant: Variant,
     plan: Plan,
     decays: bool,
+    fits: bool,
     choice: Choice,
     hyper: dict[str, Any],
     seed: jax.Array,
@@ -52,7 +55,7 @@ def _step_stack(
     positions: np.ndarray,
     stacks: list[jax.Array],
 ) -> list[jax.Array]:
-    """Steps alike leaves, stacked: (gradient, weight, *buffers) -> (weight, *buffers)."""
+    """Steps alike leaves, stacked: (gradient, weight, *buffers) -> those that change."""
     grads, params, momenta = map(list, stacks[:3])
     request = Request(grads, params, seed, Limits(1.0, None), positions, choice, False, False)
     *factors, lipschitz = (x.reshape(-1, *x.shape[1 + len(plan.layers) :]) for x in stacks[3:])
@@ -64,11 +67,26 @@ def _step_stack(
         hyper,
         Verdict(grad_factor, jnp.array(True)),
         count,
+        fits,
         momenta,
         [Preconditioner(tuple(factors), lipschitz)],
     )
-    results = [jnp.stack(params), jnp.stack(momenta), *jax.tree.leaves(preconditioners)]
-    return [new.reshape(old.shape) for new, old in zip(results, stacks[1:], strict=True)]
+    results = [
+        jnp.stack(params),
+        jnp.stack(momenta),
+        *jax.tree.leaves(preconditioners if fits else []),
+    ]
+    return [new.reshape(old.shape) for new, old in zip(results, stacks[1:], strict=False)]
+
+
+def _copy_back(waiting: list[tuple[list[list[torch.Tensor]], list[jax.Array]]]) -> None:
+    jax.block_until_ready([results for _, results in waiting])
+    for columns, results in waiting:
+        for column, stacked in zip(columns, results, strict=False):
+            for tensor, result in zip(column, _dlpack.borrow(stacked), strict=True):
+                tensor.copy_(result)
+    for device in {columns[0][0].device for columns, _ in waiting}:
+        finish_copies(device)
 
 
 def _factor_dtype(param: torch.Tensor) -> np.dtype:
@@ -128,29 +146,32 @@ class _PSGD(BridgeOptimizer):
                     plan, param.shape, state["step"], param.device, *(x.dtype for x in leaf)
                 ].append((position, leaf))
 
+        @functools.cache
+        def fits_at(count: int) -> bool:
+            return not self._scale_free or bool(_fit_is_due(hyper, np.int32(count)))
+
+        # Copying back in bursts keeps torch's spinning threads out of XLA's way.
+        waiting: list[tuple[list[list[torch.Tensor]], list[jax.Array]]] = []
+        in_flight = 0
         for (plan, shape, count, device, *dtypes), members in alike.items():
-            static = (
-                variant,
-                plan,
-                bool(hyper["weight_decay"]),
-                choice_for(group["backend"], device),
-            )
+            choice = choice_for(group["backend"], device)
             shared = hyper, seed_words(group["seed"]), np.int32(count), grad_factor
             # Stacking costs a copy, which is worth it only for small tensors.
             for batch in _dlpack.batches(
-                members, BUCKET_ELEMENTS[device.type] // 4 // shape.numel()
+                members, BUCKET_ELEMENTS[device.type] // 8 // shape.numel()
             ):
                 positions, leaves = zip(*batch, strict=True)
                 columns = [list(column) for column in zip(*leaves, strict=True)]
-                step = functools.partial(
-                    _step_stack, *static, *shared, np.array(positions, np.uint32)
-                )
                 with running_on(device, torch.float64 in dtypes):
-                    results = _dlpack.call(step, list(map(_dlpack.stack, columns)))
-                    for column, stacked in zip(columns[1:], results, strict=True):
-                        for tensor, result in zip(column, stacked, strict=True):
-                            tensor.copy_(result)
-                    finish_copies(device)
+                    static = variant, plan, bool(hyper["weight_decay"]), fits_at(count), choice
+                    stacks = [_dlpack.to_jax(_dlpack.stack(column)) for column in columns]
+                    results = _step_stack(*static, *shared, np.array(positions, np.uint32), stacks)
+                waiting.append((columns[1:], results))
+                in_flight += len(batch) * shape.numel()
+                if in_flight >= _IN_FLIGHT:
+                    _copy_back(waiting)
+                    waiting, in_flight = [], 0
+        _copy_back(waiting)
 
 
 class PSGDKron(_PSGD):

@@ -68,12 +68,12 @@ def sum_squares(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
 
 
 def step_at_addresses(
-    fields: list[int], scalars: np.ndarray, keys: np.ndarray, table: list[list[int]], threads: int
+    fields: list[int], scalars: np.ndarray, keys: np.ndarray, table: list[int], threads: int
 ) -> None:
-    """Steps in place. Each row of `table` is a size, then the addresses of a leaf's inputs."""
+    """Steps in place. For each leaf, `table` has a size and then the addresses of its inputs."""
     no_gaps = np.array([*fields, 0], np.int64)
     arrays = no_gaps, scalars, np.ascontiguousarray(keys), np.array(table, np.int64)
-    counts = ctypes.c_int64(len(table)), ctypes.c_int64(threads)
+    counts = ctypes.c_int64(len(keys)), ctypes.c_int64(threads)
     _build.library().halfstep_step_at(*(x.ctypes for x in arrays), *counts)
 
 

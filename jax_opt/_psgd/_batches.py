@@ -36,7 +36,7 @@ class Batch:
 
     def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
         """From one array for each leaf of the model."""
-        return lax.concatenate([arrays[row].reshape(-1, *self.plan.axes) for row in self.rows], 0)
+        return jnp.concatenate([arrays[row].reshape(-1, *self.plan.axes) for row in self.rows])
 
     def split(self, joined: jax.Array) -> dict[int, jax.Array]:
         return dict(zip(self.rows, lax.split(joined, self._counts), strict=True))

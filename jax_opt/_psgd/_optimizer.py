@@ -112,6 +112,7 @@ def psgd_step(
     hyper: Hyper,
     verdict: Verdict,
     count: jax.Array,
+    fits: jax.Array | bool,
     momenta: list[jax.Array],
     preconditioners: list[Preconditioner],
 ) -> tuple[list[jax.Array], list[jax.Array], list[Preconditioner]]:
@@ -127,6 +128,8 @@ def psgd_step(
         ]
     momenta = _update_momenta(request, hyper, verdict, keys(_MOMENTUM_STREAM), grads, momenta)
 
+    if not plans:
+        return [], [], preconditioners
     groups = batches(plans)
     joined = [batch.join(momenta) for batch in groups]
 
@@ -145,10 +148,9 @@ def psgd_step(
             for batch, momentum, preconditioner in zip(groups, joined, old, strict=True)
         ]
 
-    if variant.scale_free or request.skip_nonfinite:
-        due = verdict.active & (fit_is_due(hyper, count) if variant.scale_free else True)
-        preconditioners = lax.cond(due, fit, lambda resting: resting, preconditioners)
-    else:
+    if not isinstance(fits, bool):
+        preconditioners = lax.cond(fits, fit, lambda resting: resting, preconditioners)
+    elif fits:
         preconditioners = fit(preconditioners)
 
     by_row = dict(enumerate(momenta))  # an empty leaf's direction is as empty as its momentum
@@ -175,8 +177,11 @@ def _step(
     state: PSGDState,
 ) -> tuple[list[jax.Array], PSGDState]:
     verdict = request.verdict()
+    fits = fit_is_due(hyper, state.count) if variant.scale_free else True
+    if request.skip_nonfinite:
+        fits = verdict.active & fits
     results, momenta, preconditioners = psgd_step(
-        variant, plans, decaying, request, hyper, verdict, state.count, *state[2:]
+        variant, plans, decaying, request, hyper, verdict, state.count, fits, *state[2:]
     )
     counts = _guard.tally(state.count, state.skipped, verdict.active)
     return results, PSGDState(*counts, momenta, preconditioners)
@@ -216,7 +221,10 @@ def psgd_optimizer(
         leaves.select(mask)
         start = variant.start(hyper)
         preconditioners = [batch.plan.initial(*start) for batch in batches(make_plans(leaves))]
-        return PSGDState(zero_count(), zero_count(), zero_moment(leaves, common), preconditioners)
+        # optax.tree.map_params calls init on a tree with no leaves, and needs the result to be a
+        # prefix of any real state. A leaf is one; an empty list is not.
+        held: Any = preconditioners if leaves.arrays else zero_count()
+        return PSGDState(zero_count(), zero_count(), zero_moment(leaves, common), held)
 
     def advance(
         leaves: Leaves, request: Request, state: PSGDState, _: Any
@@ -224,7 +232,8 @@ def psgd_optimizer(
         check_state(state, PSGDState)
         plans = make_plans(leaves)
         flat = state._replace(momentum=leaves.state_buffer("momentum", state.momentum))
-        _check_plans(leaves, plans, state.preconditioners)
+        if leaves.arrays:
+            _check_plans(leaves, plans, state.preconditioners)
         decaying = tuple(on and not is_zero(hyper["weight_decay"]) for on in leaves.select(mask))
         values = {**hyper, "learning_rate": rate_at(learning_rate, state.count)}
         results, flat = _step(variant, tuple(plans), decaying, request, values, flat)
