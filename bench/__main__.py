@@ -8,7 +8,7 @@ import jax
 
 from bench._options import Options
 
-SUITES = ("adamw", "kernels", "gram", "psgd_time", "psgd_steps", "bridge")
+SUITES = ("adamw", "kernels", "gram", "psgd_time", "psgd_steps", "bridge", "losses", "matmul")
 
 
 def main() -> None:

@@ -24,6 +24,16 @@ class StopHalfway(transformers.TrainerCallback):
             control.should_save = control.should_training_stop = True
 
 
+class WideProducts(torch.overrides.TorchFunctionMode):
+    """Sums bf16 products in float32, as a GPU does. Many CPUs take 30 times longer otherwise."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.addmm, torch.nn.functional.linear) and args[0].is_cpu:
+            wide = (x if x is None else x.float() for x in args)
+            return func(*wide, **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 def make_trainer(
     optimizer: type[torch.optim.Optimizer],
     dtype: torch.dtype,
@@ -58,7 +68,7 @@ def validation_loss(model: Any, rows: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = torch.tensor(tokenizer(args.text.read_text()[:200_000], verbose=False).input_ids)
@@ -68,7 +78,7 @@ def main() -> None:
     data, held_out = [{"input_ids": row, "labels": row} for row in rows[:-16]], rows[-16:]
 
     losses = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, WideProducts():
         ours = torch_bridge.SRAdamW, torch.bfloat16, data, args.steps, folder
         trainer = make_trainer(*ours)
         trainer.add_callback(StopHalfway())

@@ -8,7 +8,9 @@ if _util.find_spec("torch") is None:
         name="torch",
     )
 
+from torch_bridge import losses
 from torch_bridge._adam import SRAdam, SRAdamW
+from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
@@ -21,5 +23,7 @@ __all__ = [
     "PSGDPro",
     "SRAdam",
     "SRAdamW",
+    "losses",
+    "reduced_precision_reduction",
     "stochastic_round",
 ]

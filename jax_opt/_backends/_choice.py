@@ -1,5 +1,6 @@
 """From a `backend=` argument and the device at hand to the engine that will run."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
@@ -10,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_opt._backends import _build
-from kernels_pallas import _launch
+from kernels_pallas import _launch, _xla
 from kernels_pallas._bodies import Body, Step
 from kernels_pallas._launch import Launch
 from kernels_pallas._rules import Adam, Scalars
@@ -20,7 +22,7 @@ from kernels_pallas._rules import Adam, Scalars
 BACKENDS = ("auto", "xla", "pallas", "cpu")
 
 PALLAS_MIN_SIZE = 2**20
-"""Below this many elements XLA is as fast, and it fuses neighbouring leaves."""
+"""XLA fuses small leaves into one launch. This size is an estimate: see `bench/kernels.py`."""
 
 _GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
@@ -108,17 +110,29 @@ def _pallas_launch(target: Target) -> Launch:
     return Launch("triton")
 
 
-def _compile_probe(launch: Launch, target: Target) -> None:
-    """Raises if a kernel cannot be built, while there is still time to choose XLA."""
-    devices = [device for device in jax.local_devices() if device.device_kind == target.kind]
-    if not devices:
-        return  # compiling ahead of time for a card that is not here
-    mesh = jax.sharding.Mesh(devices[:1], ("probe",))
-    like = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
-    shared = like((len(Scalars._fields),), "float32"), like((1, 2), "uint32"), like((1,), "int32")
-    inputs = (like((launch.block,), "bfloat16"),) * 4
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        _launch.run.lower(launch, Step(Adam()), (), *shared, inputs).compile()
+def _local_devices(target: Target) -> list[Any]:
+    return [device for device in jax.local_devices() if device.device_kind == target.kind]
+
+
+def _probe(launch: Launch, device: Any) -> None:
+    """Raises unless a kernel builds and agrees with XLA, while there is time to choose XLA."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("probe",)), jax.P())
+    body, size = Step(Adam(), "decoupled"), 4 * launch.block
+    scalars = np.array(Scalars(0.01, 1e-3, 1, 1, 0.9, 0.1, 0.99, 0.01, 1, 1e-8), np.float32)
+    inputs = tuple(np.random.default_rng(0).normal(size=(4, size)).astype(jnp.bfloat16))
+    args = scalars, np.array([[1, 2]], np.uint32), np.zeros(1, np.int32), inputs
+
+    def agreement(scalars: Any, keys: Any, row: Any, inputs: Any) -> jax.Array:
+        got = _launch.run(launch, body, (), scalars, keys, row, inputs)
+        return jnp.mean(jnp.stack(got) == jnp.stack(_xla.run(body, scalars, keys[0], inputs)))
+
+    def measure() -> float:
+        return float(jax.jit(agreement)(*jax.device_put(args, sharding)))
+
+    # Another thread is outside whatever trace and mesh the caller is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        if (share := pool.submit(measure).result()) < 0.99:
+            raise RuntimeError(f"it matches XLA in only {share:.0%} of elements")
 
 
 def _fall_back(reason: str) -> Choice:
@@ -135,18 +149,16 @@ def _choose_automatically(target: Target) -> Choice:
             return _fall_back(str(error))
         return Choice("cpu", True, "the device is a CPU and the kernel is built")
     if not (target.platform == "gpu" and _HOPPER.search(target.kind) and _HAS_MOSAIC):
-        reason = (
-            "Pallas has been shown faster than XLA only on Hopper GPUs with jax 0.11.2 or later"
-        )
+        reason = "auto takes Pallas only on Hopper GPUs with jax 0.11.2 or later"
         return Choice("xla", True, reason)
     launch = _pallas_launch(target)
     try:
-        _compile_probe(launch, target)
+        # There is none when compiling ahead of time for a card that is not here.
+        for device in _local_devices(target)[:1]:
+            _probe(launch, device)
     except Exception as error:  # the compilers raise many types
-        return _fall_back(f"the Pallas kernel failed to build: {error}")
-    reason = (
-        f"fastest for `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
-    )
+        return _fall_back(f"the Pallas kernel failed its check: {error}")
+    reason = f"it runs `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
     return Choice(launch, True, reason)
 
 

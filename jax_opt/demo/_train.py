@@ -48,9 +48,7 @@ def schedule(rate: float, steps: int) -> optax.Schedule:
 @jax.jit
 def language_loss(params: Any, batch: jax.Array) -> jax.Array:
     logits: Any = Transformer().apply(params, batch[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(
-        logits.astype(jnp.float32), batch[:, 1:]
-    ).mean()
+    return jax_opt.losses.cross_entropy(logits, batch[:, 1:])
 
 
 def initial_weights(seed: int) -> Any:

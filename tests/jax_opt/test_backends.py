@@ -104,12 +104,17 @@ def test_choices_for_other_devices():
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="auto needs Mosaic GPU")
 def test_auto_falls_back_when_the_gpu_kernel_fails_to_build(monkeypatch):
-    def fail(launch, target):
-        raise RuntimeError("no ptxas")
+    monkeypatch.setattr(_choice, "_local_devices", lambda _: jax.devices("cpu"))
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert _choice.choose("auto", _choice.Target("gpu", "not an H100")).name == "xla"
 
-    monkeypatch.setattr(_choice, "_compile_probe", fail)
-    with pytest.warns(RuntimeWarning, match="no ptxas"):
-        assert _choice.choose("auto", _choice.Target("gpu", "broken H100")).name == "xla"
+
+def test_the_probe_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
+    launch = _choice.choose("pallas", _choice.Target("cpu", "cpu")).engine
+    jax.jit(lambda: _choice._probe(launch, jax.devices("cpu")[0]))()
+    monkeypatch.setattr(_choice._launch, "run", lambda *args: args[-1][1:])
+    with pytest.raises(RuntimeError, match="matches XLA in only"):
+        _choice._probe(launch, jax.devices("cpu")[0])
 
 
 def abstract_step(tx, shapes, dtype="bfloat16"):

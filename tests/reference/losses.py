@@ -1,0 +1,61 @@
+"""The losses in float64. Each returns its value and the gradients of that value's sum."""
+
+import numpy as np
+
+
+def cross_entropy(logits, labels, ignore_index=-100, label_smoothing=0.0, reduction="mean"):
+    losses, grad = np.zeros(labels.shape), np.zeros(logits.shape)
+    counted = np.argwhere(labels != ignore_index)
+    for at in map(tuple, counted):
+        log_probs = logits[at] - np.logaddexp.reduce(logits[at])
+        target = np.full(len(log_probs), label_smoothing / len(log_probs))
+        target[labels[at]] += 1 - label_smoothing
+        losses[at] = -target[target > 0] @ log_probs[target > 0]
+        grad[at] = np.exp(log_probs) - target
+    count = max(len(counted), 1) if reduction == "mean" else 1
+    return losses if reduction == "none" else losses.sum() / count, [grad / count]
+
+
+def linear_cross_entropy(hidden, weight, labels, **options):
+    hidden = np.where(labels[..., None] == options.get("ignore_index", -100), 0, hidden)
+    loss, (grad,) = cross_entropy(hidden @ weight.T, labels, **options)
+    return loss, [
+        grad @ weight,
+        grad.reshape(-1, len(weight)).T @ hidden.reshape(-1, weight.shape[1]),
+    ]
+
+
+def causal_lm_loss(logits, input_ids, **options):
+    loss, (grad,) = cross_entropy(logits[..., :-1, :], input_ids[..., 1:], **options)
+    return loss, [np.concatenate([grad, np.zeros_like(logits[..., :1, :])], axis=-2)]
+
+
+def token_log_probs(logits, labels):
+    losses, (grad,) = cross_entropy(logits, labels, reduction="none")
+    return -losses, [-grad]
+
+
+def _masked_mean(mask, losses, *slopes):
+    mask = np.ones(losses.shape, bool) if mask is None else mask.astype(bool)
+    count = max(mask.sum(), 1)
+    return losses[mask].sum() / count, [np.where(mask, slope, 0) / count for slope in slopes]
+
+
+@np.errstate(invalid="ignore")
+def pairwise_reward_loss(chosen, rejected, mask=None):
+    doubt = 1 / (1 + np.exp(chosen - rejected))
+    return _masked_mean(mask, np.logaddexp(0, rejected - chosen), -doubt, doubt)
+
+
+def ppo_actor_loss(log_probs, old_log_probs, advantages, mask, clip=0.2):
+    ratio = np.exp(log_probs - old_log_probs)
+    plain, clipped = -advantages * ratio, -advantages * np.clip(ratio, 1 - clip, 1 + clip)
+    return _masked_mean(mask, np.maximum(plain, clipped), np.where(plain >= clipped, plain, 0))
+
+
+def ppo_critic_loss(values, old_values, returns, mask, clip=0.2):
+    plain = (values - returns) ** 2
+    clipped = (np.clip(values, old_values - clip, old_values + clip) - returns) ** 2
+    return _masked_mean(
+        mask, np.maximum(plain, clipped) / 2, np.where(plain >= clipped, values - returns, 0)
+    )

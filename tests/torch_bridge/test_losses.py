@@ -1,0 +1,100 @@
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+import jax_opt
+from jax_opt import _loss_checks
+from tests import loss_cases
+from tests.torch_bridge.helpers import to_numpy, to_torch
+from torch_bridge import losses
+
+
+@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(_loss_checks, "_CHUNK_LOGITS", 1)  # several chunks
+    torch.set_default_device("cuda" if request.param == "cuda" else None)
+    yield request.param
+    torch.set_default_device(None)
+
+
+def check(name, dtype, wrap=lambda f: f, scale=1.0):
+    function, floats, others, options = loss_cases.inputs(name, dtype)
+    floats = [to_torch(x).requires_grad_() for x in floats]
+    loss = wrap(lambda *args: getattr(losses, function)(*args, **options))(
+        *floats, *map(torch.tensor, others)
+    )
+    (scale * loss.sum()).backward()
+    loss_cases.assert_matches_reference(
+        name, dtype, loss.detach().cpu().numpy(), [to_numpy(x.grad) for x in floats], scale
+    )
+
+
+@pytest.mark.parametrize(("name", "dtype"), loss_cases.GRID)
+def test_against_the_reference(name, dtype):
+    check(name, dtype)
+
+
+@pytest.mark.parametrize("name", loss_cases.ONE_OF_EACH)
+def test_compiled_without_a_graph_break(name):
+    torch.compiler.reset()
+    check(name, "bfloat16", lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
+
+
+@pytest.mark.parametrize("name", loss_cases.ONE_OF_EACH)
+def test_under_vmap_autocast_and_a_loss_scale(name, device):
+    check(
+        name,
+        "bfloat16",
+        lambda f: lambda *args: torch.vmap(f)(*(x.expand(2, *x.shape) for x in args))[1],
+    )
+    with torch.autocast(device, torch.bfloat16):
+        check(name, "float32")
+    check(name, "float16", scale=1024.0)
+
+
+@pytest.mark.parametrize("label", [-1, 4, 1000])
+def test_a_label_out_of_range_gives_nan(label):
+    labels = torch.tensor([0, label])
+    for loss in (
+        lambda x: losses.cross_entropy(x, labels),
+        lambda x: losses.linear_cross_entropy(x, torch.eye(4), labels),
+    ):
+        grad, value = torch.func.grad_and_value(loss)(torch.ones(2, 4))
+        assert value.isnan()
+        assert grad[1].isnan().all()
+
+
+def test_the_backward_pass_keeps_little_but_the_inputs():
+    hidden, weight = (
+        torch.ones(n, 512, dtype=torch.bfloat16, requires_grad=True) for n in (64, 1000)
+    )
+    labels = torch.zeros(64, dtype=torch.long)
+    for loss, inputs in [
+        (losses.cross_entropy, [hidden]),
+        (losses.linear_cross_entropy, [hidden, weight]),
+    ]:
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, saved=saved: saved.append(x.nbytes), id
+        ):
+            loss(*inputs, labels)
+        assert 1 <= sum(saved) / sum(x.nbytes for x in inputs) < 1.05
+
+
+@pytest.mark.parametrize(("function", "args", "options", "message"), loss_cases.BAD_CALLS)
+def test_bad_calls(function, args, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        getattr(losses, function)(*(torch.tensor(np.array(x)) for x in args), **options)
+
+
+def test_both_frameworks_have_the_same_arguments():
+    def described(module):
+        signatures = {name: inspect.signature(getattr(module, name)) for name in module.__all__}
+        return {
+            name: [(p.name, p.kind, p.default) for p in s.parameters.values()]
+            for name, s in signatures.items()
+        }
+
+    assert described(losses) == described(jax_opt.losses)
