@@ -76,7 +76,7 @@ class Step:
             unchanged[0] = jnp.zeros_like(inputs[1])
         if self.skippable:
             # Mosaic does not broadcast a scalar condition itself.
-            active = jnp.broadcast_to(s.active, weight.shape) != 0
+            active = jnp.full_like(weight, s.active) != 0
             new = [jnp.where(active, *pair) for pair in zip(new, unchanged, strict=True)]
         return tuple(new)
 

@@ -65,9 +65,10 @@ def compile_for_h100(function, *args, donate=(), mesh=None):
         mosaic_dump = {"MOSAIC_GPU_DUMP_TO": dump, "MOSAIC_GPU_DUMP_PTX": "1"}
         with mock.patch.dict(os.environ, mosaic_dump):
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                lowered = jax.jit(function, donate_argnums=donate).lower(
+                traced = jax.jit(function, donate_argnums=donate).trace(
                     *jax.tree.map(describe, args)
                 )
+                lowered = traced.lower(lowering_platforms=("cuda",))
             compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         ptx = [path.read_text() for path in Path(dump).glob("*.ptx")]
     memory = compiled.memory_analysis()

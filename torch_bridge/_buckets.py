@@ -85,7 +85,8 @@ def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_
     columns = [with_gaps(column) for column in range(len(pieces[0].flat))]
     like = pieces[0].flat
     kind = rows, like[0].device, *(x.dtype for x in like)
-    packed, spare = _scratch.pop(kind, None) or ([x.new_empty(rows * _ROW) for x in like], ())
+    packed, spare = _scratch.pop(kind, ([], ()))
+    packed = packed or [x.new_empty(rows * _ROW) for x in like]
     inputs = tuple(
         _dlpack.to_jax(parts[0] if len(parts) == 1 else torch.cat(parts, out=out))
         for parts, out in zip(columns, packed, strict=True)

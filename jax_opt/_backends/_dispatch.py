@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._backends import _cpu
+from jax_opt._backends import _cpu, _sharding
 from jax_opt._backends._choice import Choice
 from kernels_pallas import _gram, _launch, _xla
 from kernels_pallas._bodies import Arrays, Body, compute_dtype
+from kernels_pallas._indexing import Gaps
 from kernels_pallas._launch import Launch
 
 
@@ -50,15 +51,36 @@ def _run_kernels(
     keys: jax.Array,
     leaves: Sequence[Arrays],
 ) -> list[Arrays]:
-    gaps = [()] * len(leaves)
-    if not isinstance(choice.engine, Launch):
-        return _cpu.run(bodies, gaps, scalars, keys, leaves)
-    return [
-        _launch.run(
-            choice.engine, body, gaps[row], scalars, keys, np.array([row], np.int32), inputs
-        )
-        for row, (body, inputs) in enumerate(zip(bodies, leaves, strict=True))
-    ]
+    def run_one(
+        body: Body, gaps: Gaps, scalars: jax.Array, keys: jax.Array, inputs: Arrays, row: int = 0
+    ) -> Arrays:
+        if isinstance(choice.engine, Launch):
+            return _launch.run(
+                choice.engine, body, gaps, scalars, keys, jnp.full(1, row, jnp.int32), inputs
+            )
+        return _cpu.run([body], [gaps], scalars, keys, [inputs])[0]
+
+    rows = list(enumerate(zip(bodies, leaves, strict=True)))
+    # The interpreter's callbacks cannot be partitioned.
+    interpreted = (
+        isinstance(choice.engine, Launch)
+        and choice.engine.interpret
+        and choice.engine.compiler == "mosaic"
+    )
+    if _sharding.may_be_sharded(leaves[0][0]) and not interpreted:
+        return [
+            _sharding.per_shard(
+                functools.partial(run_one, body),
+                len(body.outputs(inputs)),
+                scalars,
+                keys[row : row + 1],
+                inputs,
+            )
+            for row, (body, inputs) in rows
+        ]
+    if isinstance(choice.engine, Launch):
+        return [run_one(body, (), scalars, keys, inputs, row) for row, (body, inputs) in rows]
+    return _cpu.run(bodies, [()] * len(leaves), scalars, keys, leaves)
 
 
 def run(
@@ -95,7 +117,7 @@ def _sum_squares_xla(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array
 def sum_squares(choice: Choice, factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
     """The sum of (gradient * factor) ** 2 over all elements of all `grads`."""
     narrow = all(x.dtype != jnp.float64 for x in (factor, *grads))
-    if choice.engine == "cpu" and grads and narrow:
+    if choice.engine == "cpu" and grads and narrow and not _sharding.may_be_sharded(grads[0]):
         return _with_plain_twin(choice, _cpu.sum_squares, _sum_squares_xla)(factor, grads)
     return _sum_squares_xla(factor, grads)
 

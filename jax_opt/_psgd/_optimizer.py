@@ -14,6 +14,7 @@ from jax import lax
 
 from jax_opt import _guard
 from jax_opt._arguments import Common, Mask, Rate, is_zero, rate_at
+from jax_opt._backends._sharding import letting_xla_shard
 from jax_opt._elementwise import Hyper, leaf_keys, pack, run_steps, zero_count, zero_moment
 from jax_opt._guard import Verdict
 from jax_opt._leaves import Leaves
@@ -112,7 +113,7 @@ def psgd_step(
     hyper: Hyper,
     verdict: Verdict,
     count: jax.Array,
-    fits: jax.Array | bool,
+    fits: jax.Array | bool | None,
     momenta: list[jax.Array],
     preconditioners: list[Preconditioner],
 ) -> tuple[list[jax.Array], list[jax.Array], list[Preconditioner]]:
@@ -148,10 +149,10 @@ def psgd_step(
             for batch, momentum, preconditioner in zip(groups, joined, old, strict=True)
         ]
 
-    if not isinstance(fits, bool):
-        preconditioners = lax.cond(fits, fit, lambda resting: resting, preconditioners)
-    elif fits:
+    if fits is None or fits is True:
         preconditioners = fit(preconditioners)
+    elif fits is not False:
+        preconditioners = lax.cond(fits, fit, lambda resting: resting, preconditioners)
 
     by_row = dict(enumerate(momenta))  # an empty leaf's direction is as empty as its momentum
     for batch, momentum, preconditioner in zip(groups, joined, preconditioners, strict=True):
@@ -177,12 +178,14 @@ def _step(
     state: PSGDState,
 ) -> tuple[list[jax.Array], PSGDState]:
     verdict = request.verdict()
-    fits = fit_is_due(hyper, state.count) if variant.scale_free else True
+    # None stands for always, since it stays static wherever it is passed.
+    fits = fit_is_due(hyper, state.count) if variant.scale_free else None
     if request.skip_nonfinite:
-        fits = verdict.active & fits
-    results, momenta, preconditioners = psgd_step(
-        variant, plans, decaying, request, hyper, verdict, state.count, fits, *state[2:]
+        fits = verdict.active if fits is None else verdict.active & fits
+    step = letting_xla_shard(
+        functools.partial(psgd_step, variant, plans, decaying), (request.params, *state[2:])
     )
+    results, momenta, preconditioners = step(request, hyper, verdict, state.count, fits, *state[2:])
     counts = _guard.tally(state.count, state.skipped, verdict.active)
     return results, PSGDState(*counts, momenta, preconditioners)
 

@@ -1,0 +1,125 @@
+"""Sharded steps. `test_sharding.py` runs this file in a process that has 8 host devices."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+
+import jax_opt
+from tests import h100
+from tests.helpers import assert_same_bits, normal
+
+P = jax.P
+LEAVES = [
+    ((64, 200), P("x")),
+    ((6, 2048), P(None, ("x", "y"))),
+    ((6, 44, 250), P(None, "x", "y")),
+    ((33,), P()),
+    ((), P()),
+]
+PARAMS = [normal(i, shape, "bfloat16") for i, (shape, _) in enumerate(LEAVES)]
+GRADS = [jnp.cos(p) for p in PARAMS]
+axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def mesh_of(axis_type, devices=None):
+    return jax.sharding.Mesh(
+        np.reshape(devices or jax.devices(), (4, 2)), ("x", "y"), axis_types=(axis_type,) * 2
+    )
+
+
+def collectives(hlo):
+    return re.findall(r" (all-\w+(?:-all)?|collective-permute|reduce-scatter)(?:-start)?\(", hlo)
+
+
+def two_steps(tx, params, grads):
+    step = jax.jit(lambda p, s, g: jax_opt.step(tx, g, s, p))
+    state = tx.init(params)
+    compiled = step.lower(params, state, grads).compile()
+    return step(*step(params, state, grads), grads), compiled.as_text()
+
+
+def sharded_steps(tx, axis_type):
+    mesh = mesh_of(axis_type)
+    shardings = [jax.NamedSharding(mesh, spec) for _, spec in LEAVES]
+    params, grads = jax.device_put(PARAMS, shardings), jax.device_put(GRADS, shardings)
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        (new, state), hlo = two_steps(tx, params, grads)
+        moments = [
+            getattr(s, name)
+            for s in (tx.init(params), state)
+            for name in ("mu", "momentum")
+            if hasattr(s, name)
+        ]
+    for tree in (new, *moments):
+        assert all(
+            x.sharding.is_equivalent_to(s, x.ndim) for x, s in zip(tree, shardings, strict=True)
+        )
+    return jax.device_get((new, state)), hlo
+
+
+@axis_types
+@pytest.mark.parametrize("name", ["auto", "xla", "pallas"])
+def test_the_single_device_bits_with_no_collective(name, axis_type):
+    if name == "pallas" and jax.__version_info__ >= (0, 11, 2):
+        pytest.skip("Mosaic's interpreter cannot be partitioned")
+    tx = jax_opt.sr_adamw(0.01, backend=name)
+    got, hlo = sharded_steps(tx, axis_type)
+    assert_same_bits(got, two_steps(tx, PARAMS, GRADS)[0])
+    assert collectives(hlo) == []
+
+
+@axis_types
+def test_clipping_and_skipping_take_only_all_reduces(axis_type):
+    tx = jax_opt.sr_sgd(0.01, 0.9, max_grad_norm=1e6, skip_nonfinite=True)
+    got, hlo = sharded_steps(tx, axis_type)
+    assert_same_bits(got, two_steps(tx, PARAMS, GRADS)[0])
+    assert set(collectives(hlo)) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [jax_opt.psgd_kron(0.01), jax_opt.with_stochastic_rounding(optax.adam(0.01))],
+    ids=["psgd", "wrapper"],
+)
+@axis_types
+def test_other_optimizers_match_within_rounding(tx, axis_type):
+    got, expected = sharded_steps(tx, axis_type)[0][0], two_steps(tx, PARAMS, GRADS)[0][0]
+    chex.assert_trees_all_close(
+        *optax.tree.cast((got, jax.device_get(expected)), "float32"), rtol=2**-6, atol=2e-3
+    )
+
+
+def test_replicas_under_shard_map():
+    tx = jax_opt.sr_adamw(0.01)
+
+    @jax.shard_map(mesh=mesh_of(AxisType.Auto), in_specs=P(), out_specs=P())
+    def step(params, state, grads):
+        return jax_opt.step(tx, grads, state, params)
+
+    args = PARAMS, tx.init(PARAMS), GRADS
+    assert_same_bits(jax.jit(step)(*args), jax_opt.step(tx, *args[::-1]))
+
+
+@axis_types
+def test_pallas_runs_per_shard_on_8_h100s(axis_type):
+    mesh, tx = mesh_of(axis_type, h100.devices(8)), jax_opt.sr_adamw(0.01, backend="pallas")
+    params = [
+        jax.ShapeDtypeStruct(
+            (4096, 4096), "bfloat16", sharding=jax.NamedSharding(mesh, P("x", "y"))
+        )
+    ]
+    state = jax.eval_shape(tx.init, [jax.ShapeDtypeStruct((4096, 4096), "bfloat16")])._replace(
+        mu=params, nu_sqrt=params
+    )
+    program = h100.compile_for_h100(
+        lambda p, s, g: jax_opt.step(tx, g, s, p), params, state, params, donate=(0, 1), mesh=mesh
+    )
+    assert re.search(r'bf16\[2097152\].*custom_call_target="[^"]*(mosaic|triton)', program.hlo)
+    assert collectives(program.hlo) == []
+    assert program.largest_copy() < 4096
