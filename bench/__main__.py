@@ -8,7 +8,17 @@ import jax
 
 from bench._options import Options
 
-SUITES = ("adamw", "kernels", "gram", "psgd_time", "psgd_steps", "bridge", "losses", "matmul")
+SUITES = (
+    "adamw",
+    "kernels",
+    "gram",
+    "psgd_time",
+    "psgd_steps",
+    "bridge",
+    "losses",
+    "matmul",
+    "sharding",
+)
 
 
 def main() -> None:

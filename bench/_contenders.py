@@ -61,9 +61,15 @@ def torch_step(make: Callable[[list[Any]], Any], shapes: Shapes, dtype: str) -> 
 
     like = {"dtype": getattr(torch, dtype), "device": "cuda" if on_gpu() else "cpu"}
     params = [torch.nn.Parameter(0.02 * torch.randn(shape, **like)) for shape in shapes]
-    for param in params:
-        param.grad = 0.02 * torch.randn_like(param)
-    return Contender(make(params).step, torch.cuda.synchronize if on_gpu() else lambda: None)
+    grads, optimizer = [0.02 * torch.randn_like(param) for param in params], make(params)
+
+    def step() -> None:
+        if params[0].grad is None:  # at first, and after each of heavyball's steps
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+        optimizer.step()
+
+    return Contender(step, torch.cuda.synchronize if on_gpu() else lambda: None)
 
 
 def torch_adamw(shapes: Shapes, dtype: str, **options: Any) -> Contender:

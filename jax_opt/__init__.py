@@ -6,6 +6,7 @@ from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
+from jax_opt._state_shardings import state_shardings
 from jax_opt._transform import step
 from jax_opt._wrapper import with_stochastic_rounding
 
@@ -20,6 +21,7 @@ __all__ = [
     "sr_adam",
     "sr_adamw",
     "sr_sgd",
+    "state_shardings",
     "step",
     "stochastic_round",
     "with_stochastic_rounding",

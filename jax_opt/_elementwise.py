@@ -24,6 +24,7 @@ from jax_opt._arguments import (
 )
 from jax_opt._backends import _dispatch
 from jax_opt._backends._choice import Choice
+from jax_opt._backends._sharding import sharded_like
 from jax_opt._guard import Verdict
 from jax_opt._leaves import Leaves
 from jax_opt._transform import Request, check_state, transformation
@@ -117,7 +118,9 @@ def zero_count() -> jax.Array:
 
 
 def zero_moment(leaves: Leaves, common: Common) -> Any:
-    return leaves.unflatten(jnp.zeros_like(p, common.moment_dtype(p.dtype)) for p in leaves.arrays)
+    return leaves.unflatten(
+        sharded_like(jnp.zeros_like(p, common.moment_dtype(p.dtype)), p) for p in leaves.arrays
+    )
 
 
 def elementwise_optimizer(

@@ -110,6 +110,20 @@ class Leaves:
         cure = "Pass the state that this optimizer's init made for these parameters."
         return self.matching(f"state.{name}", tree, cure)
 
+    def mirrors(self, state: Any) -> dict[int, int]:
+        """Maps each leaf of `state` that mirrors a parameter, by number, to that one's row.
+
+        Such a leaf has the parameter's shape, at a path that ends in the parameter's. Scalars
+        never count: they could as well be hyperparameters.
+        """
+        rows = {path: row for row, path in enumerate(self.paths)}
+        found = {}
+        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
+            row = next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
+            if row is not None and np.ndim(leaf) and np.shape(leaf) == self.arrays[row].shape:
+                found[i] = row
+        return found
+
     def select(self, mask: Mask, name: str = "mask", default: bool = True) -> tuple[bool, ...]:
         """One boolean a parameter, from a mask that may be a function or a prefix tree."""
         if mask is None:

@@ -49,7 +49,14 @@ def _operand_dtype(hidden: jax.Array, weight: jax.Array) -> np.dtype:
 
 
 def _product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=compute_dtype(dtype))
+    def product_in(operands: np.dtype, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(
+            a.astype(operands), b.astype(operands), preferred_element_type=compute_dtype(dtype)
+        )
+
+    # A CPU widens 16-bit operands again, so narrowing them there only costs time.
+    wide, narrow = (functools.partial(product_in, each) for each in (compute_dtype(dtype), dtype))
+    return lax.platform_dependent(a, b, cpu=wide, default=narrow)
 
 
 def _over_chunks(

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt import _guard
 from jax_opt._arguments import Common
+from jax_opt._backends._sharding import sharded_like
 from jax_opt._elementwise import leaf_keys, pack, run_steps, zero_count
 from jax_opt._leaves import Leaves
 from jax_opt._round import round_leaves
@@ -33,19 +34,12 @@ def _widen(x: jax.Array) -> jax.Array:
 
 
 def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]]:
-    """Maps each state leaf that mirrors a parameter to (that one's position, a noise stream).
-
-    Such a leaf has the parameter's shape, at a path that ends in the parameter's. Scalars
-    never count: they could as well be hyperparameters.
-    """
-    rows = {path: row for row, path in enumerate(leaves.paths)}
+    """Maps each floating-point mirror of a parameter to (that one's position, a noise stream)."""
+    flat = jax.tree.leaves(inner_state)
     streams: collections.Counter[int] = collections.Counter()
     moments = {}
-    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(inner_state)):
-        row = next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
-        if row is None or jnp.shape(leaf) != leaves.arrays[row].shape or not jnp.ndim(leaf):
-            continue
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
+    for i, row in leaves.mirrors(inner_state).items():
+        if jnp.issubdtype(flat[i].dtype, jnp.floating):
             streams[row] += 1
             moments[i] = leaves.positions[row], streams[row]
     return moments
@@ -121,6 +115,8 @@ def with_stochastic_rounding(
     def init(leaves: Leaves) -> StochasticRoundingState:
         inner_state = inner.init(leaves.unflatten(map(_widen, leaves.arrays)))
         flat, treedef = jax.tree.flatten(inner_state)
+        for i, row in leaves.mirrors(inner_state).items():
+            flat[i] = sharded_like(flat[i], leaves.arrays[row])
         for i in _find_moments(leaves, inner_state) if narrows else ():
             flat[i] = flat[i].astype(_BFLOAT16)
         return StochasticRoundingState(

@@ -1,3 +1,5 @@
+import concurrent.futures
+import functools
 import os
 import subprocess
 import sys
@@ -46,6 +48,19 @@ def repeat(tx, grads, params, steps, state=None, take_step=jax_opt.step, **extra
     return jax.lax.scan(body, (params, state), length=steps)[0]
 
 
+def run_ranks(module, count, *args, **env):
+    """Runs `python -m module RANK COUNT *args` in `count` processes, and returns how each ended."""
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        run = functools.partial(run_python, "-m", module, check=False, JAX_PLATFORMS="cpu", **env)
+        return list(pool.map(lambda rank: run(rank, count, *args), range(count)))
+
+
+def assert_ended_with(code, results):
+    assert {result.returncode for result in results} == {code}, "\n".join(
+        r.stderr[-2500:] for r in results
+    )
+
+
 def run_python(*args, cwd=ROOT, check=True, **env):
     """Runs a fresh interpreter on the checkout, with extra environment variables."""
     result = subprocess.run(
@@ -54,7 +69,7 @@ def run_python(*args, cwd=ROOT, check=True, **env):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=300,
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     return result

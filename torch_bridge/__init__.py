@@ -10,9 +10,10 @@ if _util.find_spec("torch") is None:
 
 from torch_bridge import losses
 from torch_bridge._adam import SRAdam, SRAdamW
+from torch_bridge._convert import load_optax_state, to_optax_state
 from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._optax import OptaxOptimizer
-from torch_bridge._psgd import PSGDKron, PSGDPro
+from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
 from torch_bridge._sgd import SRSGD
 
@@ -23,7 +24,9 @@ __all__ = [
     "PSGDPro",
     "SRAdam",
     "SRAdamW",
+    "load_optax_state",
     "losses",
     "reduced_precision_reduction",
     "stochastic_round",
+    "to_optax_state",
 ]

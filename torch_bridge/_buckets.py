@@ -19,6 +19,7 @@ from jax_opt._backends import _dispatch
 from jax_opt._backends._choice import Choice
 from kernels_pallas import _xla
 from kernels_pallas._bodies import Arrays, Step
+from kernels_pallas._indexing import Gaps, spread
 from kernels_pallas._noise import advance_key
 from torch_bridge import _dlpack
 from torch_bridge._devices import finish_copies
@@ -42,26 +43,33 @@ class _Piece(NamedTuple):
         return -(-self.flat[0].numel() // _ROW)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="spare", keep_unused=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="spare", keep_unused=True)
 def _run(
     choice: Choice,
     body: Step,
+    gaps: Gaps,
     scalars: jax.Array,
     keys: jax.Array,
     offsets: jax.Array,
     inputs: Arrays,
     spare: Arrays,
 ) -> Arrays:
-    keys = advance_key(keys, offsets)
-    if choice.name == "pallas":
-        return _dispatch.run(choice, [body], scalars, keys[:1], [inputs])[0]
+    index = lax.iota(jnp.uint32, _ROW)
+    if gaps:
+        index = spread(offsets[:, None] + index, gaps)
+    else:
+        keys = advance_key(keys, offsets)
+        if choice.name == "pallas":
+            return _dispatch.run(choice, [body], scalars, keys[:1], [inputs])[0]
     scalars, keys = lax.optimization_barrier((scalars, keys))
     grid = tuple(x.reshape(-1, _ROW) for x in inputs)
-    results = _xla.run_at(body, scalars, keys[:, None], lax.iota(jnp.uint32, _ROW), grid)
+    results = _xla.run_at(body, scalars, keys[:, None], index, grid)
     return tuple(x.reshape(-1) for x in results)
 
 
-def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_Piece]) -> None:
+def _step_bucket(
+    choice: Choice, body: Step, gaps: Gaps, scalars: np.ndarray, pieces: list[_Piece]
+) -> None:
     counts = [piece.rows for piece in pieces]
     used = sum(counts)
     rows = max(1 << (used - 1).bit_length(), _FEWEST_ROWS)
@@ -70,19 +78,19 @@ def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_
     keys = np.repeat([piece.key for piece in pieces], counts, axis=0)
     offsets = np.repeat([piece.offset for piece in pieces] - starts * _ROW, counts)
     offsets = (offsets + np.arange(rows) * _ROW).astype(np.uint32)
-    gaps = [
+    pads = [
         count * _ROW - piece.flat[0].numel() for count, piece in zip(counts, pieces, strict=True)
     ]
 
-    def with_gaps(column: int) -> list[torch.Tensor]:
-        zeros = pieces[0].flat[column].new_zeros(max(gaps))
-        fillers = {gap: zeros[:gap] for gap in set(gaps)}
+    def with_padding(column: int) -> list[torch.Tensor]:
+        zeros = pieces[0].flat[column].new_zeros(max(pads))
+        fillers = {pad: zeros[:pad] for pad in set(pads)}
         parts = []
-        for piece, gap in zip(pieces, gaps, strict=True):
-            parts += [piece.flat[column], fillers[gap]] if gap else [piece.flat[column]]
+        for piece, pad in zip(pieces, pads, strict=True):
+            parts += [piece.flat[column], fillers[pad]] if pad else [piece.flat[column]]
         return parts
 
-    columns = [with_gaps(column) for column in range(len(pieces[0].flat))]
+    columns = [with_padding(column) for column in range(len(pieces[0].flat))]
     like = pieces[0].flat
     kind = rows, like[0].device, *(x.dtype for x in like)
     packed, spare = _scratch.pop(kind, ([], ()))
@@ -91,7 +99,7 @@ def _step_bucket(choice: Choice, body: Step, scalars: np.ndarray, pieces: list[_
         _dlpack.to_jax(parts[0] if len(parts) == 1 else torch.cat(parts, out=out))
         for parts, out in zip(columns, packed, strict=True)
     )
-    results = _run(choice, body, scalars, keys, offsets, inputs, spare)
+    results = _run(choice, body, gaps, scalars, keys, offsets, inputs, spare)
     sizes = [part.numel() for part in columns[0]]
     for result, parts in zip(jax.block_until_ready(results), columns[1:], strict=True):
         if len(parts) == 1:
@@ -115,11 +123,12 @@ def _cut(key: np.ndarray, leaf: Sequence[torch.Tensor], limit: int) -> Iterator[
 def step(
     choice: Choice,
     body: Step,
+    gaps: Gaps,
     scalars: np.ndarray,
     keys: np.ndarray,
     leaves: Sequence[Sequence[torch.Tensor]],
 ) -> None:
-    """Steps leaves of (gradient, weight, *moments) that all have the same dtypes and device."""
+    """Steps leaves of (gradient, weight, *moments) with the same dtypes, device and gaps."""
     if choice.automatic:
         # Results need new memory here anyway, which leaves the in-place kernels no advantage.
         choice = Choice("xla", False)
@@ -130,7 +139,7 @@ def step(
 
     def flush() -> None:
         if pieces:
-            _step_bucket(choice, body, scalars, pieces)
+            _step_bucket(choice, body, gaps, scalars, pieces)
         for tensor, copy in write_backs:
             tensor.copy_(copy)
         pieces.clear()

@@ -4,10 +4,11 @@ Each group names the optimizer and the format's version: torch.distributed.check
 nothing but groups and states. A parameter's state is "step", an int, and named tensors.
 """
 
-import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from torch_bridge import _dtensor
 
 if TYPE_CHECKING:
     from torch_bridge._optimizer import BridgeOptimizer
@@ -47,10 +48,21 @@ def check_shapes(name: str, state: State, layout: Layout, allow_missing: bool = 
             )
 
 
-def _own_copy(value: Any, param: torch.Tensor) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return copy.deepcopy(value)
-    return value.detach().to(param.device, copy=True, memory_format=torch.contiguous_format)
+def is_moment(key: str) -> bool:
+    """Whether this buffer has its parameter's shape, and so its sharding."""
+    return key == "momentum_buffer" or "exp_avg" in key
+
+
+def own_copy(state: State, param: torch.Tensor) -> State:
+    """A copy on the parameter's device, sharded as that is."""
+    result = {**state, "step": int(state["step"])}
+    for key, value in result.items():
+        if isinstance(value, torch.Tensor):
+            value = _dtensor.placed_like(value, param) if is_moment(key) else _dtensor.whole(value)
+            result[key] = value.detach().to(
+                param.device, copy=True, memory_format=torch.contiguous_format
+            )
+    return result
 
 
 def _check_structure(groups: list[Group], saved: Any) -> None:
@@ -108,8 +120,7 @@ def read(
                 state = convert(state, param)
             optimizer._check_saved(group, param, name, state)
             if state:
-                states[param] = {key: _own_copy(value, param) for key, value in state.items()}
-                states[param]["step"] = int(state["step"])
+                states[param] = own_copy(state, param)
             elif param in optimizer.state:
                 states[param] = optimizer._new_state(group, param, name)
         groups.append({**group, "params": saved_group["params"]})

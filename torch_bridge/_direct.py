@@ -8,6 +8,7 @@ import torch
 
 from jax_opt._backends import _cpu
 from kernels_pallas._bodies import Step
+from kernels_pallas._indexing import Gaps
 from torch_bridge._dlpack import jax_dtype
 
 Tensors = Sequence[torch.Tensor]
@@ -18,8 +19,10 @@ def _fields(body: Step, dtypes: tuple[torch.dtype, ...]) -> list[int]:
     return _cpu.leaf_fields(body, [jax_dtype(dtype) for dtype in dtypes])
 
 
-def step(body: Step, scalars: np.ndarray, keys: np.ndarray, leaves: Sequence[Tensors]) -> None:
-    """Steps leaves of (gradient, weight, *moments) that all have the same dtypes."""
+def step(
+    body: Step, gaps: Gaps, scalars: np.ndarray, keys: np.ndarray, leaves: Sequence[Tensors]
+) -> None:
+    """Steps leaves of (gradient, weight, *moments) that all have the same dtypes and gaps."""
     fields = _fields(body, tuple(x.dtype for x in leaves[0]))
     rows, table = [], []
     for row, leaf in enumerate(leaves):
@@ -32,12 +35,12 @@ def step(body: Step, scalars: np.ndarray, keys: np.ndarray, leaves: Sequence[Ten
             continue
         # Noise follows the row-major index, so other layouts go through a copy, one at a time.
         copies = [x.resolve_neg().contiguous() for x in leaf]
-        step(body, scalars, keys[row : row + 1], [copies])
+        step(body, gaps, scalars, keys[row : row + 1], [copies])
         for tensor, copy in zip(leaf[1:], copies[1:], strict=True):
             if copy is not tensor:
                 tensor.copy_(copy)
     if rows:
-        _cpu.step_at_addresses(fields, scalars, keys[rows], table, torch.get_num_threads())
+        _cpu.step_at_addresses(fields, gaps, scalars, keys[rows], table, torch.get_num_threads())
 
 
 def sum_squares(factor: float, grads: Tensors) -> float:

@@ -42,8 +42,8 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
         )
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
-            f"{name} is a {type(tensor).__name__}, which halfstep does not support; use plain "
-            "tensors, as DistributedDataParallel does"
+            f"{name} is a {type(tensor).__name__}, which is not supported here; use plain "
+            "tensors or, with the SGD, Adam and PSGD optimizers, DTensors"
         )
 
 

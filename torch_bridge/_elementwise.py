@@ -17,12 +17,15 @@ from jax_opt._arguments import seed_words
 from jax_opt._elementwise import Algorithm, leaf_keys, step_scalars
 from jax_opt._guard import Verdict
 from kernels_pallas._bodies import Step, compute_dtype
-from torch_bridge import _buckets, _direct
+from kernels_pallas._indexing import Gaps
+from kernels_pallas._noise import advance_key
+from torch_bridge import _buckets, _direct, _dtensor
 from torch_bridge._checkpoint import STAMP_KEYS, Group, Layout, State
 from torch_bridge._devices import choice_for, running_on
 from torch_bridge._dlpack import jax_dtype
 from torch_bridge._optimizer import BridgeOptimizer, Entry, moment_dtype
 
+_advance_keys = jax.jit(advance_key)
 _DTYPE = operator.attrgetter("dtype")
 _NOT_IN_TORCH = (
     *STAMP_KEYS,
@@ -93,12 +96,19 @@ class ElementwiseOptimizer(BridgeOptimizer):
         alike: dict[Any, list[Any]] = collections.defaultdict(list)
         for position, param, grad, state in entries:
             leaf = (grad, param, *map(state.__getitem__, names))
-            alike[state["step"], param.device, *map(_DTYPE, leaf)].append((position, leaf))
+            offset = 0
+            gaps: Gaps = ()
+            if type(grad) is not torch.Tensor:
+                _, offset, gaps = _dtensor.locate(param)
+                leaf = tuple(_dtensor.local(_dtensor.placed_like(x, param)) for x in leaf)
+            alike[state["step"], param.device, gaps, *map(_DTYPE, leaf)].append(
+                (position, offset, leaf)
+            )
 
         # Keys are made for a round number of positions, so that few sizes are compiled.
         key_count = 1 << max(entries[-1].position.bit_length(), 10)
-        for (count, device, *dtypes), members in alike.items():
-            positions, leaves = zip(*members, strict=True)
+        for (count, device, gaps, *dtypes), members in alike.items():
+            positions, offsets, leaves = zip(*members, strict=True)
             choice, wide = choice_for(group["backend"], device), torch.float64 in dtypes
             with running_on(device, wide):
                 dtype, seed = compute_dtype(jax_dtype(dtypes[1])), seed_words(group["seed"])
@@ -109,10 +119,12 @@ class ElementwiseOptimizer(BridgeOptimizer):
                     ),
                 )
                 keys = keys[list(positions)]
+                if any(offsets):
+                    keys = np.asarray(_advance_keys(keys, np.array(offsets, np.uint32)))
                 if choice.engine == "cpu" and not wide and len(set(dtypes[2:])) <= 1:
-                    _direct.step(body, scalars, keys, leaves)
+                    _direct.step(body, gaps, scalars, keys, leaves)
                 else:
-                    _buckets.step(choice, body, scalars, keys, leaves)
+                    _buckets.step(choice, body, gaps, scalars, keys, leaves)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state that this optimizer's counterpart in torch.optim can load."""

@@ -122,6 +122,10 @@ class OptaxOptimizer(BridgeOptimizer):
     def _hyper(self, group: Group) -> dict[str, Any]:
         return {"learning_rate": learning_rate(group)}
 
+    def _check_param(self, group: Group, param: torch.Tensor, name: str) -> None:
+        _dlpack.check_plain(name, param)  # the transformation may couple a tensor's elements
+        super()._check_param(group, param, name)
+
     def _first_position(self, group: Group) -> int:
         index = next(i for i, g in enumerate(self.param_groups) if g["params"] is group["params"])
         return sum(len(g["params"]) for g in self.param_groups[:index])

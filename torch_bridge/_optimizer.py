@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from jax_opt._arguments import WEIGHT_DTYPES, Common, check_number, parse_dtype
 from jax_opt._guard import Limits
 from jax_opt._leaves import check_size
-from torch_bridge import _checkpoint, _verdict
+from torch_bridge import _checkpoint, _dtensor, _verdict
 from torch_bridge._checkpoint import Group, Layout, State, param_name
 from torch_bridge._devices import choice_for
 from torch_bridge._dlpack import check_plain, dtype_name, jax_dtype, torch_dtype
@@ -88,7 +88,9 @@ class BridgeOptimizer(torch.optim.Optimizer):
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         layout = self._layout(group, param, name).items()
         buffers = {
-            key: torch.zeros(shape, dtype=dtype, device=param.device)
+            key: torch.zeros_like(param, dtype=dtype, memory_format=torch.contiguous_format)
+            if _checkpoint.is_moment(key)
+            else torch.zeros(shape, dtype=dtype, device=param.device)
             for key, (shape, dtype) in layout
         }
         return {"step": 0, **buffers}
@@ -127,7 +129,14 @@ class BridgeOptimizer(torch.optim.Optimizer):
         self._hyper(group)
 
     def _check_param(self, group: Group, param: torch.Tensor, name: str) -> None:
-        check_plain(name, param)
+        if _dtensor.is_sharded(param):
+            _dtensor.locate(param, name)
+        check_plain(name, _dtensor.local(param))
+        if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+            raise TypeError(
+                f"{name} was flattened by FullyShardedDataParallel, which hides its shape and "
+                "place; use torch.distributed.fsdp.fully_shard"
+            )
         if param.dtype not in _TRAINABLE:
             raise TypeError(
                 f"{name} is {param.dtype}, but only bfloat16, float16, float32 and float64 tensors "
@@ -164,10 +173,7 @@ class BridgeOptimizer(torch.optim.Optimizer):
             _checkpoint.check_shapes(
                 name, old, self._layout(group, param, name), allow_missing=True
             )
-            new |= {
-                key: x.to(param.device) if isinstance(x, torch.Tensor) else x
-                for key, x in old.items()
-            }
+            new |= _checkpoint.own_copy(old, param)
         self.state[param] = new
 
     def _state_fits(self, group: Group) -> Callable[[State, torch.Tensor], bool]:
@@ -195,6 +201,8 @@ class BridgeOptimizer(torch.optim.Optimizer):
                 and not is_expanded(param)
             ):
                 self._check_unusual(group, param, grad, param_name(group, group_index, index))
+                if _dtensor.is_sharded(param):  # this also sums a Partial gradient
+                    grad = _dtensor.placed_like(grad, param)
             if not state or not fits(state, param):
                 self._mend_state(group, param, param_name(group, group_index, index))
                 state = self.state[param]
@@ -204,7 +212,9 @@ class BridgeOptimizer(torch.optim.Optimizer):
         self, group: Group, param: torch.Tensor, grad: torch.Tensor, name: str
     ) -> None:
         self._check_param(group, param, name)
-        self._check_param(group, grad, f"the gradient of {name}")
+        if _dtensor.is_sharded(grad) != _dtensor.is_sharded(param):
+            raise TypeError(f"only one of {name} and its gradient is a DTensor; shard both alike")
+        self._check_param(group, _dtensor.local(grad), f"the gradient of {name}")
         if grad.shape != param.shape or grad.device != param.device:
             raise ValueError(f"{name} was resized or moved without its gradient; call zero_grad()")
         if is_expanded(param):
@@ -254,13 +264,17 @@ class BridgeOptimizer(torch.optim.Optimizer):
         return [[entry] for entry in entries] if overlapping else [entries]
 
     def _grad_factor(self, grads: list[torch.Tensor]) -> float | None:
-        if getattr(self, "found_inf", 0):  # this and grad_scale are set by GradScaler
-            return None
+        skips = bool(self.param_groups[0]["skip_nonfinite"])
+        if hasattr(self, "found_inf"):  # this and grad_scale are set by GradScaler
+            if any(map(_dtensor.is_sharded, grads)):
+                skips = True  # it may have seen only this rank's shards
+            elif self.found_inf:
+                return None
         scale, first = getattr(self, "grad_scale", None), self.param_groups[0]
         limits = Limits(
             1.0 if scale is None else float(scale), number("max_grad_norm", first["max_grad_norm"])
         )
-        return _verdict.grad_factor(first["backend"], limits, bool(first["skip_nonfinite"]), grads)
+        return _verdict.grad_factor(first["backend"], limits, skips, grads)
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch.optim. It holds only tensors and plain values."""

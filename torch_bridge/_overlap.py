@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_bridge._dtensor import is_sharded
+
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
@@ -15,6 +17,8 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def may_overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    if any(type(x) is not torch.nn.Parameter and is_sharded(x) for x in tensors):
+        return False  # ranks must agree, and each sees only its own memory
     extents = sorted(map(_extent, tensors))
     return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(extents))
 

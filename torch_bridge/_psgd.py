@@ -1,4 +1,4 @@
-"""PSGD-Kron."""
+"""The step of both PSGD optimizers."""
 
 import collections
 import functools
@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.optim.optimizer import ParamsT
 
-from jax_opt._arguments import check_flag, seed_words
+from jax_opt._arguments import seed_words
 from jax_opt._backends._choice import Choice
 from jax_opt._guard import Limits, Verdict
-from jax_opt._psgd import _plan, _settings
+from jax_opt._psgd import _settings
 from jax_opt._psgd._optimizer import Variant, fit_is_due, psgd_step
 from jax_opt._psgd._plan import Plan, Preconditioner
 from jax_opt._transform import Request
@@ -26,18 +25,17 @@ from torch_bridge._devices import choice_for, finish_copies, running_on
 from torch_bridge._optimizer import (
     BridgeOptimizer,
     Entry,
-    arguments,
     learning_rate,
     moment_dtype,
     number,
 )
+from torch_bridge._psgd_ranks import step_in_turns
 
 _IN_FLIGHT = 2**24  # elements whose results may wait to be copied back
 _fit_is_due = jax.jit(fit_is_due)
-_SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")
 
 
-def _buffer_names(plan: Plan) -> list[str]:
+def buffer_names(plan: Plan) -> list[str]:
     return ["exp_avg", *(f"factor_{axis}" for axis in range(len(plan.axes))), "lipschitz"]
 
 
@@ -89,11 +87,11 @@ def _copy_back(waiting: list[tuple[list[list[torch.Tensor]], list[jax.Array]]]) 
         finish_copies(device)
 
 
-def _factor_dtype(param: torch.Tensor) -> np.dtype:
+def factor_dtype(param: torch.Tensor) -> np.dtype:
     return compute_dtype(_dlpack.jax_dtype(param.dtype))
 
 
-class _PSGD(BridgeOptimizer):
+class PSGDOptimizer(BridgeOptimizer):
     _scale_free: bool
     _hyper_names: tuple[str, ...]
 
@@ -111,12 +109,12 @@ class _PSGD(BridgeOptimizer):
             (tuple(param.shape), moment_dtype(group, param)),
             *((shape, wide) for shape in plan.shapes()),
         ]
-        return dict(zip(_buffer_names(plan), buffers, strict=True))
+        return dict(zip(buffer_names(plan), buffers, strict=True))
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         state, plan = super()._new_state(group, param, name), self._plan(group, param, name)
         scale, lipschitz = Variant(self._scale_free, group["weight_decay_method"]).start(group)
-        for key, dense in zip(_buffer_names(plan)[1:-1], plan.dense, strict=True):
+        for key, dense in zip(buffer_names(plan)[1:-1], plan.dense, strict=True):
             (state[key].diagonal(dim1=-2, dim2=-1) if dense else state[key]).fill_(scale)
         state["lipschitz"].fill_(lipschitz)
         return state
@@ -136,20 +134,33 @@ class _PSGD(BridgeOptimizer):
     def _step_group(
         self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
     ) -> None:
+        by_mesh = collections.defaultdict(list)
+        for entry in entries:
+            by_mesh[getattr(entry.param, "device_mesh", None)].append(entry)
+        step = functools.partial(self._step_whole, group, hyper, grad_factor=grad_factor)
+        for mesh, members in by_mesh.items():
+            if mesh is None:
+                step(members)
+            else:
+                step_in_turns(mesh, members, step, functools.partial(self._fits_at, hyper))
+
+    def _fits_at(self, hyper: dict[str, Any], count: int) -> bool:
+        return not self._scale_free or bool(_fit_is_due(hyper, np.int32(count)))
+
+    def _step_whole(
+        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
+    ) -> None:
         variant = Variant(self._scale_free, group["weight_decay_method"])
         alike: dict[Any, list[Any]] = collections.defaultdict(list)
         for position, param, grad, state in entries:
             if param.numel():
                 plan = self._plan(group, param, "a parameter")
-                leaf = [grad, param, *(state[name] for name in _buffer_names(plan))]
+                leaf = [grad, param, *(state[name] for name in buffer_names(plan))]
                 alike[
                     plan, param.shape, state["step"], param.device, *(x.dtype for x in leaf)
                 ].append((position, leaf))
 
-        @functools.cache
-        def fits_at(count: int) -> bool:
-            return not self._scale_free or bool(_fit_is_due(hyper, np.int32(count)))
-
+        fits_at = functools.cache(functools.partial(self._fits_at, hyper))
         # Copying back in bursts keeps torch's spinning threads out of XLA's way.
         waiting: list[tuple[list[list[torch.Tensor]], list[jax.Array]]] = []
         in_flight = 0
@@ -172,99 +183,3 @@ class _PSGD(BridgeOptimizer):
                     _copy_back(waiting)
                     waiting, in_flight = [], 0
         _copy_back(waiting)
-
-
-class PSGDKron(_PSGD):
-    """`jax_opt.psgd_kron`, which explains the arguments; the last six are as in `SRAdamW`.
-
-    `stacked=True`, usually set for one group, says that the first axis of each parameter
-    counts layers or experts, and gives each its own factors.
-    """
-
-    _kind = "PSGDKron"
-    _scale_free = True
-    _hyper_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        *,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        weight_decay_method: str = "decoupled",
-        precond_lr: float = 0.5,
-        beta_lip: float = 0.9,
-        relative_damping: float = 1e-3,
-        max_update_rms: float = 1.1,
-        precond_interval: int = 10,
-        precond_ramp_steps: int = 100,
-        max_dense_size: int | None = None,
-        max_dense_skew: float | None = None,
-        stacked: bool = False,
-        maximize: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        backend: str = "auto",
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-    ) -> None:
-        super().__init__(params, arguments(locals()))
-
-    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
-        check_flag("stacked", group["stacked"])
-        size = _settings.shape_limit(
-            "max_dense_size", group["max_dense_size"], _settings.KRON_MAX_DENSE_SIZE
-        )
-        skew = _settings.shape_limit("max_dense_skew", group["max_dense_skew"])
-        return _plan.plan_kron(
-            tuple(param.shape), _factor_dtype(param), bool(group["stacked"]), size, skew
-        )
-
-
-class PSGDPro(_PSGD):
-    """`PSGDPro` of NVIDIA's Emerging-Optimizers, in any dtype: see `jax_opt.psgd_pro`.
-
-    The last six arguments are as in `SRAdamW`.
-    """
-
-    _kind = "PSGDPro"
-    _scale_free = False
-    _hyper_names = (
-        *_SHARED,
-        "precond_init_scale",
-        "damping_noise_scale",
-        "min_precond_lr",
-        "warmup_steps",
-    )
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 3e-3,
-        weight_decay: float = 0.01,
-        momentum: float = 0.9,
-        *,
-        weight_decay_method: str = "decoupled",
-        beta_lip: float = 0.9,
-        precond_lr: float = 0.1,
-        precond_init_scale: float = 1.0,
-        damping_noise_scale: float = 0.1,
-        min_precond_lr: float = 0.01,
-        warmup_steps: int = 10000,
-        max_update_rms: float = 0.0,
-        max_dense_size: int | None = None,
-        maximize: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        backend: str = "auto",
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-    ) -> None:
-        super().__init__(params, arguments(locals()))
-
-    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
-        size = _settings.shape_limit(
-            "max_dense_size", group["max_dense_size"], _settings.PRO_MAX_DENSE_SIZE
-        )
-        return _plan.plan_all_dense(name, tuple(param.shape), _factor_dtype(param), size)

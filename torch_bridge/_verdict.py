@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import torch
 from jax_opt import _guard
 from jax_opt._backends import _dispatch
 from jax_opt._backends._choice import Choice
-from torch_bridge import _direct, _dlpack
+from torch_bridge import _direct, _dlpack, _dtensor
 from torch_bridge._buckets import BUCKET_ELEMENTS
 from torch_bridge._devices import choice_for, running_on
 
@@ -38,6 +39,26 @@ def _sum_squares_in_xla(unit: np.ndarray, grads: Sequence[torch.Tensor]) -> np.n
     return np.asarray(np.cumsum(sums)[-1])  # in the order in which JAX adds them
 
 
+def _sum_squares(backend: str, unit: np.ndarray, grads: Sequence[torch.Tensor]) -> float:
+    on_cpu = all(grad.is_cpu for grad in grads)
+    if on_cpu and unit.dtype == np.float32 and choice_for(backend, grads[0].device).engine == "cpu":
+        return _direct.sum_squares(float(unit), grads)
+    return float(_sum_squares_in_xla(unit, grads))
+
+
+def _sum_squares_over_ranks(backend: str, unit: np.ndarray, grads: Sequence[Any]) -> np.ndarray:
+    by_mesh = collections.defaultdict(list)
+    for grad in grads:
+        spread = (grad.device_mesh, _dtensor.replicas(grad)) if _dtensor.is_sharded(grad) else None
+        by_mesh[spread].append(_dtensor.local(grad))
+    total = 0.0
+    for spread, shards in by_mesh.items():
+        squares = _sum_squares(backend, unit, shards)
+        total += squares if spread is None else _dtensor.sum_over(spread[0], squares) / spread[1]
+    with np.errstate(over="ignore"):
+        return np.array(total, unit.dtype)
+
+
 def grad_factor(
     backend: str, limits: _guard.Limits, skip_nonfinite: bool, grads: Sequence[torch.Tensor]
 ) -> float | None:
@@ -51,10 +72,6 @@ def grad_factor(
         squares = np.zeros((), dtype)
         if needs_norm:
             unit = np.asarray(_norm_unit(limits, dtype))
-            on_cpu = all(grad.is_cpu for grad in grads)
-            if on_cpu and not float64 and choice_for(backend, device).engine == "cpu":
-                squares = np.array(_direct.sum_squares(float(unit), grads), dtype)
-            else:
-                squares = _sum_squares_in_xla(unit, grads)
+            squares = _sum_squares_over_ranks(backend, unit, grads)
         verdict = _judge(limits, skip_nonfinite, squares)
         return float(verdict.grad_factor) if verdict.active else None

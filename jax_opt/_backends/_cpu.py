@@ -68,11 +68,16 @@ def sum_squares(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
 
 
 def step_at_addresses(
-    fields: list[int], scalars: np.ndarray, keys: np.ndarray, table: list[int], threads: int
+    fields: list[int],
+    gaps: Gaps,
+    scalars: np.ndarray,
+    keys: np.ndarray,
+    table: list[int],
+    threads: int,
 ) -> None:
     """Steps in place. For each leaf, `table` has a size and then the addresses of its inputs."""
-    no_gaps = np.array([*fields, 0], np.int64)
-    arrays = no_gaps, scalars, np.ascontiguousarray(keys), np.array(table, np.int64)
+    description = np.array([*fields, len(gaps), *itertools.chain(*gaps)], np.int64)
+    arrays = description, scalars, np.ascontiguousarray(keys), np.array(table, np.int64)
     counts = ctypes.c_int64(len(keys)), ctypes.c_int64(threads)
     _build.library().halfstep_step_at(*(x.ctypes for x in arrays), *counts)
 

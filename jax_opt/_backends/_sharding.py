@@ -1,5 +1,6 @@
-"""Runs a custom kernel on each device's shard. Left alone, XLA would gather the whole array.
+"""What steps need on several devices.
 
+A custom kernel is run on each device's shard: left alone, XLA would gather the whole array.
 A shard's elements keep the noise of their place in the whole, so the bits do not depend on
 the sharding.
 """
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.experimental.shard_alike import shard_alike
 
 from kernels_pallas._bodies import Arrays
 from kernels_pallas._indexing import Gaps, shard_gaps, strides
@@ -119,3 +121,34 @@ def letting_xla_shard(function: Callable[..., Any], like_result: Any) -> Callabl
         lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), like_result
     )
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+
+
+def _automatic_mesh(example: Any) -> Any:
+    """The mesh of a traced array, if the compiler shards it over several devices."""
+    if not isinstance(example, jax.core.Tracer):
+        return None
+    mesh = _mesh_of(example)
+    return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+def sharded_like(state: jax.Array, param: Any) -> jax.Array:
+    """Under jit, new zeros depend on nothing, and would be replicated."""
+    return state if _automatic_mesh(param) is None else shard_alike(state, param)[0]
+
+
+def spread_rows(function: Callable[..., Any], *trees: Any) -> Any:
+    """Calls `function`, which treats the rows of its arguments apart, on a share of them on each
+    device. Every device gets the whole result."""
+    example = jax.tree.leaves(trees)[0]
+    meshes = map(_automatic_mesh, jax.tree.leaves(trees))
+    mesh, rows = next((mesh for mesh in meshes if mesh is not None), None), len(example)
+    if mesh is None or rows == 1:  # the compiler shares out the products of a lone row
+        return function(*trees)
+    padded = jax.tree.map(
+        lambda x: jnp.pad(x, [(0, -rows % mesh.size), *[(0, 0)] * (x.ndim - 1)]), trees
+    )
+    split, everywhere = jax.P(mesh.axis_names), jax.NamedSharding(mesh, jax.P())
+    results = jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(
+        *padded
+    )
+    return jax.tree.map(lambda x: lax.with_sharding_constraint(x, everywhere)[:rows], results)

@@ -6,6 +6,7 @@ The state holds the factors batch by batch too: taking them apart at every step 
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from jax_opt._backends._choice import Choice
+from jax_opt._backends._sharding import spread_rows
 from jax_opt._psgd import _fit
 from jax_opt._psgd._apply import clip_factor, precondition
 from jax_opt._psgd._norms import rms
@@ -38,6 +40,11 @@ class Batch:
         """From one array for each leaf of the model."""
         return jnp.concatenate([arrays[row].reshape(-1, *self.plan.axes) for row in self.rows])
 
+    def spans(self) -> dict[int, slice]:
+        """Each leaf's layers."""
+        bounds = itertools.pairwise(itertools.accumulate(self._counts, initial=0))
+        return {row: slice(*pair) for row, pair in zip(self.rows, bounds, strict=True)}
+
     def split(self, joined: jax.Array) -> dict[int, jax.Array]:
         return dict(zip(self.rows, lax.split(joined, self._counts), strict=True))
 
@@ -47,7 +54,7 @@ class Batch:
         return advance_key(keys[np.repeat(self.rows, self._counts)], jnp.asarray(offsets))
 
     def map(self, function: Callable[..., Any], *joined: Any) -> Any:
-        (total,) = self.plan.layers
+        total = len(jax.tree.leaves(joined)[0])
         most = max(_BATCH_ELEMENTS // math.prod(self.plan.axes), 1)
         # A divisor, since a remainder would be compiled separately.
         size = max(n for n in range(1, min(most, total) + 1) if total % n == 0)
@@ -80,7 +87,13 @@ def fit_batch(
         args = choice, settings, old, momentum.astype(batch.plan.dtype), noise
         return _fit.fit_scale_free(*args, jnp.any(grad != 0)) if scale_free else _fit.fit(*args)
 
-    return batch.map(fit_layer, preconditioners, momenta, grads, batch.layer_keys(keys))
+    return spread_rows(
+        functools.partial(batch.map, fit_layer),
+        preconditioners,
+        momenta,
+        grads,
+        batch.layer_keys(keys),
+    )
 
 
 def precondition_batch(

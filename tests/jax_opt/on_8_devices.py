@@ -95,6 +95,35 @@ def test_other_optimizers_match_within_rounding(tx, axis_type):
     )
 
 
+@axis_types
+@pytest.mark.parametrize(
+    "tx",
+    [jax_opt.sr_adamw(0.01), jax_opt.with_stochastic_rounding(optax.adam(0.01))],
+    ids=["adamw", "wrapper"],
+)
+def test_state_is_sharded_from_a_jitted_init_and_known_before(tx, axis_type):
+    mesh = mesh_of(axis_type)
+    params = jax.device_put(PARAMS, [jax.NamedSharding(mesh, spec) for _, spec in LEAVES])
+    shapes = [jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=p.sharding) for p in params]
+    expected = jax.tree.leaves(jax_opt.state_shardings(tx, shapes))
+    assert sum(not sharding.is_fully_replicated for sharding in expected) == 6
+    with jax.set_mesh(mesh):
+        state = jax.jit(tx.init)(params)
+    for x, sharding in zip(jax.tree.leaves(state), expected, strict=True):
+        assert x.sharding.is_equivalent_to(sharding, x.ndim)
+
+
+def test_psgd_spreads_its_fits_even_for_replicated_weights():
+    tx, params = jax_opt.psgd_pro(), [normal(i, (24, 24)) for i in range(7)]
+    expected, _ = two_steps(tx, params, params)
+    replicated = jax.device_put(params, jax.NamedSharding(mesh_of(AxisType.Auto), P()))
+    got, hlo = two_steps(tx, replicated, replicated)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-4, atol=1e-5)
+    # Each device iterates on the 32 probes of one layer, not of seven.
+    assert re.search(r"f32\[(1,)?32,24\]", hlo)
+    assert "f32[7,32,24]" not in hlo
+
+
 def test_replicas_under_shard_map():
     tx = jax_opt.sr_adamw(0.01)
 

@@ -71,3 +71,17 @@ def test_linear_cross_entropy_never_holds_all_the_logits():
 def test_bad_calls(function, args, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(losses, function)(*args, **options)
+
+
+def test_on_a_gpu_all_its_products_take_16_bit_operands():
+    shapes = [((64, 8), "float16"), ((512, 8), "float16"), ((64,), "int32")]
+    traced = jax.jit(jax.grad(losses.linear_cross_entropy, (0, 1))).trace(
+        *(jax.ShapeDtypeStruct(*s) for s in shapes)
+    )
+    products = [
+        line
+        for line in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+        if "dot_general" in line
+    ]
+    assert len(products) >= 3
+    assert all(line.count("xf16>") == 2 and line.endswith("xf32>") for line in products)

@@ -1,4 +1,7 @@
-from tests.helpers import run_python
+import signal
+import socket
+
+from tests.helpers import assert_ended_with, run_python, run_ranks
 
 
 def test_on_8_host_devices():
@@ -12,3 +15,10 @@ def test_on_8_host_devices():
         "tests/jax_opt/on_8_devices.py",
     )
     assert " passed" in run_python(*arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8).stdout
+
+
+def test_two_processes_are_killed_and_resumed_on_one_and_three_devices(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        args = f"127.0.0.1:{free.getsockname()[1]}", tmp_path
+    assert_ended_with(-signal.SIGKILL, run_ranks("tests.jax_opt.jax_ranks", 2, *args))
+    assert_ended_with(0, run_ranks("tests.jax_opt.jax_ranks", 1, *args, JAX_NUM_CPU_DEVICES=3))

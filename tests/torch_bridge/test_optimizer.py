@@ -298,23 +298,15 @@ def test_a_sparse_gradient_stops_the_step_before_any_change(make):
     assert_same_bits(snapshot(optimizer), before)
 
 
-def test_a_dtensor_is_refused_and_imports_change_no_setting():
+def test_importing_changes_no_setting():
     program = """
-import os, jax, torch
+import os, jax, torch, torch._dynamo
 before = dict(os.environ), dict(jax.config.values)
 import torch_bridge
-assert dict(os.environ) == before[0]
-assert all(jax.config.values[k] == v for k, v in before[1].items())
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-store = torch.distributed.HashStore()
-torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
-torch_bridge.SRAdamW([torch.nn.Parameter(sharded)])
+assert all(jax.config.values[name] == value for name, value in before[1].items())
+print(dict(os.environ) == before[0])
 """
-    assert (
-        "is a DTensor, which halfstep does not support"
-        in run_python("-c", program, check=False, GLOO_SOCKET_IFNAME="lo").stderr
-    )
+    assert run_python("-c", program).stdout == "True\n"
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a JAX without CUDA")

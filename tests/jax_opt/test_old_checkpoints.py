@@ -1,0 +1,35 @@
+"""Checkpoints of every released format must load whole, and continue as they did then."""
+
+import chex
+import jax
+import optax
+import pytest
+from flax import serialization
+
+import jax_opt
+from tests.helpers import DATA, assert_same_bits, normal
+
+OPTIMIZERS = {
+    "sr_sgd": jax_opt.sr_sgd(0.1, 0.9),
+    "sr_adam": jax_opt.sr_adam(0.1, amsgrad=True),
+    "sr_adamw": jax_opt.sr_adamw(0.1),
+    "psgd_kron": jax_opt.psgd_kron(0.1),
+    "psgd_pro": jax_opt.psgd_pro(0.1, damping_noise_scale=0.0),
+    "wrapper": jax_opt.with_stochastic_rounding(optax.adam(0.1), state_dtype="bfloat16"),
+}
+PARAMS = {"a": normal(0, (2, 9), "bfloat16"), "b": normal(1, (2, 9), "float32")}
+GRADS = {"a": normal(2, (2, 9), "bfloat16"), "b": normal(3, (2, 9), "float32")}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_format_1(name):
+    tx, file = OPTIMIZERS[name], (DATA / "checkpoints_jax_1.msgpack").read_bytes()
+    stored, blank = serialization.msgpack_restore(file)[name], (PARAMS, tx.init(PARAMS))
+    params, state = serialization.from_state_dict(blank, stored["saved"])
+    chex.assert_trees_all_equal_shapes_and_dtypes((params, state), blank)
+    assert_same_bits(serialization.to_state_dict((params, state)), stored["saved"])
+    got = jax.device_get(jax_opt.step(tx, GRADS, state, params)[0])
+    # The noise may change between releases, by a unit in the last place.
+    chex.assert_trees_all_close(
+        *optax.tree.cast((got, stored["next"]), "float32"), rtol=2**-7, atol=5e-3
+    )

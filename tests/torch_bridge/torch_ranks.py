@@ -1,0 +1,184 @@
+"""One gloo rank: RANK COUNT FOLDER. Two ranks check, save and are killed; others resume."""
+
+import os
+import signal
+import sys
+from unittest import mock
+
+import optax
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from tests.torch_bridge.helpers import MAKERS, assert_same_tensors, parameters, set_grads, train
+from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW, _dtensor, _psgd
+
+
+def model(widths=(5, 7, 1)):
+    """Its layers have 7 rows and 1 row: uneven and empty shards."""
+    torch.manual_seed(0)
+    layers = (torch.nn.Linear(*widths[i : i + 2], dtype=torch.bfloat16) for i in (0, 1))
+    return torch.nn.Sequential(*layers)
+
+
+def train_sharded(optimizer, params, steps):
+    """As `train`, with the gradients cut by torch itself."""
+    for t in steps:
+        set_grads(plain := parameters([p.shape for p in params]), t)
+        for p, source in zip(params, plain, strict=True):
+            mesh = p.device_mesh
+            everywhere = DTensor.from_local(source.grad, mesh, [Replicate()] * mesh.ndim)
+            p.grad = everywhere.redistribute(placements=p.placements)
+        optimizer.step()
+
+
+def assert_matches(name, sharded, plain):
+    got = [p.full_tensor() for p in sharded]
+    if name == "kron":
+        torch.testing.assert_close(got, list(plain), rtol=2**-6, atol=1e-3)
+    else:
+        assert_same_tensors(got, list(plain))
+
+
+def check_against_unsharded(sharded, name, **options):
+    plain = [torch.nn.Parameter(p.full_tensor().detach().clone()) for p in sharded]
+    train_sharded(MAKERS[name](sharded, **options), sharded, range(2))
+    train(MAKERS[name](plain, **options), range(2))
+    assert_matches(name, sharded, plain)
+
+
+def check_ddp(rank):
+    for name in ("adamw", "kron"):
+        replica = torch.nn.parallel.DistributedDataParallel(model(), gradient_as_bucket_view=True)
+        optimizer = MAKERS[name](replica.parameters())
+        torch.manual_seed(rank)
+        for _ in range(3):
+            optimizer.zero_grad()
+            replica(torch.randn(4, 5, dtype=torch.bfloat16)).square().mean().backward()
+            optimizer.step()
+        copies = [None, None]
+        dist.all_gather_object(copies, list(replica.parameters()))
+        assert_same_tensors(*copies)
+        assert not torch.equal(copies[0][0], model()[0].weight)
+
+
+def check_placements(mesh):
+    for backend in ("cpu", "xla"):
+        layouts = [
+            ((7, 5), Shard(0)),
+            ((1, 5), Shard(0)),
+            ((6, 301), Shard(1)),
+            ((3, 5, 4), Shard(1)),
+            ((4,), Replicate()),
+        ]
+        plain = parameters([shape for shape, _ in layouts])
+        sharded = [
+            torch.nn.Parameter(distribute_tensor(p.detach(), mesh, [how]))
+            for p, (_, how) in zip(plain, layouts, strict=True)
+        ]
+        check_against_unsharded(sharded, "adamw", backend=backend)
+    stepped, step = [], _psgd._step_stack
+    with mock.patch.object(_psgd, "_step_stack", lambda *args: stepped.append(1) or step(*args)):
+        check_against_unsharded(sharded[:2], "kron")
+    assert len(stepped) == 2 * 1 + 2 * 2  # one of two tensors a step when sharded; both when not
+
+
+def check_guards(rank, mesh):
+    params = [
+        torch.nn.Parameter(distribute_tensor(torch.zeros(2), mesh, [how]))
+        for how in (Shard(0), Replicate())
+    ]
+    optimizer = SRSGD(params, lr=1.0, max_grad_norm=1.0, skip_nonfinite=True)
+    params[0].grad = distribute_tensor(torch.tensor([1.0, 7.0]), mesh, [Shard(0)])
+    params[1].grad = DTensor.from_local(torch.full((2,), 2.5), mesh, [Partial()])
+    optimizer.step()  # a norm of 10
+    if rank == 1:
+        params[0].grad.to_local().fill_(torch.inf)
+    optimizer.step()
+    torch.testing.assert_close(
+        torch.cat([p.full_tensor() for p in params]), -torch.tensor([0.1, 0.7, 0.5, 0.5])
+    )
+    assert optimizer.param_groups[0]["skipped_steps"] == 1
+
+    with pytest.raises(TypeError, match=r"placements \(Partial"):
+        SRAdamW([torch.nn.Parameter(params[1].grad)])
+    with pytest.raises(TypeError, match="is a DTensor, which is not supported here"):
+        OptaxOptimizer(params, optax.adam)
+    for use_orig_params in (False, True):
+        old = FullyShardedDataParallel(
+            model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        with pytest.raises(TypeError, match="fully_shard"):
+            SRAdamW(old.parameters())
+
+
+def check_fsdp_over_tensor_parallelism():
+    mesh, both = (
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor")),
+        model((6, 12, 4)),
+    )
+    parallelize_module(both, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    params = list(fully_shard(both, mesh=mesh["data"]).parameters())
+    for p in params:
+        assert torch.equal(p.full_tensor()[_dtensor.locate(p).box], p.to_local())
+    check_against_unsharded(params, "sgd")
+    check_against_unsharded(params[:1], "kron")
+
+
+def save_or_resume(name, mesh, folder, saving):
+    sharded = fully_shard(model(), mesh=mesh)
+    params = list(sharded.parameters())
+    optimizer = MAKERS[name](params)
+    if saving:
+        train_sharded(optimizer, params, range(2))
+    state = dict(zip(("model", "optimizer"), get_state_dict(sharded, optimizer), strict=True))
+    if saving:
+        dcp.save(state, checkpoint_id=f"{folder}/{name}")
+        return
+    dcp.load(state, checkpoint_id=f"{folder}/{name}")
+    set_state_dict(
+        sharded, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    train_sharded(optimizer, params, range(2, 4))
+    train(MAKERS[name](plain := list(model().parameters())), range(4))
+    assert_matches(name, params, plain)
+    sharded(torch.ones(2, 5, dtype=torch.bfloat16)).sum().backward()
+    optimizer.step()
+    with torch.no_grad():  # FSDP2 must gather the weights that the step wrote
+        for p, source in zip(plain, params, strict=True):
+            p.copy_(source.full_tensor())
+        x = torch.ones(5, dtype=torch.bfloat16)
+        expected = torch.nn.functional.linear(torch.nn.functional.linear(x, *plain[:2]), *plain[2:])
+        assert torch.equal(sharded(x), expected)
+
+
+if __name__ == "__main__":
+    rank, count, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store-{count}", rank=rank, world_size=count)
+    mesh = init_device_mesh("cpu", (count,))
+    if count == 2:
+        check_ddp(rank)
+        check_placements(mesh)
+        check_guards(rank, mesh)
+    if count == 4:
+        check_fsdp_over_tensor_parallelism()
+    for name in ("adamw", "kron"):
+        save_or_resume(name, mesh, folder, saving=count == 2)
+    dist.barrier()
+    if count == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.destroy_process_group()

@@ -1,0 +1,109 @@
+"""The public PSGD classes."""
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from jax_opt._arguments import check_flag
+from jax_opt._psgd import _plan, _settings
+from jax_opt._psgd._plan import Plan
+from torch_bridge._checkpoint import Group
+from torch_bridge._optimizer import arguments
+from torch_bridge._psgd import PSGDOptimizer, factor_dtype
+
+_SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")
+
+
+class PSGDKron(PSGDOptimizer):
+    """`jax_opt.psgd_kron`, which explains the arguments; the last six are as in `SRAdamW`.
+
+    `stacked=True`, usually set for one group, says that the first axis of each parameter
+    counts layers or experts, and gives each its own factors.
+    """
+
+    _kind = "PSGDKron"
+    _scale_free = True
+    _hyper_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        weight_decay_method: str = "decoupled",
+        precond_lr: float = 0.5,
+        beta_lip: float = 0.9,
+        relative_damping: float = 1e-3,
+        max_update_rms: float = 1.1,
+        precond_interval: int = 10,
+        precond_ramp_steps: int = 100,
+        max_dense_size: int | None = None,
+        max_dense_skew: float | None = None,
+        stacked: bool = False,
+        maximize: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(params, arguments(locals()))
+
+    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
+        check_flag("stacked", group["stacked"])
+        size = _settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], _settings.KRON_MAX_DENSE_SIZE
+        )
+        skew = _settings.shape_limit("max_dense_skew", group["max_dense_skew"])
+        return _plan.plan_kron(
+            tuple(param.shape), factor_dtype(param), bool(group["stacked"]), size, skew
+        )
+
+
+class PSGDPro(PSGDOptimizer):
+    """`PSGDPro` of NVIDIA's Emerging-Optimizers, in any dtype: see `jax_opt.psgd_pro`.
+
+    The last six arguments are as in `SRAdamW`.
+    """
+
+    _kind = "PSGDPro"
+    _scale_free = False
+    _hyper_names = (
+        *_SHARED,
+        "precond_init_scale",
+        "damping_noise_scale",
+        "min_precond_lr",
+        "warmup_steps",
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 3e-3,
+        weight_decay: float = 0.01,
+        momentum: float = 0.9,
+        *,
+        weight_decay_method: str = "decoupled",
+        beta_lip: float = 0.9,
+        precond_lr: float = 0.1,
+        precond_init_scale: float = 1.0,
+        damping_noise_scale: float = 0.1,
+        min_precond_lr: float = 0.01,
+        warmup_steps: int = 10000,
+        max_update_rms: float = 0.0,
+        max_dense_size: int | None = None,
+        maximize: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        super().__init__(params, arguments(locals()))
+
+    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
+        size = _settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], _settings.PRO_MAX_DENSE_SIZE
+        )
+        return _plan.plan_all_dense(name, tuple(param.shape), factor_dtype(param), size)
