@@ -122,6 +122,7 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     for field in pairing.state_type._fields[2:]:
         if field == "preconditioners":
             continue
+        treedef: Any
         moments, treedef = jax.tree.flatten(getattr(state, field))
         if treedef != (pairing.treedef if field in pairing.moments else jax.tree.structure(None)):
             raise ValueError(f"state.{field} does not match params and this optimizer's settings")

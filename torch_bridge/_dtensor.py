@@ -42,7 +42,7 @@ def locate(tensor: Any, name: str = "a parameter") -> Place:
     )
     if (coordinate := mesh.get_coordinate()) is None:
         raise refusal
-    splits = []  # of mesh axes, in the order in which they cut the tensor
+    splits: list[int] = []  # of mesh axes, in the order in which they cut the tensor
     for axis in reversed(range(mesh.ndim)):
         placement = placements[axis]
         if hasattr(placement, "split_factor"):

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.experimental.shard_alike import shard_alike
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
 from kernels_pallas._bodies import Arrays
 from kernels_pallas._indexing import Gaps, shard_gaps, strides
@@ -79,12 +78,13 @@ def _automatically(
         return mesh, local, (split,) * outputs, shardings
 
     call = custom_partitioning(lambda scalars, keys, *inputs: kernel((), scalars, keys, inputs))
-    axes = tuple(f"axis{i}" for i in range(len(whole)))
+    axes = ArrayMapping(*(f"axis{i}" for i in range(len(whole))))
     call.def_partition(
         partition,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],
         sharding_rule=SdyShardingRule(
-            (("scalar",), ("leaf", "word"), *(axes,) * len(inputs)), (axes,) * outputs
+            (ArrayMapping("scalar"), ArrayMapping("leaf", "word"), *(axes,) * len(inputs)),
+            (axes,) * outputs,
         ),
     )
     return call(scalars, keys, *inputs)
@@ -133,7 +133,10 @@ def _automatic_mesh(example: Any) -> Any:
 
 def sharded_like(state: jax.Array, param: Any) -> jax.Array:
     """Under jit, new zeros depend on nothing, and would be replicated."""
-    return state if _automatic_mesh(param) is None else shard_alike(state, param)[0]
+    if _automatic_mesh(param) is None:
+        return state
+    never = lax.optimization_barrier(jnp.array(False))
+    return jnp.where(never, param.astype(state.dtype), state)
 
 
 def spread_rows(function: Callable[..., Any], *trees: Any) -> Any:

@@ -79,7 +79,10 @@ def test_clipping_and_skipping_take_only_all_reduces(axis_type):
     tx = jax_opt.sr_sgd(0.01, 0.9, max_grad_norm=1e6, skip_nonfinite=True)
     got, hlo = sharded_steps(tx, axis_type)
     assert_same_bits(got, two_steps(tx, PARAMS, GRADS)[0])
-    assert set(collectives(hlo)) == {"all-reduce"}
+    assert collectives(hlo) == ["all-reduce"] * 3  # one for each way in which leaves are split
+    rows = jax.NamedSharding(mesh_of(axis_type), P("x"))
+    alike = jax.device_put([normal(n, (8, n), "bfloat16") for n in (3, 4, 5)], rows)
+    assert collectives(two_steps(tx, alike, alike)[1]) == ["all-reduce"]
 
 
 @pytest.mark.parametrize(
