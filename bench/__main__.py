@@ -1,15 +1,15 @@
-"""Runs benchmarks on the device at hand and prints their tables."""
+"""Runs benchmarks on the device at hand and saves their tables, plots and JSON."""
 
 import argparse
 import importlib
 from pathlib import Path
 
-import jax
-
+from bench import _report
 from bench._options import Options
 
 SUITES = (
     "adamw",
+    "scaling",
     "kernels",
     "gram",
     "psgd_time",
@@ -18,6 +18,7 @@ SUITES = (
     "losses",
     "matmul",
     "sharding",
+    "convergence",
 )
 
 
@@ -26,13 +27,24 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--text", type=Path, help="for the language model (default: the demo's)")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="skip torchao, heavyball and optimi"
+    )
+    parser.add_argument("--out", type=Path, default="bench-results", help="default: %(default)s")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\n")
+    if args.text and not args.text.is_file():
+        parser.error(f"--text: there is no file {args.text}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    print(_report.machine(), end="\n\n")
+    options, tables = Options(args.small, not args.no_peers, args.text), []
     for suite in args.suites or SUITES:
-        for table in importlib.import_module(f"bench.{suite}").run(Options(args.small, args.text)):
+        for table in importlib.import_module(f"bench.{suite}").run(options):
             print(table.markdown(), flush=True)
+            tables.append(table)
+            _report.save(tables, args.out)
+    print(f"Saved in {args.out}")
 
 
 if __name__ == "__main__":

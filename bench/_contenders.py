@@ -1,6 +1,7 @@
 """Optimizer steps on random weights and gradients, ready to be timed."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ def jax_step(
 
     params, grads = _random(shapes, dtype, 0), _random(shapes, dtype, 1)
     carry = [params, tx.init(params)]
+    began = time.perf_counter()
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carry, grads).compile()
+    compile_seconds = time.perf_counter() - began
     memory: Any = compiled.memory_analysis()
 
     def advance() -> None:
@@ -50,6 +53,7 @@ def jax_step(
     for _ in range(warm_up):
         advance()
     facts = {
+        "compile s": round(compile_seconds, 1),
         "bytes/param": round(memory.argument_size_in_bytes / count(shapes), 2),
         "temporary": round(memory.temp_size_in_bytes / count(shapes), 2),
     }

@@ -16,6 +16,7 @@ def _cell(value: Any) -> str:
 class Table:
     title: str
     rows: list[Row]
+    curves: dict[str, dict[int, float]] = dataclasses.field(default_factory=dict)  # loss by step
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows for column in row))

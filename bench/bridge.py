@@ -62,5 +62,7 @@ def run(options: Options) -> Iterator[Table]:
         yield _psgd_table([(8, 8)])
         return
     yield _adamw_table("300 small tensors", [(64, 64), (64, 256), (256,)] * 100, _ADAMWS)
+    yield _adamw_table(
+        "8 large tensors", [(2048, 2048)] * 8, _ADAMWS | (_PEERS if options.peers else {})
+    )
     yield _psgd_table(blocks(384))
-    yield _adamw_table("8 large tensors", [(2048, 2048)] * 8, _ADAMWS | _PEERS)

@@ -27,9 +27,8 @@ class Launch:
 
     compiler: Literal["mosaic", "triton"]
     interpret: bool = False
-    block: int = 1024  # elements per program; a multiple of 128 threads times 8 elements
-    barriers: bool = True
-    warps: int = 4
+    # Elements per program: a multiple of 128 threads times 8. Larger was no faster on an H200.
+    block: int = 1024
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -51,7 +51,6 @@ def run_blocks(
         halfstep_elementwise,
         grid=(size // block,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=not launch.barriers),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if launch.interpret else None,
     )
 

@@ -48,7 +48,7 @@ def run_blocks(
             for i, output in enumerate(outputs)
             if output.overwrites is not None
         },
-        compiler_params=pltriton.CompilerParams(num_warps=launch.warps, num_stages=1),
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
         interpret=launch.interpret,
         name="halfstep_elementwise",
     )(*shared, *inputs)

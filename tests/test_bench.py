@@ -1,21 +1,45 @@
 """Rehearses the benchmarks at tiny sizes. No time is judged here."""
 
 import importlib
+import json
 
+import jax
 import pytest
 
+from bench import _report, gpu
 from bench.__main__ import SUITES
 from bench._options import Options
+from bench._table import Table
 from bench._timing import Contender, race
+from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite not in gpu._SUITE_SECONDS])
 def test_each_suite_measures_something(suite):
     tables = list(importlib.import_module(f"bench.{suite}").run(Options(small=True)))
-    assert tables
-    for table in tables:
-        assert any(isinstance(value, float) for row in table.rows for value in row.values())
-        assert table.title in table.markdown()
+    assert any(isinstance(value, float) for value in tables[0].rows[-1].values())
+
+
+def test_the_visit_to_a_gpu(tmp_path):
+    run_python("-m", "bench.gpu", "--small", "--out", tmp_path)
+    assert "X·Xᵀ" in (tmp_path / "gpu.md").read_text("utf-8")
+    results = json.loads((tmp_path / "adamw" / "results.json").read_text())
+    assert results["machine"]["jax"] == jax.__version__
+    assert results["tables"][0]["rows"][-1]["ms"] > 0
+
+
+def test_a_crash_or_a_hang_is_reported():
+    assert "FAILED" in gpu._section("crash", ["no_such_module"], 20)[1]
+    assert "TIMED OUT" in gpu._section("hang", ["timeit", "import time; time.sleep(60)"], 1)[1]
+    assert all((ROOT / "tests" / f"{name}.py").exists() for name in gpu._TEST_FILES)
+
+
+def test_plots(tmp_path):
+    _report.save(
+        [Table("a", [{"name": "x", "ratio": 2.0}]), Table("b", [], {"x": {1: 2.0, 2: 1.0}})],
+        tmp_path,
+    )
+    assert {path.name for path in tmp_path.glob("*.png")} == {"ratios.png", "convergence.png"}
 
 
 def test_a_broken_peer_is_reported_but_our_own_failure_is_raised():

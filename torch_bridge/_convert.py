@@ -26,7 +26,7 @@ class _Pairing:
                 f"optimizer must be halfstep's SGD, Adam or PSGD, got {type(optimizer).__name__}"
             )
         groups: dict[int, Group] = {
-            id(p): g for g in optimizer.param_groups for p in g["params"] if p in optimizer.state
+            id(p): g for g in optimizer.param_groups for p in g["params"] if optimizer.state.get(p)
         }
         self.params, self.treedef = jax.tree.flatten(params)
         if sorted(map(id, self.params)) != sorted(groups) or not groups:

@@ -190,7 +190,7 @@ class OptaxOptimizer(BridgeOptimizer):
     def _step_group(
         self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
     ) -> None:
-        slots, params = self._members(group, self.state.__contains__)
+        slots, params = self._members(group, lambda param: bool(self.state.get(param)))
         device, state = params[0].device, self.state[params[0]]
         names = [f"leaf_{i}" for i in range(len(state) - 1)]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]

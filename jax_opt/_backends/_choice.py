@@ -21,8 +21,8 @@ from kernels_pallas._rules import Adam, Scalars
 
 BACKENDS = ("auto", "xla", "pallas", "cpu")
 
-PALLAS_MIN_SIZE = 2**20
-"""XLA fuses small leaves into one launch. This size is an estimate: see `bench/kernels.py`."""
+PALLAS_MIN_SIZE = 2**22
+"""On an H200, XLA is faster at 2**20 elements a leaf and Pallas at this: `bench/kernels.py`."""
 
 _GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)

@@ -1,0 +1,71 @@
+"""Saves a run's tables as Markdown, JSON and plots, with the hardware and versions."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from matplotlib.figure import Figure
+
+from bench._table import Table
+
+_PACKAGES = "jax optax torch torchao torch-optimi heavyball psgdax emerging-optimizers"
+
+
+def machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    facts = {
+        "device": jax.devices()[0].device_kind,
+        "cpu": model[1] if model else platform.machine(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+    }
+    for package in _PACKAGES.split():
+        for found in importlib.metadata.distributions(name=package):
+            facts[package] = found.version
+    return facts
+
+
+def _plot(tables: Sequence[Table], path: Path) -> None:
+    """Curves side by side, or bars of ratios one above another."""
+    has_curves = bool(tables[0].curves)
+    size = (5.5 * len(tables), 3.6) if has_curves else (10, 2.8 * len(tables))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = (1, len(tables)) if has_curves else (len(tables), 1)
+    for axes, table in zip(figure.subplots(*grid, squeeze=False).flat, tables, strict=True):
+        axes.set_title(table.title, fontsize=10)
+        if has_curves:
+            for i, (name, curve) in enumerate(table.curves.items()):
+                # The baseline is a wide band, so that it shows beneath the runs that match it.
+                color, width = ("silver", 7) if i == 0 else (f"C{i - 1}", 1.3)
+                axes.plot(
+                    list(curve), list(curve.values()), label=name, color=color, linewidth=width
+                )
+            axes.set(xlabel="step", ylabel="validation loss")
+            axes.legend(fontsize=8)
+        else:
+            rows = [row for row in table.rows[::-1] if row.get("ratio")]
+            bars = axes.barh([row["name"] for row in rows], [row["ratio"] for row in rows])
+            axes.bar_label(bars, fmt="%.2f")
+    figure.savefig(path, dpi=110)
+
+
+def save(tables: Sequence[Table], folder: Path) -> None:
+    facts = machine()
+    heading = ", ".join(f"{name} {value}" for name, value in facts.items())
+    (folder / "results.md").write_text(
+        "\n".join([heading, "", *map(Table.markdown, tables)]), "utf-8"
+    )
+    results = {"machine": facts, "tables": list(map(dataclasses.asdict, tables))}
+    (folder / "results.json").write_text(json.dumps(results, indent=1))
+    if timed := [table for table in tables if any(row.get("ratio") for row in table.rows)]:
+        _plot(timed, folder / "ratios.png")
+    if trained := [table for table in tables if table.curves]:
+        _plot(trained, folder / "convergence.png")

@@ -1,0 +1,149 @@
+"""Validation loss of the demo's transformer in each precision, from scratch and fine-tuning."""
+
+import dataclasses
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+import jax_opt
+from bench import _tasks
+from bench._options import Options
+from bench._table import Row, Table
+from jax_opt.demo._train import schedule
+
+_LOSS_SCALE = 1024.0
+_PSGD_SHARE = 0.5  # of AdamW's rate
+_UPPER_CASE = np.frombuffer(bytes(range(256)).upper(), np.uint8).astype(np.int32)
+
+Step = Callable[[Any, np.ndarray], Any]
+Start = Callable[[Any], Step]  # from the first weights to a step that keeps its own state
+
+
+def _in_jax(
+    make: Callable[..., Any], task: _tasks.Task, rate: optax.Schedule, **extra: float
+) -> Start:
+    tx, scale = make(rate), extra.get("grad_scale", 1.0)
+
+    @jax.jit
+    def advance(params: Any, state: Any, batch: np.ndarray) -> Any:
+        grads = jax.grad(lambda p: scale * task.loss(p, batch))(params)
+        return jax_opt.step(tx, grads, state, params, **extra)
+
+    def start(params: Any) -> Step:
+        state = tx.init(params)
+
+        def step(params: Any, batch: np.ndarray) -> Any:
+            nonlocal state
+            params, state = advance(params, state, batch)
+            return params
+
+        return step
+
+    return start
+
+
+def _kahan(task: _tasks.Task, rate: optax.Schedule) -> Start:
+    """optimi's optimizer, in torch, on the same model's gradients."""
+    import optimi
+    import torch
+
+    gradient = jax.jit(lambda p, batch: ravel_pytree(jax.grad(task.loss)(p, batch))[0])
+
+    def to_torch(x: jax.Array) -> Any:
+        return torch.tensor(np.asarray(x).view(np.int16)).view(torch.bfloat16)
+
+    def start(params: Any) -> Step:
+        flat, unravel = ravel_pytree(params)
+        weights, unravel = torch.nn.Parameter(to_torch(flat)), jax.jit(unravel)
+        like_optax = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-4}
+        optimizer = optimi.AdamW([weights], lr=1.0, kahan_sum=True, **like_optax)
+        rates = iter(np.asarray(rate(jnp.arange(10_000))).tolist())
+
+        def step(params: Any, batch: np.ndarray) -> Any:
+            weights.grad, optimizer.param_groups[0]["lr"] = (
+                to_torch(gradient(params, batch)),
+                next(rates),
+            )
+            optimizer.step()
+            return unravel(weights.detach().view(torch.int16).numpy().copy().view(jnp.bfloat16))
+
+        return step
+
+    return start
+
+
+def _psgd(rate: Any) -> optax.GradientTransformation:
+    return jax_opt.psgd_kron(lambda count: _PSGD_SHARE * rate(count))
+
+
+_RECIPES: dict[str, tuple[str, Callable[..., Start]]] = {
+    "fp32": ("float32", partial(_in_jax, optax.adamw)),
+    "bf16 stochastic": ("bfloat16", partial(_in_jax, jax_opt.sr_adamw)),
+    "bf16 nearest": ("bfloat16", partial(_in_jax, optax.adamw)),
+    "bf16 Kahan (optimi)": ("bfloat16", _kahan),
+    "fp16 stochastic": (
+        "float16",
+        partial(_in_jax, partial(jax_opt.sr_adamw, skip_nonfinite=True), grad_scale=_LOSS_SCALE),
+    ),
+    "bf16 PSGD-Kron": ("bfloat16", partial(_in_jax, _psgd)),
+}
+
+
+def _study(
+    title: str, task: _tasks.Task, rate: float, steps: int, starts: list[Any], recipes: list[str]
+) -> tuple[Table, list[Any]]:
+    """Also returns the first recipe's final weights, one for each seed."""
+    table = Table(f"{title}: rate {rate:g}, means of {len(starts)} seeds", [])
+    finals, baseline = [], []
+    for name in recipes:
+        dtype, make = _RECIPES[name]
+        if make is _kahan and not importlib.util.find_spec("optimi"):
+            table.rows.append({"name": name, "note": "cannot run: optimi is not installed"})
+            continue
+        start, curves = make(task, schedule(rate, steps)), []
+        for seed, first in enumerate(starts):
+            params = optax.tree.cast(first, dtype)
+            step, curve = start(params), {}
+            for count, batch in enumerate(task.batches(np.random.default_rng(seed), steps), 1):
+                params = step(params, batch)
+                if count % max(steps // 6, 1) == 0:
+                    # In float32, so that only the weights differ.
+                    curve[count] = float(
+                        task.loss(optax.tree.cast(params, "float32"), task.validation)
+                    )
+            curves.append(curve)
+            finals.append(params)
+        losses = [curve[steps] for curve in curves]
+        baseline = baseline or losses
+        gaps = [100 * (loss / base - 1) for loss, base in zip(losses, baseline, strict=True)]
+        row: Row = {
+            "loss": statistics.mean(losses),
+            "vs fp32 %": statistics.mean(gaps),
+            "worst seed %": max(gaps),
+        }
+        table.rows.append({"name": name, **row})
+        table.curves[name] = {n: statistics.mean(curve[n] for curve in curves) for n in curves[0]}
+    return table, finals[: len(starts)]
+
+
+def run(options: Options) -> Iterator[Table]:
+    task = _tasks.transformer(options.text)
+    seeds, steps, recipes = (1, 2, ["fp32"]) if options.small else (3, 600, list(_RECIPES))
+    starts = [task.init(seed) for seed in range(seeds)]
+    table, trained = _study("From scratch", task, 1e-3, steps, starts, recipes)
+    yield table
+    if not options.small:
+        shouted = dataclasses.replace(
+            task,
+            batches=lambda *args: _UPPER_CASE[task.batches(*args)],
+            validation=_UPPER_CASE[task.validation],
+        )
+        yield _study("Fine-tuning on upper case", shouted, 1e-4, steps // 2, trained, recipes)[0]
