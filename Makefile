@@ -5,6 +5,8 @@ VENV ?= .venv
 PINS ?=
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
+# Packages are installed uncompiled, so without bytecode every process would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-jax lint bench
 

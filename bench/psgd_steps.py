@@ -52,7 +52,7 @@ _CONTENDERS: dict[str, tuple[Callable[..., Any], str, tuple[float, ...]]] = {
 
 def _compare(task: _tasks.Task, steps: int, small: bool) -> Table:
     table: list[Row] = []
-    for name, (optimizer, dtype, rates) in list(_CONTENDERS.items())[: 2 if small else None]:
+    for name, (optimizer, dtype, rates) in list(_CONTENDERS.items())[: 1 if small else None]:
         best = None
         for budget in _BUDGETS if table and not small else (1.0,):
             train = functools.cache(_tasks.Trainer(task, optimizer, dtype, round(budget * steps)))
