@@ -93,6 +93,10 @@ def test_an_injected_momentum_of_zero_ignores_dampening():
 
 
 def test_vmap_over_rates_and_seeds(make, backend):
+    interpreted = jax.default_backend() != "gpu" and jax.__version_info__ >= (0, 11, 2)
+    if make is jax_opt.psgd_kron and backend == "pallas" and interpreted:
+        pytest.skip("Mosaic's interpreter cannot run in a vmapped cond; Triton's does on older jax")
+
     def train(rate, seed):
         return repeat(make(rate, seed=seed, backend=backend), GRADS, PARAMS, 2)
 
