@@ -1,4 +1,6 @@
 import importlib.util
 
+collect_ignore = ["bench", "examples"]
 # The JAX side is also tested where torch is not installed.
-collect_ignore = [] if importlib.util.find_spec("torch") else ["torch_bridge", "tests/torch_bridge"]
+if not importlib.util.find_spec("torch"):
+    collect_ignore += ["torch_bridge", "tests/torch_bridge"]

@@ -102,7 +102,8 @@ def _study(
 ) -> tuple[Table, list[Any]]:
     """Also returns the first recipe's final weights, one for each seed."""
     table = Table(f"{title}: rate {rate:g}, means of {len(starts)} seeds", [])
-    finals, baseline = [], []
+    finals = []
+    baseline: list[float] = []
     for name in recipes:
         dtype, make = _RECIPES[name]
         if make is _kahan and not importlib.util.find_spec("optimi"):
