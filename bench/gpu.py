@@ -79,7 +79,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     report = args.out / "gpu.md"
 
-    sections = [_section("machine", ["jax_opt.info"], 20)]
+    sections = [_section("machine", ["jax_opt.info"], 60 if args.small else 20)]
     names = [
         name for name in _TEST_FILES if "torch" not in name or importlib.util.find_spec("torch")
     ]

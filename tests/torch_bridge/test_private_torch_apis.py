@@ -15,7 +15,7 @@ import pytest
         ("torch.amp.grad_scaler", "optimizer.grad_scale", "_optimizer.py"),
         ("torch.amp.grad_scaler", "optimizer.found_inf", "_optimizer.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_optimizer.py"),
-        ("torch.distributed.fsdp._flat_param", '"_fsdp_flattened"', "_optimizer.py"),
+        ("torch.distributed.fsdp._common_utils", '"_fsdp_flattened"', "_optimizer.py"),
         ("torch.distributed.tensor.placement_types", "split_factor", "_dtensor.py"),
     ],
 )
