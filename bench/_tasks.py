@@ -104,7 +104,7 @@ def convolutional() -> Task:
 
 
 class Trainer:
-    """Runs of one optimizer and length, compiled once for all rates, seeds and other numbers."""
+    """Runs of one optimizer and length, compiled once for all rates and seeds."""
 
     def __init__(
         self,
@@ -113,12 +113,12 @@ class Trainer:
         dtype: str,
         steps: int,
     ) -> None:
-        self._task, self._dtype, self.steps = task, dtype, steps
+        self._task, self._dtype, self._steps = task, dtype, steps
         self._compiled: Any = None
 
-        def train(params: Any, batches: jax.Array, rate: Any, options: dict[str, Any]) -> jax.Array:
+        def train(params: Any, batches: jax.Array, rate: Any) -> jax.Array:
             shape = _train.schedule(1.0, steps)
-            tx = optimizer(lambda count: rate * shape(count), **options)
+            tx = optimizer(lambda count: rate * shape(count))
 
             def step(carry: Any, batch: jax.Array) -> Any:
                 return jax_opt.step(
@@ -129,10 +129,10 @@ class Trainer:
 
         self._train = jax.jit(train)
 
-    def __call__(self, rate: float, seed: int, **options: Any) -> tuple[float, float]:
+    def __call__(self, rate: float, seed: int) -> tuple[float, float]:
         """The final validation loss, and the seconds that training took."""
         params = optax.tree.cast(self._task.init(seed), self._dtype)
-        args = params, self._task.batches(np.random.default_rng(seed), self.steps), rate, options
+        args = params, self._task.batches(np.random.default_rng(seed), self._steps), rate
         self._compiled = self._compiled or self._train.lower(*args).compile()
         began = time.perf_counter()
         params = jax.block_until_ready(self._compiled(*args))
