@@ -31,7 +31,7 @@ def jax_device(device: torch.device) -> Any:
     for candidate in candidates:
         if candidate.local_hardware_id == device.index:
             return candidate
-    raise RuntimeError(f"JAX does not see {device}; add it to JAX_CUDA_VISIBLE_DEVICES")
+    raise RuntimeError(f"JAX does not see {device}; add it to jax_cuda_visible_devices")
 
 
 def choice_for(backend: str, device: torch.device) -> Choice:
