@@ -9,7 +9,7 @@ import jax_opt
 from bench._contenders import Shapes, count, jax_step, torch_step
 from bench._options import Options
 from bench._table import Table
-from bench._timing import Contender, race, rows
+from bench._timing import Contender, on_gpu, race, rows
 from bench.psgd_time import blocks
 
 _ADAMWS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -65,4 +65,7 @@ def run(options: Options) -> Iterator[Table]:
     yield _adamw_table(
         "8 large tensors", [(2048, 2048)] * 8, _ADAMWS | (_PEERS if options.peers else {})
     )
+    if on_gpu():  # where the tensors above are too small to outlast the host's work
+        layer = [*[(4096, 4096)] * 4, *[(4096, 11008)] * 3, (4096,), (4096,)]
+        yield _adamw_table("4 layers of a 7B model", layer * 4, _ADAMWS)
     yield _psgd_table(blocks(384))

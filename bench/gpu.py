@@ -7,15 +7,16 @@ or hang hides nothing else.
 import argparse
 import concurrent.futures
 import importlib.util
-import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
-_TEST_SECONDS = 150
-_SUITE_SECONDS = {"kernels": 60, "adamw": 65, "bridge": 80, "gram": 40, "matmul": 65}
+_SUITES = ("kernels", "bridge", "gram", "matmul", "adamw")
+_VISIT_SECONDS = 470
+_TEST_SECONDS = 160
+_RESERVED_SECONDS = 35  # for each suite still to come
 _NEEDS_NO_GPU = (
     "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu)"
 )
@@ -29,10 +30,11 @@ _TEST_FILES = [
     *(f"jax_opt/test_{name}" for name in ("psgd_reference", "losses", "matmul")),
     *(f"torch_bridge/test_{name}" for name in ("cross_framework", "optimizer", "checkpoint")),
     *(f"torch_bridge/test_{name}" for name in ("known_faults", "losses", "matmul")),
+    "torch_bridge/test_in_place",
 ]
 
 
-def _section(title: str, arguments: list[str], seconds: int) -> tuple[bool, str]:
+def _section(title: str, arguments: list[str], seconds: float) -> tuple[bool, str]:
     began = time.monotonic()
     process = subprocess.Popen(
         [sys.executable, "-u", "-m", *arguments],
@@ -79,22 +81,24 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     report = args.out / "gpu.md"
 
-    sections = [_section("machine", ["jax_opt.info"], 60 if args.small else 20)]
+    deadline = time.monotonic() + _VISIT_SECONDS
     names = [
         name for name in _TEST_FILES if "torch" not in name or importlib.util.find_spec("torch")
     ]
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        sections += pool.map(_test, names[1:2] if args.small else names)
-    for suite, seconds in _SUITE_SECONDS.items():
+    with concurrent.futures.ThreadPoolExecutor(len(names) + 1) as pool:
+        machine = pool.submit(_section, "machine", ["jax_opt.info"], _TEST_SECONDS)
+        tests = pool.map(_test, names[1:2] if args.small else names)
+        sections = [machine.result(), *tests]
+    for suite in _SUITES:
         if suite != "bridge" or importlib.util.find_spec("torch"):
             options = [
                 "--out",
                 str(args.out.absolute() / suite),
                 "--small" if args.small else "--no-peers",
             ]
-            sections.append(
-                _section(suite, ["bench", suite, *options], 2 * seconds if args.small else seconds)
-            )
+            reserved = _RESERVED_SECONDS * len(_SUITES[_SUITES.index(suite) + 1 :])
+            seconds = deadline - time.monotonic() - reserved
+            sections.append(_section(suite, ["bench", suite, *options], seconds))
         report.write_text("\n".join(text for _, text in sections), "utf-8")
     print(f"Wrote {report}")
     sys.exit(not all(ok for ok, _ in sections))

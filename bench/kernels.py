@@ -1,4 +1,4 @@
-"""The GPU kernels against XLA and a copy, over leaf sizes and block shapes."""
+"""The GPU kernels against XLA, torch and a copy, over leaf sizes and block shapes."""
 
 import concurrent.futures
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench._contenders import copy, count
+from bench._contenders import copy, count, torch_adamw
 from bench._options import Options
 from bench._table import Row, Table
 from bench._timing import Contender, Timing, on_gpu, race
@@ -22,12 +22,11 @@ from kernels_pallas._rules import Adam, Scalars
 
 # (leaves, shape): enough leaves to overflow the cache, where compile time allows.
 _SIZES = [
-    (32, (128, 256)),
-    (32, (512, 512)),
-    (32, (1024, 1024)),
-    (16, (1025, 1027)),
+    (16, (256, 256)),
+    (16, (1024, 1024)),
+    (8, (1025, 1027)),
+    (4, (2049, 2051)),
     (8, (2048, 2048)),
-    (2, (4096, 4096)),
     (1, (50257, 1023)),
     (1, (16384, 16384)),
 ]
@@ -35,18 +34,17 @@ _SCALARS = np.array(Scalars(1e-3, 1e-6, 1, 1, 0.9, 0.1, 0.999, 0.001, 1, 1e-8), 
 
 
 def _choices() -> dict[str, Choice]:
-    launch = choose("pallas", find_target()).engine
-    assert isinstance(launch, Launch)
-    variants = [
-        dataclasses.replace(launch, compiler=compiler, block=block)
-        for compiler in dict.fromkeys([launch.compiler, "triton"])
-        for block in (1024, 2048)
-    ]
-    return {
-        "auto": choose("auto", find_target()),
-        "xla": choose("xla", find_target()),
-        **{f"{v.compiler} {v.block}": Choice(v, False) for v in variants},
+    """XLA, the usual launch, and launches that differ from it in one way."""
+    usual = choose("pallas", find_target()).engine
+    assert isinstance(usual, Launch)
+    launches = {
+        usual.compiler: usual,
+        "blocks of 2048": dataclasses.replace(usual, block=2048),
+        "a launch a leaf": dataclasses.replace(usual, leaves=1),
+        "triton": dataclasses.replace(usual, compiler="triton"),
     }
+    pallas = {name: Choice(launch, False) for name, launch in launches.items()}
+    return {"xla": choose("xla", find_target()), **pallas}
 
 
 def _lower(choice: Choice, leaves: int, shape: tuple[int, ...], steps: int) -> Any:
@@ -81,17 +79,22 @@ def run(options: Options) -> Iterator[Table]:
             for size in sizes
         ]
     table: list[Row] = []
-    copied = 2**16 if options.small else 2**32
+    copied, auto = 2**16 if options.small else 2**32, choose("auto", find_target())
     for (leaves, shape), compiled in zip(sizes, programs, strict=True):
         x = jax.random.normal(jax.random.key(0, impl="rbg"), shape, "bfloat16")
         carry = [
             (jax.numpy.array(_SCALARS), [tuple(x * 1 for _ in range(4)) for _ in range(leaves)])
         ]
-        makers: dict[str, Callable[[], Contender]] = {"copy": partial(copy, copied)}
-        makers |= {name: partial(_contender, program, carry) for name, program in compiled.items()}
+        makers: dict[str, Callable[[], Contender]] = {
+            "copy": partial(copy, copied),
+            "torch fused": partial(torch_adamw, [shape] * leaves, "bfloat16", fused=True),
+            **{name: partial(_contender, program, carry) for name, program in compiled.items()},
+        }
+        step_bytes = 14 * count([shape] * leaves)
+        traffic = {"copy": copied, "torch fused": step_bytes}
         row: Row = {"name": f"{leaves} x {shape}"}
         for name, result in race(makers, rounds=5).items():
-            traffic = copied if name == "copy" else 14 * steps * count([shape] * leaves)
-            row[name] = traffic / result.seconds / 1e9 if isinstance(result, Timing) else result
-        table.append({**row, "auto / copy": row["auto"] / row["copy"]})
+            moved = traffic.get(name, steps * step_bytes)
+            row[name] = moved / result.seconds / 1e9 if isinstance(result, Timing) else result
+        table.append({**row, "auto takes": auto.name if auto.suits(x.size) else "xla"})
     yield Table("bf16 AdamW kernels: GB/s at 14 bytes a parameter", table)

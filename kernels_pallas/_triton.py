@@ -1,5 +1,6 @@
 """The elementwise kernel for Triton: for jax before 0.11.2, and cards that Mosaic lacks."""
 
+import operator
 from typing import Any
 
 import jax
@@ -8,10 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from kernels_pallas._block import Refs, run_block
 from kernels_pallas._bodies import Arrays, Body
-from kernels_pallas._indexing import Gaps, spread
+from kernels_pallas._indexing import Gaps
 from kernels_pallas._launch import Launch
-from kernels_pallas._noise import element_hash
 
 
 def run_blocks(
@@ -20,35 +21,31 @@ def run_blocks(
     gaps: Gaps,
     scalars: jax.Array,
     keys: jax.Array,
-    row: jax.Array,
-    inputs: Arrays,
-) -> Arrays:
-    """Runs `body` on the whole blocks of flat `inputs`, and leaves the rest unwritten."""
-    block, size = launch.block, inputs[0].size
-    outputs = body.outputs(inputs)
-    shared = (scalars, keys, row)
+    rows: jax.Array,
+    leaves: tuple[Arrays, ...],
+) -> tuple[Arrays, ...]:
+    """Runs `body` on the whole blocks of flat `leaves`, and leaves the rest unwritten."""
+    block, size = launch.block, leaves[0][0].size
+    outputs = body.outputs(leaves[0])
+    shared = (scalars, keys, rows)
 
-    def kernel(scalars_ref: Any, keys_ref: Any, row_ref: Any, *refs: Any) -> None:
-        start = pl.program_id(0) * block
-        window = pl.ds(start, block)
-        values = tuple(ref[window] for ref in refs[: len(inputs)])
-        position = lax.broadcasted_iota(jnp.int32, (block,), 0) + start
-        key = keys_ref[2 * row_ref[0]], keys_ref[2 * row_ref[0] + 1]
-        hashed = element_hash(key, spread(position.astype(jnp.uint32), gaps))
-        results = body([scalars_ref[i] for i in range(scalars.size)], hashed, values)
-        for ref, result in zip(refs[len(inputs) :], results, strict=True):
-            ref[window] = result
+    def kernel(scalars: Any, keys: Any, rows: Any, inputs: Any, *written: Any) -> None:
+        lanes = lax.broadcasted_iota(jnp.int32, (block,), 0)
+        refs = Refs(scalars, keys, rows, inputs, written)
+        run_block(body, gaps, refs, pl.program_id(0), lanes, operator.getitem)
 
+    shapes = tuple(jax.ShapeDtypeStruct((size,), output.dtype) for output in outputs)
     return pl.pallas_call(
         kernel,
-        out_shape=tuple(jax.ShapeDtypeStruct((size,), output.dtype) for output in outputs),
-        grid=(size // block,),
+        out_shape=(shapes,) * len(leaves),
+        grid=(len(leaves) * (size // block),),
         input_output_aliases={
-            len(shared) + output.overwrites: i
+            len(shared) + n * len(leaf) + output.overwrites: n * len(outputs) + i
+            for n, leaf in enumerate(leaves)
             for i, output in enumerate(outputs)
             if output.overwrites is not None
         },
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
         interpret=launch.interpret,
         name="halfstep_elementwise",
-    )(*shared, *inputs)
+    )(*shared, leaves)

@@ -89,6 +89,6 @@ def spilled_bytes(ptx):
 
 
 def load_widths(ptx):
-    """The width in bits of each load from global memory."""
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    """The width in bits of each load that may be from global memory."""
+    loads = re.findall(r"\bld(?!\.(?:param|shared|const))\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
     return [int(count or 1) * int(width) for count, width in loads]

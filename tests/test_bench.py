@@ -14,7 +14,7 @@ from bench._timing import Contender, race
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite not in gpu._SUITE_SECONDS])
+@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite not in gpu._SUITES])
 def test_each_suite_measures_something(suite):
     tables = list(importlib.import_module(f"bench.{suite}").run(Options(small=True)))
     assert any(isinstance(value, float) for value in tables[0].rows[-1].values())

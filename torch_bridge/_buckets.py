@@ -111,13 +111,12 @@ def _step_bucket(
         _scratch[kind] = packed, results
 
 
-def _cut(key: np.ndarray, leaf: Sequence[torch.Tensor], limit: int) -> Iterator[_Piece]:
+def _cut(key: np.ndarray, leaf: Sequence[torch.Tensor], start: int, limit: int) -> Iterator[_Piece]:
     size = leaf[0].numel()
     flat = leaf if leaf[0].ndim == 1 else [x.view(size) for x in leaf]
-    for offset in range(0, size, limit):
-        yield _Piece(
-            key, offset, flat if size <= limit else [x[offset : offset + limit] for x in flat]
-        )
+    whole = start == 0 and size <= limit
+    for offset in range(start, size, limit):
+        yield _Piece(key, offset, flat if whole else [x[offset : offset + limit] for x in flat])
 
 
 def step(
@@ -127,8 +126,10 @@ def step(
     scalars: np.ndarray,
     keys: np.ndarray,
     leaves: Sequence[Sequence[torch.Tensor]],
+    starts: Sequence[int],
 ) -> None:
-    """Steps leaves of (gradient, weight, *moments) with the same dtypes, device and gaps."""
+    """Steps leaves of (gradient, weight, *moments) with the same dtypes, device and gaps, each
+    from the element at its start."""
     if choice.automatic:
         # Results need new memory here anyway, which leaves the in-place kernels no advantage.
         choice = Choice("xla", False)
@@ -145,9 +146,11 @@ def step(
         pieces.clear()
         write_backs.clear()
 
-    for key, leaf in zip(keys, leaves, strict=True):
+    for key, leaf, start in zip(keys, leaves, starts, strict=True):
+        if start == leaf[0].numel():
+            continue
         copies = [x.contiguous() for x in leaf]  # noise follows the row-major index
-        for piece in _cut(key, copies, limit):
+        for piece in _cut(key, copies, start, limit):
             # A Pallas kernel takes one key, and so one piece.
             if filled + piece.rows * _ROW > limit or choice.name == "pallas":
                 flush()

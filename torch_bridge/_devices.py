@@ -48,6 +48,20 @@ def running_on(device: torch.device, float64: bool) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def on_default_stream(device: torch.device) -> Iterator[None]:
+    """Makes work on the default stream, where Mosaic launches, take its turn in the current one."""
+    if device.type != "cuda":
+        yield
+        return
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    default.wait_stream(current)
+    try:
+        yield
+    finally:
+        current.wait_stream(default)
+
+
 def finish_copies(device: torch.device) -> None:
     """Waits for torch's copies, after which JAX may reuse the memory that they read."""
     if device.type == "cuda":

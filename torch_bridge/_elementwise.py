@@ -19,7 +19,7 @@ from jax_opt._guard import Verdict
 from kernels_pallas._bodies import Step, compute_dtype
 from kernels_pallas._indexing import Gaps
 from kernels_pallas._noise import advance_key
-from torch_bridge import _buckets, _direct, _dtensor
+from torch_bridge import _buckets, _direct, _dtensor, _in_place
 from torch_bridge._checkpoint import STAMP_KEYS, Group, Layout, State
 from torch_bridge._devices import choice_for, running_on
 from torch_bridge._dlpack import jax_dtype
@@ -40,16 +40,14 @@ _NOT_IN_TORCH = (
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _scalars_and_keys(
-    algorithm: Algorithm,
-    dtype: np.dtype,
-    positions: int,
-    hyper: Any,
-    seed: Any,
-    count: Any,
-    grad_factor: Any,
+    algorithm: Algorithm, names: tuple[str, ...], positions: int, values: Any, words: Any
 ) -> tuple[jax.Array, jax.Array]:
-    scalars = step_scalars(algorithm, hyper, count, Verdict(grad_factor, jnp.array(True)), dtype)
-    return scalars, leaf_keys(seed, count, jnp.arange(positions))
+    """Numbers come packed, as each argument is a transfer to the device: `values` has the named
+    hyperparameters and the gradients' factor, and `words` the seed and the step count."""
+    hyper, verdict = dict(zip(names, values, strict=False)), Verdict(values[-1], jnp.array(True))
+    count = words[-1].astype(jnp.int32)
+    scalars = step_scalars(algorithm, hyper, count, verdict, values.dtype)
+    return scalars, leaf_keys(words, count, jnp.arange(positions))
 
 
 class ElementwiseOptimizer(BridgeOptimizer):
@@ -111,20 +109,22 @@ class ElementwiseOptimizer(BridgeOptimizer):
             positions, offsets, leaves = zip(*members, strict=True)
             choice, wide = choice_for(group["backend"], device), torch.float64 in dtypes
             with running_on(device, wide):
-                dtype, seed = compute_dtype(jax_dtype(dtypes[1])), seed_words(group["seed"])
-                scalars, keys = map(
-                    np.asarray,
-                    _scalars_and_keys(
-                        algorithm, dtype, key_count, hyper, seed, np.int32(count), grad_factor
-                    ),
+                values = np.array(
+                    [*hyper.values(), grad_factor], compute_dtype(jax_dtype(dtypes[1]))
+                )
+                words = np.array([*seed_words(group["seed"]), count], np.uint32)
+                scalars, keys = jax.device_get(
+                    _scalars_and_keys(algorithm, tuple(hyper), key_count, values, words)
                 )
                 keys = keys[list(positions)]
                 if any(offsets):
                     keys = np.asarray(_advance_keys(keys, np.array(offsets, np.uint32)))
+                work = body, gaps, scalars, keys, leaves
                 if choice.engine == "cpu" and not wide and len(set(dtypes[2:])) <= 1:
-                    _direct.step(body, gaps, scalars, keys, leaves)
+                    _direct.step(*work)
                 else:
-                    _buckets.step(choice, body, gaps, scalars, keys, leaves)
+                    done = [0] * len(leaves) if wide else _in_place.step(choice, *work)
+                    _buckets.step(choice, *work, done)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state that this optimizer's counterpart in torch.optim can load."""

@@ -21,8 +21,10 @@ from kernels_pallas._rules import Adam, Scalars
 
 BACKENDS = ("auto", "xla", "pallas", "cpu")
 
-PALLAS_MIN_SIZE = 2**22
-"""On an H200, XLA is faster at 2**20 elements a leaf and Pallas at this: `bench/kernels.py`."""
+# The smallest leaves that `auto` gives to Pallas, from `bench/kernels.py`. A ragged tail costs
+# further launches.
+PALLAS_MIN_SIZE = 2**16
+_RAGGED_MIN_SIZE = 2**22
 
 _GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
@@ -50,17 +52,18 @@ class Choice:
     def name(self) -> str:
         return "pallas" if isinstance(self.engine, Launch) else self.engine
 
-    @property
-    def min_size(self) -> int:
-        """Smaller leaves are left to XLA."""
-        return PALLAS_MIN_SIZE if self.automatic and self.name == "pallas" else 1
+    def suits(self, size: int) -> bool:
+        """Whether a leaf of `size` elements is for the engine, and not for XLA."""
+        if not (self.automatic and isinstance(self.engine, Launch)):
+            return size > 0
+        least = _RAGGED_MIN_SIZE if size % self.engine.block else PALLAS_MIN_SIZE
+        return least <= size <= _launch.SIZE_LIMIT
 
     def takes(self, body: Body, inputs: Sequence[Any]) -> bool:
         """Whether the engine's own kernel runs this leaf. XLA runs the others."""
-        size = inputs[0].size
         if (
             self.engine == "xla"
-            or size < self.min_size
+            or not self.suits(inputs[0].size)
             or any(x.dtype == jnp.float64 for x in inputs)
         ):
             return False
@@ -68,8 +71,7 @@ class Choice:
             return len({x.dtype for x in inputs[2:]}) <= 1  # it has one dtype for all moments
         if self.automatic:
             # XLA fuses an update with `apply_updates`, and a rounding with its producer.
-            in_place = isinstance(body, Step) and not body.emits_update
-            return in_place and size <= _launch.SIZE_LIMIT
+            return isinstance(body, Step) and not body.emits_update
         return True
 
     def gram_launch(self, x: Any) -> Launch | None:
@@ -114,17 +116,23 @@ def _local_devices(target: Target) -> list[Any]:
     return [device for device in jax.local_devices() if device.device_kind == target.kind]
 
 
+def trial_step(launch: Launch) -> tuple[Step, np.ndarray, np.ndarray, list[Any]]:
+    """A body, scalars, keys and leaves on which to check a kernel before it is trusted."""
+    scalars = np.array(Scalars(0.01, 1e-3, 1, 1, 0.9, 0.1, 0.99, 0.01, 1, 1e-8), np.float32)
+    values = np.random.default_rng(0).normal(size=(2, 4, 2 * launch.block)).astype(jnp.bfloat16)
+    keys = np.array([[1, 2], [3, 4]], np.uint32)
+    return Step(Adam(), "decoupled"), scalars, keys, list(map(tuple, values))
+
+
 def _probe(launch: Launch, device: Any) -> None:
     """Raises unless a kernel builds and agrees with XLA, while there is time to choose XLA."""
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("probe",)), jax.P())
-    body, size = Step(Adam(), "decoupled"), 4 * launch.block
-    scalars = np.array(Scalars(0.01, 1e-3, 1, 1, 0.9, 0.1, 0.99, 0.01, 1, 1e-8), np.float32)
-    inputs = tuple(np.random.default_rng(0).normal(size=(4, size)).astype(jnp.bfloat16))
-    args = scalars, np.array([[1, 2]], np.uint32), np.zeros(1, np.int32), inputs
+    body, *args = trial_step(launch)
 
-    def agreement(scalars: Any, keys: Any, row: Any, inputs: Any) -> jax.Array:
-        got = _launch.run(launch, body, (), scalars, keys, row, inputs)
-        return jnp.mean(jnp.stack(got) == jnp.stack(_xla.run(body, scalars, keys[0], inputs)))
+    def agreement(scalars: Any, keys: Any, leaves: Any) -> jax.Array:
+        got = _launch.run(launch, [body] * len(keys), [()] * len(keys), scalars, keys, leaves)
+        expected = [_xla.run(body, scalars, *pair) for pair in zip(keys, leaves, strict=True)]
+        return jnp.mean(jnp.array(got) == jnp.array(expected))
 
     def measure() -> float:
         return float(jax.jit(agreement)(*jax.device_put(args, sharding)))
@@ -158,8 +166,7 @@ def _choose_automatically(target: Target) -> Choice:
             _probe(launch, device)
     except Exception as error:  # the compilers raise many types
         return _fall_back(f"the Pallas kernel failed its check: {error}")
-    reason = f"it runs `step` on leaves of {PALLAS_MIN_SIZE:,} elements or more; XLA runs the rest"
-    return Choice(launch, True, reason)
+    return Choice(launch, True, "it runs `step` on large leaves, and XLA runs the rest")
 
 
 @functools.cache

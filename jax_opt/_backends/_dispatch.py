@@ -13,7 +13,6 @@ from jax_opt._backends import _cpu, _sharding
 from jax_opt._backends._choice import Choice
 from kernels_pallas import _gram, _launch, _xla
 from kernels_pallas._bodies import Arrays, Body, compute_dtype
-from kernels_pallas._indexing import Gaps
 from kernels_pallas._launch import Launch
 
 
@@ -51,36 +50,14 @@ def _run_kernels(
     keys: jax.Array,
     leaves: Sequence[Arrays],
 ) -> list[Arrays]:
-    def run_one(
-        body: Body, gaps: Gaps, scalars: jax.Array, keys: jax.Array, inputs: Arrays, row: int = 0
-    ) -> Arrays:
-        if isinstance(choice.engine, Launch):
-            return _launch.run(
-                choice.engine, body, gaps, scalars, keys, jnp.full(1, row, jnp.int32), inputs
-            )
-        return _cpu.run([body], [gaps], scalars, keys, [inputs])[0]
-
-    rows = list(enumerate(zip(bodies, leaves, strict=True)))
-    # The interpreter's callbacks cannot be partitioned.
-    interpreted = (
-        isinstance(choice.engine, Launch)
-        and choice.engine.interpret
-        and choice.engine.compiler == "mosaic"
-    )
-    if _sharding.may_be_sharded(leaves[0][0]) and not interpreted:
-        return [
-            _sharding.per_shard(
-                functools.partial(run_one, body),
-                len(body.outputs(inputs)),
-                scalars,
-                keys[row : row + 1],
-                inputs,
-            )
-            for row, (body, inputs) in rows
-        ]
-    if isinstance(choice.engine, Launch):
-        return [run_one(body, (), scalars, keys, inputs, row) for row, (body, inputs) in rows]
-    return _cpu.run(bodies, [()] * len(leaves), scalars, keys, leaves)
+    engine, shardable = _cpu.run, True
+    if isinstance(launch := choice.engine, Launch):
+        engine = functools.partial(_launch.run, launch)
+        # The callbacks of Mosaic's interpreter cannot be partitioned.
+        shardable = not (launch.interpret and launch.compiler == "mosaic")
+    if shardable and _sharding.may_be_sharded(leaves[0][0]):
+        return _sharding.per_shard(engine, bodies, scalars, keys, leaves)
+    return engine(bodies, [()] * len(leaves), scalars, keys, leaves)
 
 
 def run(

@@ -5,6 +5,8 @@ A shard's elements keep the noise of their place in the whole, so the bits do no
 the sharding.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +17,14 @@ import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
-from kernels_pallas._bodies import Arrays
+from kernels_pallas._bodies import Arrays, Body
 from kernels_pallas._indexing import Gaps, shard_gaps, strides
 from kernels_pallas._noise import advance_key
 
-Kernel = Callable[[Gaps, jax.Array, jax.Array, Arrays], Arrays]
-"""(gaps, scalars, keys of shape (1, 2), one leaf's inputs) -> its outputs"""
+Engine = Callable[
+    [Sequence[Body], Sequence[Gaps], jax.Array, jax.Array, Sequence[Arrays]], list[Arrays]
+]
+"""(bodies, gaps, scalars, keys, the inputs of each leaf) -> the outputs of each"""
 
 
 def may_be_sharded(example: jax.Array) -> bool:
@@ -36,15 +40,18 @@ def _mesh_of(example: jax.Array) -> Any:
     return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
 
 
-def _on_shard(kernel: Kernel, whole: tuple[int, ...], spec: Any) -> Callable[..., Arrays]:
-    def run(scalars: jax.Array, keys: jax.Array, *inputs: jax.Array) -> Arrays:
-        shard, offset = inputs[0].shape, jnp.uint32(0)
-        for axes, size, stride in zip(spec, shard, strides(whole), strict=False):
-            if axes:
-                offset += lax.axis_index(axes).astype(jnp.uint32) * np.uint32(size) * stride
-        return kernel(shard_gaps(shard, whole), scalars, advance_key(keys, offset), inputs)
+def _offset(shard: Sequence[int], whole: Sequence[int], spec: Any) -> jax.Array:
+    """The index in the whole array of this device's first element."""
+    offset = jnp.uint32(0)
+    for axes, size, stride in zip(spec, shard, strides(whole), strict=False):
+        if axes:
+            offset += lax.axis_index(axes).astype(jnp.uint32) * np.uint32(size) * stride
+    return offset
 
-    return run
+
+def _weight(leaf: Sequence[Any]) -> Any:
+    """The input whose sharding decides: the weight, where there is one."""
+    return leaf[len(leaf) > 1]
 
 
 def _even_spec(mesh: Any, shape: Sequence[int], spec: Any) -> Any:
@@ -59,55 +66,67 @@ def _even_spec(mesh: Any, shape: Sequence[int], spec: Any) -> Any:
     )
 
 
-def _automatically(
-    kernel: Kernel, outputs: int, scalars: jax.Array, keys: jax.Array, inputs: Arrays
-) -> Arrays:
-    whole = inputs[0].shape
+def per_shard(
+    engine: Engine,
+    bodies: Sequence[Body],
+    scalars: jax.Array,
+    keys: jax.Array,
+    leaves: Sequence[Arrays],
+) -> list[Arrays]:
+    """Runs `engine` on each device's shards of `leaves`, however those are sharded."""
+    wholes = [leaf[0].shape for leaf in leaves]
+    inputs = list(map(len, leaves))
+    outputs = [len(body.outputs(leaf)) for body, leaf in zip(bodies, leaves, strict=True)]
+
+    def for_each(counts: list[int], values: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [(value,) * count for value, count in zip(values, counts, strict=True)]
+
+    def on_shards(specs: Any, scalars: jax.Array, keys: jax.Array, shards: Any) -> list[Arrays]:
+        shapes = [shard[0].shape for shard in shards]
+        keys = advance_key(keys, jnp.stack(list(map(_offset, shapes, wholes, specs))))
+        return engine(bodies, list(map(shard_gaps, shapes, wholes)), scalars, keys, shards)
+
+    meshes = (_mesh_of(_weight(leaf)) for leaf in leaves)
+    if mesh := next((m for m in meshes if not m.empty and m.are_all_axes_explicit), None):
+        specs = [jax.typeof(_weight(leaf)).sharding.spec for leaf in leaves]
+        return jax.shard_map(
+            functools.partial(on_shards, specs),
+            mesh=mesh,
+            in_specs=(jax.P(), jax.P(), specs),
+            out_specs=specs,
+            check_vma=False,
+        )(scalars, keys, jax.reshard(list(leaves), [jax.NamedSharding(mesh, s) for s in specs]))
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
-        # The weight's sharding decides, where there is a weight.
-        spec = _even_spec(mesh, whole, operands[2 + (len(inputs) > 1)].sharding.spec)
-        split, everywhere = jax.NamedSharding(mesh, spec), jax.NamedSharding(mesh, jax.P())
-        shardings = everywhere, everywhere, *(split,) * len(inputs)
+        specs = [_even_spec(mesh, w.shape, w.sharding.spec) for w in map(_weight, operands[2])]
+        splits = [jax.NamedSharding(mesh, spec) for spec in specs]
+        everywhere = jax.NamedSharding(mesh, jax.P())
 
-        def local(*args: jax.Array) -> Arrays:
+        def local(*args: Any) -> list[Arrays]:
             # This is traced at compile time, under the caller's mesh, which must not reach it.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return _on_shard(kernel, whole, spec)(*args)
+                return on_shards(specs, *args)
 
-        return mesh, local, (split,) * outputs, shardings
+        shardings = everywhere, everywhere, for_each(inputs, splits)
+        return mesh, local, for_each(outputs, splits), shardings
 
-    call = custom_partitioning(lambda scalars, keys, *inputs: kernel((), scalars, keys, inputs))
-    axes = ArrayMapping(*(f"axis{i}" for i in range(len(whole))))
+    call = custom_partitioning(
+        lambda scalars, keys, leaves: engine(bodies, [()] * len(leaves), scalars, keys, leaves)
+    )
+    axes = [
+        ArrayMapping(*(f"leaf{row}axis{i}" for i in range(len(whole))))
+        for row, whole in enumerate(wholes)
+    ]
+    shared = ArrayMapping("scalar"), ArrayMapping("leaf", "word")
     call.def_partition(
         partition,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],
         sharding_rule=SdyShardingRule(
-            (ArrayMapping("scalar"), ArrayMapping("leaf", "word"), *(axes,) * len(inputs)),
-            (axes,) * outputs,
+            (*shared, *itertools.chain(*for_each(inputs, axes))),
+            tuple(itertools.chain(*for_each(outputs, axes))),
         ),
     )
-    return call(scalars, keys, *inputs)
-
-
-def per_shard(
-    kernel: Kernel, outputs: int, scalars: jax.Array, keys: jax.Array, inputs: Arrays
-) -> Arrays:
-    """Runs `kernel` on one leaf, however that is sharded."""
-    weight = inputs[len(inputs) > 1]
-    mesh = _mesh_of(weight)
-    if mesh.empty or not mesh.are_all_axes_explicit:
-        return _automatically(kernel, outputs, scalars, keys, inputs)
-    spec = jax.typeof(weight).sharding.spec
-    inputs = jax.reshard(inputs, jax.NamedSharding(mesh, spec))
-    local = _on_shard(kernel, weight.shape, spec)
-    return jax.shard_map(
-        local,
-        mesh=mesh,
-        in_specs=(jax.P(), jax.P(), *(spec,) * len(inputs)),
-        out_specs=spec,
-        check_vma=False,
-    )(scalars, keys, *inputs)
+    return call(scalars, keys, list(leaves))
 
 
 def letting_xla_shard(function: Callable[..., Any], like_result: Any) -> Callable[..., Any]:

@@ -67,7 +67,7 @@ def _main() -> None:
     from jax_opt.demo._train import Recipe, initial_weights, train
 
     largest = max(x.size for x in jax.tree.leaves(jax.eval_shape(initial_weights, 0)))
-    backend = choice.name if largest >= choice.min_size else "xla"
+    backend = choice.name if choice.suits(largest) else "xla"
     stochastic = functools.partial(jax_opt.sr_adamw, seed=args.seed, backend=args.backend)
     psgd = functools.partial(jax_opt.psgd_kron, seed=args.seed, backend=args.backend)
     recipes = [

@@ -19,6 +19,7 @@ LEAVES = [
     ((64, 200), P("x")),
     ((6, 2048), P(None, ("x", "y"))),
     ((6, 44, 250), P(None, "x", "y")),
+    ((200, 64), P("x")),
     ((33,), P()),
     ((), P()),
 ]
@@ -109,7 +110,7 @@ def test_state_is_sharded_from_a_jitted_init_and_known_before(tx, axis_type):
     params = jax.device_put(PARAMS, [jax.NamedSharding(mesh, spec) for _, spec in LEAVES])
     shapes = [jax.ShapeDtypeStruct(p.shape, p.dtype, sharding=p.sharding) for p in params]
     expected = jax.tree.leaves(jax_opt.state_shardings(tx, shapes))
-    assert sum(not sharding.is_fully_replicated for sharding in expected) == 6
+    assert sum(not sharding.is_fully_replicated for sharding in expected) == 8
     with jax.set_mesh(mesh):
         state = jax.jit(tx.init)(params)
     for x, sharding in zip(jax.tree.leaves(state), expected, strict=True):
@@ -141,17 +142,14 @@ def test_replicas_under_shard_map():
 @axis_types
 def test_pallas_runs_per_shard_on_8_h100s(axis_type):
     mesh, tx = mesh_of(axis_type, h100.devices(8)), jax_opt.sr_adamw(0.01, backend="pallas")
-    params = [
-        jax.ShapeDtypeStruct(
-            (4096, 4096), "bfloat16", sharding=jax.NamedSharding(mesh, P("x", "y"))
-        )
-    ]
-    state = jax.eval_shape(tx.init, [jax.ShapeDtypeStruct((4096, 4096), "bfloat16")])._replace(
-        mu=params, nu_sqrt=params
-    )
+    whole = jax.ShapeDtypeStruct((4096, 4096), "bfloat16")
+    specs = P("x", "y"), P(("x", "y")), P("x", "y")
+    params = [whole.update(sharding=jax.NamedSharding(mesh, spec)) for spec in specs]
+    state = jax.eval_shape(tx.init, [whole] * 3)._replace(mu=params, nu_sqrt=params)
     program = h100.compile_for_h100(
         lambda p, s, g: jax_opt.step(tx, g, s, p), params, state, params, donate=(0, 1), mesh=mesh
     )
-    assert re.search(r'bf16\[2097152\].*custom_call_target="[^"]*(mosaic|triton)', program.hlo)
+    launches = re.findall(r'bf16\[2097152\].*call_target="[^"]*(?:mosaic|triton)', program.hlo)
+    assert len(launches) == 2  # shards that lie alike share one
     assert collectives(program.hlo) == []
     assert program.largest_copy() < 4096

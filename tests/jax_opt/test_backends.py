@@ -112,7 +112,7 @@ def test_auto_falls_back_when_the_gpu_kernel_fails_to_build(monkeypatch):
 def test_the_probe_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
     launch = _choice.choose("pallas", _choice.Target("cpu", "cpu")).engine
     jax.jit(lambda: _choice._probe(launch, jax.devices("cpu")[0]))()
-    monkeypatch.setattr(_choice._launch, "run", lambda *args: args[-1][1:])
+    monkeypatch.setattr(_choice._launch, "run", lambda *args: [x[1:] for x in args[-1]])
     with pytest.raises(RuntimeError, match="matches XLA in only"):
         _choice._probe(launch, jax.devices("cpu")[0])
 

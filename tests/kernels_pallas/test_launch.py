@@ -27,15 +27,21 @@ KERNELS = {
     **{f"round-{dtype}": (Round(dtype), [F32]) for dtype in FORMATS},
 }
 SCALARS = np.array(Scalars(0.01, 0.001, 0.5, 1, 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8), np.float32)
-KEYS = np.random.default_rng(0).integers(2**32, size=(3, 2), dtype=np.uint32)
-ROW = np.array([2], np.int32)
+KEYS = np.random.default_rng(0).integers(2**32, size=(19, 2), dtype=np.uint32)
 
 
-def assert_matches_xla(launch, name, size):
+def run(launch, body, leaves, scalars=SCALARS, keys=KEYS, gaps=()):
+    return _launch.run(launch, [body] * len(leaves), [gaps] * len(leaves), scalars, keys, leaves)
+
+
+def assert_matches_xla(launch, name, shapes):
     body, dtypes = KERNELS[name]
-    inputs = tuple(normal(i, size, dtype) for i, dtype in enumerate(dtypes))
-    got = _launch.run(launch, body, (), SCALARS, KEYS, ROW, inputs)
-    expected = _xla.run(body, SCALARS, KEYS[2], inputs)
+    leaves = [
+        tuple(normal([row, i], shape, dtype) for i, dtype in enumerate(dtypes))
+        for row, shape in enumerate(shapes)
+    ]
+    got = jax.tree.leaves(run(launch, body, leaves))
+    expected = jax.tree.leaves([_xla.run(body, SCALARS, KEYS[i], x) for i, x in enumerate(leaves)])
     if isinstance(body, Round):
         assert_same_bits(got, expected)
     for x, y in zip(got, expected, strict=True):
@@ -50,14 +56,20 @@ def assert_matches_xla(launch, name, size):
 def test_interpreted(compiler, name):
     launch = Launch(compiler, interpret=True)
     with jax.default_device(jax.devices("cpu")[0]):
-        assert_matches_xla(launch, name, 2 * launch.block + 77)
+        assert_matches_xla(launch, name, [2 * launch.block + 77])
+
+
+@pytest.mark.parametrize("name", ["adamw", "nesterov-update"])
+def test_leaves_that_share_a_launch_interpreted(compiler, name):
+    shapes = [(2, 1030), 7, (1030, 2), 2060, 7, 2060]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_matches_xla(Launch(compiler, interpret=True, leaves=3), name, shapes)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [2**20, 3_000_017])
 @pytest.mark.parametrize("name", KERNELS)
-def test_on_gpu(compiler, name, size):
-    assert_matches_xla(Launch(compiler), name, size)
+def test_on_gpu(compiler, name):
+    assert_matches_xla(Launch(compiler), name, [*[2**17] * 2, 3_000_017, 2**17])
 
 
 def test_a_shard_gets_the_noise_of_its_place(compiler):
@@ -66,26 +78,31 @@ def test_a_shard_gets_the_noise_of_its_place(compiler):
     box = np.s_[2:8, 20:, 7:32]
     gaps = shard_gaps(whole[box].shape, whole.shape)
     keys = advance_key(KEYS, np.uint32(np.ravel_multi_index((2, 20, 7), whole.shape)))
-    (got,) = _launch.run(launch, body, gaps, SCALARS, keys, ROW, (whole[box],))
-    assert_same_bits(got, _xla.run(body, SCALARS, KEYS[2], (whole,))[0][box])
+    ((got,),) = run(launch, body, [(whole[box],)], keys=keys, gaps=gaps)
+    assert_same_bits(got, _xla.run(body, SCALARS, KEYS[0], (whole,))[0][box])
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"),
-    [(name, (4099, 1023)) for name in KERNELS] + [("adamw", (4096, 1024)), ("sgd", (2**22,))],
+    ("name", "shape", "count"),
+    [(name, (4099, 1023), 1) for name in KERNELS]
+    + [("adamw", (4096, 1024), 8), ("sgd", (2**22,), 1), ("amsgrad-update", (4099, 1023), 3)],
     ids=str,
 )
-def test_compiles_for_h100(compiler, name, shape):
+def test_compiles_for_h100(compiler, name, shape, count):
     body, dtypes = KERNELS[name]
     inputs = tuple(jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes)
     overwritten = [out.overwrites for out in body.outputs(inputs) if out.overwrites is not None]
-    launch = Launch(compiler)
+    launch, width = Launch(compiler), len(inputs)
 
-    def run(scalars, keys, *inputs):
-        return _launch.run(launch, body, (), scalars, keys, ROW, inputs)
+    def step(scalars, keys, *flat):
+        leaves = [flat[n * width : (n + 1) * width] for n in range(count)]
+        results = run(launch, body, leaves, scalars, keys)
+        # JAX pairs donated arguments with results by their order, so fresh results go last.
+        fresh = len(results[0]) - len(overwritten)
+        return [x[fresh:] for x in results], [x[:fresh] for x in results]
 
-    donate = tuple(2 + i for i in overwritten)
-    program = h100.compile_for_h100(run, SCALARS, KEYS, *inputs, donate=donate)
+    donate = tuple(2 + n * width + i for n in range(count) for i in overwritten)
+    program = h100.compile_for_h100(step, SCALARS, KEYS, *inputs * count, donate=donate)
     (ptx,) = program.kernels
     assert h100.spilled_bytes(ptx) == 0
     # 128-bit loads bring in all of a thread's elements, which leaves only scalars to the others.
@@ -95,6 +112,6 @@ def test_compiles_for_h100(compiler, name, shape):
     assert min(widths) >= 32
     assert program.largest_copy() < launch.block
     assert program.temporary_bytes < 0.1 * inputs[0].size
-    assert program.aliased_bytes == sum(
+    assert program.aliased_bytes == count * sum(
         inputs[i].size * inputs[i].dtype.itemsize for i in overwritten
     )

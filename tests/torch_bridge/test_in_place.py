@@ -1,0 +1,112 @@
+"""The Mosaic kernel on torch's memory. Without a GPU, the interpreter stands in for the launch."""
+
+import functools
+
+import jax
+import pytest
+import torch
+
+import torch_bridge
+from jax_opt._backends._choice import Choice, choose, find_target
+from kernels_pallas._launch import Launch
+from tests.torch_bridge.helpers import assert_same_tensors, params_of, to_numpy, to_torch
+from torch_bridge import _elementwise, _in_place
+
+SIZE = 2048
+
+
+def interpreted_kernel(launch, body, gaps, device):
+    run = jax.jit(functools.partial(launch.run_blocks, body, gaps))
+
+    def kernel(scalars, keys, rows, leaves):
+        results = run(scalars.numpy(), keys.numpy(), rows.numpy(), jax.tree.map(to_numpy, leaves))
+        for leaf, new in zip(leaves, results, strict=True):
+            for tensor, array in zip(leaf[1:], new, strict=True):
+                tensor.copy_(to_torch(array))
+
+    return kernel
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def stepped(request, monkeypatch):
+    """Sends tensors of SIZE elements or more in place, and collects the sizes that went so."""
+    if request.param == "cpu":
+        choice, usual = Choice(Launch("triton", interpret=True), True), _elementwise.choice_for
+        monkeypatch.setattr(
+            _elementwise, "choice_for", lambda name, d: choice if name == "auto" else usual(name, d)
+        )
+        monkeypatch.setattr(_in_place, "_runs_on_torchs_memory", lambda _: True)
+        monkeypatch.setattr(_in_place, "_kernel", interpreted_kernel)
+    elif choose("auto", find_target()).name != "pallas":
+        pytest.skip("needs a Hopper GPU and jax 0.11.2")
+    sizes, step = [], _in_place.step
+
+    def recording(*args):
+        done = step(*args)
+        sizes.extend(filter(None, done))
+        return done
+
+    monkeypatch.setattr(_in_place, "step", recording)
+    monkeypatch.setattr(_in_place, "MIN_SIZE", SIZE)
+    monkeypatch.setattr(_in_place, "_passes_check", _in_place._passes_check.__wrapped__)
+    with torch.device(request.param):
+        yield sizes
+
+
+def aligned(size, dtype, past=0):
+    """Random values that start `past` elements after a multiple of 256 bytes."""
+    buffer = torch.empty(size + 256 + past, dtype=dtype)
+    start = -buffer.data_ptr() % 256 // buffer.itemsize + past
+    return buffer[start : start + size].copy_(torch.randn(size))
+
+
+def two_steps(make, backend, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    sizes = [SIZE, 7, SIZE, 3 * SIZE + 5, SIZE]
+    tensors = [*(aligned(n, dtype) for n in sizes), aligned(SIZE, dtype, past=1)]
+    tensors.append(aligned(SIZE, dtype).view(32, -1).T)
+    optimizer = make([torch.nn.Parameter(x) for x in tensors], backend=backend)
+    for state in optimizer.state.values():
+        for key in state.keys() - {"step"}:
+            state[key] = aligned(state[key].numel(), state[key].dtype).abs_().view_as(state[key])
+    for _ in range(2):
+        for p in params_of(optimizer):
+            p.grad = aligned(p.numel(), dtype).view_as(p)
+        optimizer.step()
+    buffers = [x for state in optimizer.state.values() for x in state.values()]
+    return [*params_of(optimizer), *filter(torch.is_tensor, buffers)]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (torch_bridge.SRAdamW, torch.bfloat16),
+        (functools.partial(torch_bridge.SRSGD, lr=0.1, momentum=0.9, maximize=True), torch.float16),
+    ],
+    ids=["adamw", "sgd"],
+)
+def test_the_bits_of_the_dlpack_route(stepped, make, dtype):
+    assert_same_tensors(two_steps(make, "auto", dtype), two_steps(make, "xla", dtype))
+    assert stepped == [SIZE, SIZE, 3 * SIZE, SIZE] * 2
+
+
+def test_a_kernel_that_fails_its_check_is_not_used(stepped, monkeypatch):
+    monkeypatch.setattr(_in_place, "_kernel", lambda *_: lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="failed its check: it matches XLA in only"):
+        got = two_steps(torch_bridge.SRAdamW, "auto")
+    assert_same_tensors(got, two_steps(torch_bridge.SRAdamW, "xla"))
+    assert stepped == []
+
+
+@pytest.mark.gpu
+def test_it_keeps_the_order_of_a_side_stream():
+    param = torch.nn.Parameter(torch.ones(2**24, dtype=torch.bfloat16, device="cuda"))
+    optimizer, param.grad = torch_bridge.SRSGD([param], lr=0.5), torch.zeros_like(param)
+    optimizer.step()
+    busy = torch.ones(8192, 8192, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        param.grad += (busy @ busy @ busy)[0, 0].clamp(max=1)
+        optimizer.step()
+        param.grad.zero_()
+        assert (param == 0.5).all()
