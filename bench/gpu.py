@@ -59,7 +59,7 @@ def _test(name: str) -> tuple[bool, str]:
     select = ["-m", "gpu"] if name.startswith("torch") else ["-k", f"gpu or ({_NEEDS_NO_GPU})"]
     arguments = [
         "pytest",
-        "-q",
+        "-v",  # names each result as it comes, so that a time limit hides none
         "--tb=short",
         "-p",
         "no:cacheprovider",
@@ -67,7 +67,7 @@ def _test(name: str) -> tuple[bool, str]:
         f"tests/{name}.py",
     ]
     if name.endswith("reference") and importlib.util.find_spec("xdist"):
-        arguments += ["-n", "4"]  # these files compile the most
+        arguments += ["-n", "6"]  # these files compile the most
     return _section(name, arguments, _TEST_SECONDS)
 
 

@@ -73,5 +73,5 @@ def grad_factor(
         if needs_norm:
             unit = np.asarray(_norm_unit(limits, dtype))
             squares = _sum_squares_over_ranks(backend, unit, grads)
-        verdict = _judge(limits, skip_nonfinite, squares)
+        verdict = jax.device_get(_judge(limits, skip_nonfinite, squares))
         return float(verdict.grad_factor) if verdict.active else None

@@ -40,10 +40,17 @@ def moments_of(state):
     return [moment for moment in state[2:] if moment is not None]
 
 
+def reference_for(name, dtype):
+    rule, options = OPTIMIZERS[name]
+    if rule != "sgd" and dtype != jnp.float64:
+        # The step holds b2 in float32. That moves 1 - b2 by 1e-5, which millions of roundings show.
+        options = {**options, "b2": float(np.float32(options.get("b2", 0.999)))}
+    return functools.partial(getattr(elementwise, rule), lr=LR, **options)
+
+
 def check_steps(name, backend, leaves, jit, grad_dtype=None, grad_scale=1.0, **common):
     rule, options = OPTIMIZERS[name]
     tx = getattr(jax_opt, f"sr_{rule}")(LR, **options, backend=backend, **common)
-    reference = functools.partial(getattr(elementwise, rule), lr=LR, **options)
     take_step = jit(lambda *args: jax_opt.step(tx, *args, grad_scale=grad_scale))
     params = [normal(i, *leaf) for i, leaf in enumerate(leaves)]
     state = tx.init(params)
@@ -60,8 +67,9 @@ def check_steps(name, backend, leaves, jit, grad_dtype=None, grad_scale=1.0, **c
         for i, grad in enumerate(unscaled):
             old = [wide(tree[i]) for tree in (params, *moments_of(state))]
             new = [tree[i] for tree in (new_params, *moments_of(new_state))]
-            for stored, exact in zip(new, reference(t, grad, *old), strict=True):
-                # In float32 1 - b2 is known to 1e-5; the absolute part allows for cancellation.
+            results = reference_for(name, new[0].dtype)(t, grad, *old)
+            for stored, exact in zip(new, results, strict=True):
+                # The absolute part allows for cancellation.
                 slack = 1e-13 if stored.dtype == jnp.float64 else 1e-5 * np.abs(exact) + 5e-7
                 assert_rounded_from(stored, np.asarray(exact), slack)
         params, state = new_params, new_state

@@ -27,7 +27,8 @@ def neighbours(x, dtype):
     """The values of `dtype` at or below and at or above finite `x`. Both saturate."""
     table = finite_values(np.dtype(dtype))
     x = np.clip(wide(x), table[0], table[-1])
-    return table[np.searchsorted(table, x, "right") - 1], table[np.searchsorted(table, x, "left")]
+    above = np.searchsorted(table, x)
+    return table[above - (table[above] > x)], table[above]
 
 
 def assert_rounded_from(stored, exact, slack):

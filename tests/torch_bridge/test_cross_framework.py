@@ -12,8 +12,7 @@ import jax_opt
 import torch_bridge
 from tests.helpers import assert_same_bits, normal
 from tests.jax_opt import test_psgd_reference as psgd
-from tests.jax_opt.test_against_reference import LR, MIXED, OPTIMIZERS, moments_of
-from tests.reference import elementwise
+from tests.jax_opt.test_against_reference import LR, MIXED, OPTIMIZERS, moments_of, reference_for
 from tests.reference.rounding import assert_rounded_from, wide
 from tests.torch_bridge.helpers import (
     jax_on_torchs_device,
@@ -42,7 +41,6 @@ def buffers(optimizer, param):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_elementwise_against_the_reference(route, name):
-    rule, options = OPTIMIZERS[name]
     with jax.enable_x64(True):
         params = [torch.nn.Parameter(to_torch(normal(i, *leaf))) for i, leaf in enumerate(MIXED)]
     optimizer = torch_twin(name, params, backend=route)
@@ -50,9 +48,7 @@ def test_elementwise_against_the_reference(route, name):
         before = [buffers(optimizer, p) for p in params]
         train(optimizer, [t])
         for p, old in zip(params, before, strict=True):
-            results = getattr(elementwise, rule)(
-                t, wide(to_numpy(p.grad)), *map(wide, old), lr=LR, **options
-            )
+            results = reference_for(name, old[0].dtype)(t, wide(to_numpy(p.grad)), *map(wide, old))
             for stored, exact in zip(buffers(optimizer, p), results, strict=True):
                 slack = 1e-13 if p.dtype == torch.float64 else 1e-5 * np.abs(exact) + 5e-7
                 assert_rounded_from(stored, np.asarray(exact), slack)
