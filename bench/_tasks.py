@@ -96,7 +96,7 @@ def convolutional() -> Task:
 
     return Task(
         "convolutional net",
-        lambda seed: jax.jit(_Inpainter().init)(jax.random.key(seed), jnp.zeros((1, 12, 12, 4))),
+        jax.jit(lambda seed: _Inpainter().init(jax.random.key(seed), jnp.zeros((1, 12, 12, 4)))),
         loss,
         lambda random, steps: patches(random, (steps, 16), trained),
         patches(np.random.default_rng(0), (1024,), held_out),

@@ -1,14 +1,7 @@
-"""Checks of the losses' arguments, and the size of their chunks, for both frameworks."""
+"""Checks of the losses' arguments, for both frameworks."""
 
 import numbers
 from typing import Any
-
-_CHUNK_LOGITS = 2**22
-_FEWEST_CLASSES = 512  # narrower products leave a GPU idle
-
-
-def classes_per_chunk(tokens: int) -> int:
-    return max(_CHUNK_LOGITS // max(tokens, 1) // _FEWEST_CLASSES, 1) * _FEWEST_CLASSES
 
 
 def check_options(label_smoothing: float, reduction: str) -> None:

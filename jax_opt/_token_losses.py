@@ -12,10 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._loss_checks import classes_per_chunk
 from kernels_pallas._bodies import compute_dtype
 
-_LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
+LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
+_CHUNK_LOGITS = 2**22
+_FEWEST_CLASSES = 512  # narrower products leave a GPU idle
+
+
+def classes_per_chunk(tokens: int) -> int:
+    return max(_CHUNK_LOGITS // max(tokens, 1) // _FEWEST_CLASSES, 1) * _FEWEST_CLASSES
 
 
 def _target(labels: jax.Array, columns: jax.Array, smoothing: float, classes: int) -> jax.Array:
@@ -110,7 +115,7 @@ def _forward(
 def _backward(smoothing: float, saved: Any, cotangent: jax.Array) -> Any:
     hidden, weight, labels, counted, peak, total = saved
     cotangent, dtype = jnp.where(counted, cotangent, 0), _operand_dtype(hidden, weight)
-    unit = jnp.maximum(jnp.max(jnp.abs(cotangent), initial=0) / _LARGEST_SLOPE, 1e-30)
+    unit = jnp.maximum(jnp.max(jnp.abs(cotangent), initial=0) / LARGEST_SLOPE, 1e-30)
 
     def visit(carry: Any, start: Any, rows: jax.Array, logits: jax.Array) -> Any:
         hidden_grad, weight_grad = carry

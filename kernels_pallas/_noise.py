@@ -2,7 +2,7 @@
 
 A key is two uint32 words. It is derived once per leaf and step, so it can afford a
 thorough hash; the per-element hash has to fit in the time that memory leaves free.
-`jax_opt/_backends/kernel.cc` repeats the per-element part.
+`jax_opt/_backends/cpu_kernel/bodies.h` repeats the per-element part.
 """
 
 from collections.abc import Iterable

@@ -14,6 +14,7 @@ import jax_opt
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}  # for runs that judge neither bits nor time
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):

@@ -1,6 +1,5 @@
 """Rehearses the benchmarks at tiny sizes. No time is judged here."""
 
-import importlib
 import json
 
 import jax
@@ -8,20 +7,22 @@ import pytest
 
 from bench import _report, gpu
 from bench.__main__ import SUITES
-from bench._options import Options
 from bench._table import Table
 from bench._timing import Contender, race
-from tests.helpers import ROOT, run_python
+from tests.helpers import QUICK_COMPILE, ROOT, run_python
 
 
-@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite not in gpu._SUITES])
-def test_each_suite_measures_something(suite):
-    tables = list(importlib.import_module(f"bench.{suite}").run(Options(small=True)))
-    assert any(isinstance(value, float) for value in tables[0].rows[-1].values())
+def test_each_suite_measures_something(tmp_path):
+    suites = [suite for suite in SUITES if suite not in gpu._SUITES]
+    run_python("-m", "bench", "--small", "--out", tmp_path, *suites, **QUICK_COMPILE)
+    tables = json.loads((tmp_path / "results.json").read_text())["tables"]
+    assert len(tables) >= len(suites)
+    for table in tables:
+        assert any(isinstance(value, float) for value in table["rows"][-1].values()), table
 
 
 def test_the_visit_to_a_gpu(tmp_path):
-    run_python("-m", "bench.gpu", "--small", "--out", tmp_path)
+    run_python("-m", "bench.gpu", "--small", "--out", tmp_path, **QUICK_COMPILE)
     assert "X·Xᵀ" in (tmp_path / "gpu.md").read_text("utf-8")
     results = json.loads((tmp_path / "adamw" / "results.json").read_text())
     assert results["machine"]["jax"] == jax.__version__

@@ -11,7 +11,7 @@ from jax_opt._arguments import check_flag, check_number
 from jax_opt._elementwise import Algorithm
 from torch_bridge._checkpoint import Group, State
 from torch_bridge._elementwise import ElementwiseOptimizer
-from torch_bridge._optimizer import arguments, learning_rate, moment_dtype, number
+from torch_bridge._groups import arguments, learning_rate, moment_dtype, number
 
 _ROOTS = {"exp_avg_sq": "exp_avg_sq_sqrt", "max_exp_avg_sq": "max_exp_avg_sq_sqrt"}
 

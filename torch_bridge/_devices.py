@@ -51,10 +51,10 @@ def running_on(device: torch.device, float64: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def on_default_stream(device: torch.device) -> Iterator[None]:
     """Makes work on the default stream, where Mosaic launches, take its turn in the current one."""
-    if device.type != "cuda":
+    current = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    if current is None or current == (default := torch.cuda.default_stream(device)):
         yield
         return
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
     default.wait_stream(current)
     try:
         yield

@@ -23,19 +23,12 @@ from torch_bridge import _buckets, _direct, _dtensor, _in_place
 from torch_bridge._checkpoint import STAMP_KEYS, Group, Layout, State
 from torch_bridge._devices import choice_for, running_on
 from torch_bridge._dlpack import jax_dtype
-from torch_bridge._optimizer import BridgeOptimizer, Entry, moment_dtype
+from torch_bridge._groups import COMMON, moment_dtype
+from torch_bridge._optimizer import BridgeOptimizer, Entry
 
 _advance_keys = jax.jit(advance_key)
 _DTYPE = operator.attrgetter("dtype")
-_NOT_IN_TORCH = (
-    *STAMP_KEYS,
-    "state_dtype",
-    "seed",
-    "backend",
-    "max_grad_norm",
-    "skip_nonfinite",
-    "skipped_steps",
-)
+_NOT_IN_TORCH = (*STAMP_KEYS, *COMMON, "skipped_steps")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jax_opt._backends._choice import Choice, trial_step
-from kernels_pallas import _xla
+from jax_opt._backends import _trial
+from jax_opt._backends._choice import Choice
 from kernels_pallas._bodies import Step
 from kernels_pallas._indexing import Gaps
 from kernels_pallas._launch import SIZE_LIMIT, Launch
@@ -37,18 +37,32 @@ def _kernel(launch: Launch, body: Step, gaps: Gaps, device: torch.device) -> Cal
     return plgpu.as_torch_kernel(whole_blocks)
 
 
+def _is_addressable(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0 and not tensor.is_neg()
+
+
+def _flat(leaf: Tensors, size: int) -> Tensors:
+    """The first `size` elements of each of a leaf's tensors."""
+    grad, *written = leaf
+    if not _is_addressable(grad):  # as when DDP or FSDP2 made it a view of a larger buffer
+        grad = grad.resolve_neg().clone(memory_format=torch.contiguous_format)
+    return tuple(x.as_strided((size,), (1,)) for x in (grad, *written))
+
+
 def _step_blocks(
     launch: Launch,
     body: Step,
     gaps: Gaps,
     scalars: np.ndarray,
     keys: np.ndarray,
-    leaves: dict[int, Tensors],
+    leaves: Sequence[Tensors],
+    sizes: Sequence[int],
 ) -> None:
-    """Steps flat leaves of whole blocks, each with its row of `keys`."""
+    """Steps the first `sizes[i]` elements of `leaves[i]`, all in whole blocks, with `keys[i]`."""
     by_size = collections.defaultdict(list)
-    for row, leaf in leaves.items():
-        by_size[leaf[0].numel()].append(row)
+    for row, size in enumerate(sizes):
+        if size:
+            by_size[size].append(row)
     launches = [
         rows
         for size, members in by_size.items()
@@ -59,27 +73,25 @@ def _step_blocks(
     table[0, : len(scalars)], table[1] = scalars.view(np.int32), np.arange(_WORDS)
     for line, rows in zip(table[2:], launches, strict=True):
         line[: 2 * len(rows)] = keys[rows].ravel().view(np.int32)
-    device = leaves[launches[0][0]][0].device
+    device = leaves[0][0].device
     packed, numbers, *lines = torch.from_numpy(table).to(device, non_blocking=True)
     packed, kernel = packed[: len(scalars)].view(torch.float32), _kernel(launch, body, gaps, device)
-    with on_default_stream(device):
-        for line, rows in zip(lines, launches, strict=True):
-            kernel(packed, line.view(torch.uint32), numbers, tuple(leaves[row] for row in rows))
+    for line, rows in zip(lines, launches, strict=True):
+        flat = tuple(_flat(leaves[row], sizes[row]) for row in rows)
+        with on_default_stream(device):
+            kernel(packed, line.view(torch.uint32), numbers, flat)
 
 
 @functools.cache
-def _passes_check(launch: Launch, device: torch.device) -> bool:
-    body, scalars, keys, arrays = trial_step(launch)
-    leaves = [
-        tuple(torch.tensor(x.view(np.int16), device=device).view(torch.bfloat16) for x in leaf)
-        for leaf in arrays
-    ]
+def _passes_trial(launch: Launch, device: torch.device) -> bool:
+    def run(body: Step, scalars: np.ndarray, keys: np.ndarray, arrays: list[Any]) -> np.ndarray:
+        values = torch.tensor(np.array(arrays, np.float32), device=device).bfloat16()
+        leaves = list(map(tuple, values))
+        _step_blocks(launch, body, (), scalars, keys, leaves, [values.shape[-1]] * len(leaves))
+        return values[:, 1:].float().cpu().numpy()
+
     try:
-        _step_blocks(launch, body, (), scalars, keys, dict(enumerate(leaves)))
-        got = torch.stack([x for leaf in leaves for x in leaf[1:]]).float().cpu().numpy()
-        expected = [_xla.run(body, scalars, *pair) for pair in zip(keys, arrays, strict=True)]
-        if (share := np.mean(got == np.concatenate(expected).astype(np.float32))) < 0.99:
-            raise RuntimeError(f"it matches XLA in only {share:.0%} of elements")
+        _trial.check(launch, run)
     except Exception as error:  # the compiler raises many types
         warnings.warn(
             "halfstep is using the slower route through DLPack (pass backend='xla' to silence "
@@ -95,10 +107,6 @@ def _runs_on_torchs_memory(launch: Launch) -> bool:
     return launch.compiler == "mosaic" and not launch.interpret
 
 
-def _is_addressable(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0 and not tensor.is_neg()
-
-
 def step(
     choice: Choice,
     body: Step,
@@ -109,17 +117,18 @@ def step(
 ) -> list[int]:
     """Steps what it can of leaves with the same dtypes, none float64, and the same device and
     gaps. Returns how many of each leaf's first elements it stepped."""
-    launch, done = choice.engine, [0] * len(leaves)
+    launch, nothing = choice.engine, [0] * len(leaves)
     if not (isinstance(launch, Launch) and _runs_on_torchs_memory(launch)):
-        return done
+        return nothing
     least = MIN_SIZE if choice.automatic else launch.block
-    taken: dict[int, Tensors] = {}
-    for row, leaf in enumerate(leaves):
+
+    def whole_blocks(leaf: Tensors) -> int:
         size = leaf[0].numel()
-        if least <= size <= SIZE_LIMIT and all(map(_is_addressable, leaf)):
-            done[row] = covered = size - size % launch.block
-            taken[row] = tuple(x.as_strided((covered,), (1,)) for x in leaf)
-    if not (taken and _passes_check(launch, leaves[0][0].device)):
-        return [0] * len(leaves)
-    _step_blocks(launch, body, gaps, scalars, keys, taken)
-    return done
+        suits = least <= size <= SIZE_LIMIT and all(map(_is_addressable, leaf[1:]))
+        return size - size % launch.block if suits else 0
+
+    sizes = list(map(whole_blocks, leaves))
+    if not (any(sizes) and _passes_trial(launch, leaves[0][0].device)):
+        return nothing
+    _step_blocks(launch, body, gaps, scalars, keys, leaves, sizes)
+    return sizes

@@ -16,7 +16,8 @@ from kernels_pallas._bodies import compute_dtype
 from torch_bridge import _dlpack
 from torch_bridge._checkpoint import Group, Layout, State
 from torch_bridge._devices import finish_copies, running_on
-from torch_bridge._optimizer import BridgeOptimizer, Entry, learning_rate, number
+from torch_bridge._groups import learning_rate, number
+from torch_bridge._optimizer import BridgeOptimizer, Entry
 
 MakeTx = Callable[[Any], optax.GradientTransformation]
 _Slots = tuple[int, ...]  # the positions of a group's trained parameters

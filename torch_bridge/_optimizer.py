@@ -1,6 +1,5 @@
 """What all the optimizers share: groups, state, and the order of events in a step."""
 
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,17 +7,17 @@ import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._arguments import WEIGHT_DTYPES, Common, check_number, parse_dtype
+from jax_opt._arguments import WEIGHT_DTYPES, check_number, parse_dtype
 from jax_opt._guard import Limits
 from jax_opt._leaves import check_size
 from torch_bridge import _checkpoint, _dtensor, _verdict
 from torch_bridge._checkpoint import Group, Layout, State, param_name
 from torch_bridge._devices import choice_for
-from torch_bridge._dlpack import check_plain, dtype_name, jax_dtype, torch_dtype
+from torch_bridge._dlpack import check_plain, dtype_name, torch_dtype
+from torch_bridge._groups import FOR_ALL_GROUPS, common_of, number
 from torch_bridge._overlap import is_expanded, may_overlap
 
 _TRAINABLE = frozenset(map(torch_dtype, WEIGHT_DTYPES))
-_FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
 
 
 class Entry(NamedTuple):
@@ -28,36 +27,6 @@ class Entry(NamedTuple):
     param: torch.Tensor
     grad: torch.Tensor
     state: State
-
-
-def number(name: str, value: Any) -> Any:
-    """A group's setting as a Python number; torch allows tensors too."""
-    if isinstance(value, torch.Tensor):
-        if value.numel() != 1:
-            raise ValueError(
-                f"{name} must be one number, got a tensor of shape {tuple(value.shape)}"
-            )
-        return float(value)
-    return float(value) if isinstance(value, numbers.Real) else value
-
-
-def learning_rate(group: Group) -> float:
-    rate = number("lr", group["lr"])
-    check_number("lr", rate, signed=True)  # a scheduler may end a rounding error below zero
-    return rate
-
-
-def common_of(group: Group) -> Common:
-    return Common(*(group[name] for name in ("state_dtype", "seed", "backend", *_FOR_ALL_GROUPS)))
-
-
-def moment_dtype(group: Group, param: torch.Tensor) -> torch.dtype:
-    return torch_dtype(common_of(group).moment_dtype(jax_dtype(param.dtype)))
-
-
-def arguments(constructor_locals: dict[str, Any]) -> Group:
-    """A constructor's arguments, as the defaults of its groups."""
-    return {k: v for k, v in constructor_locals.items() if k not in ("self", "params", "__class__")}
 
 
 class BridgeOptimizer(torch.optim.Optimizer):
@@ -145,7 +114,7 @@ class BridgeOptimizer(torch.optim.Optimizer):
         check_size(name, tuple(param.shape), group["backend"])
 
     def _check_shared_settings(self) -> None:
-        for name in _FOR_ALL_GROUPS:
+        for name in FOR_ALL_GROUPS:
             if len({group[name] for group in self.param_groups}) > 1:
                 raise ValueError(f"{name} applies to all groups at once; give them all one value")
 

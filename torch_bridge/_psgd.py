@@ -22,13 +22,8 @@ from torch_bridge import _dlpack
 from torch_bridge._buckets import BUCKET_ELEMENTS
 from torch_bridge._checkpoint import Group, Layout, State
 from torch_bridge._devices import choice_for, finish_copies, running_on
-from torch_bridge._optimizer import (
-    BridgeOptimizer,
-    Entry,
-    learning_rate,
-    moment_dtype,
-    number,
-)
+from torch_bridge._groups import learning_rate, moment_dtype, number
+from torch_bridge._optimizer import BridgeOptimizer, Entry
 from torch_bridge._psgd_ranks import step_in_turns
 
 _IN_FLIGHT = 2**24  # elements whose results may wait to be copied back

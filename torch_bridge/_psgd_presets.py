@@ -7,7 +7,7 @@ from jax_opt._arguments import check_flag
 from jax_opt._psgd import _plan, _settings
 from jax_opt._psgd._plan import Plan
 from torch_bridge._checkpoint import Group
-from torch_bridge._optimizer import arguments
+from torch_bridge._groups import arguments
 from torch_bridge._psgd import PSGDOptimizer, factor_dtype
 
 _SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")

@@ -11,7 +11,7 @@ from jax_opt._elementwise import Algorithm
 from jax_opt._sgd import check_sgd, sgd_algorithm
 from torch_bridge._checkpoint import Group, State
 from torch_bridge._elementwise import ElementwiseOptimizer
-from torch_bridge._optimizer import arguments, learning_rate, moment_dtype, number
+from torch_bridge._groups import arguments, learning_rate, moment_dtype, number
 
 
 class SRSGD(ElementwiseOptimizer):

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_opt._loss_checks import classes_per_chunk
-
-_LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
+from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
 
 
 def wide_dtype(*tensors: Tensor) -> torch.dtype:
@@ -133,7 +131,7 @@ class FromHidden(_TokenLosses):
         hidden, weight, labels, counted, peak, total = ctx.saved_tensors
         x, cotangent = _operands(hidden, weight, counted), torch.where(counted, cotangent, 0)
         largest = cotangent.abs().amax() if len(hidden) else cotangent.sum()
-        unit = (largest / _LARGEST_SLOPE).clamp(min=1e-30)
+        unit = (largest / LARGEST_SLOPE).clamp(min=1e-30)
         hidden_grad, rows_grads = torch.zeros_like(x, dtype=peak.dtype), []
         for span in _spans(len(hidden), len(weight)):
             rows = weight[span].to(x.dtype)

@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-_SOURCE = Path(__file__).with_name("kernel.cc")
+_SOURCE = Path(__file__).with_name("cpu_kernel") / "entry_points.cc"
 _FLAGS = [
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
@@ -49,7 +49,8 @@ def _flags() -> list[str]:
 
 def _cached_path() -> Path:
     facts = [jaxlib.version.__version__, platform.machine(), *platform.libc_ver(), *_flags()]
-    digest = hashlib.sha256(_SOURCE.read_bytes() + " ".join(facts).encode()).hexdigest()
+    source = b"".join(map(Path.read_bytes, [_SOURCE, *sorted(_SOURCE.parent.glob("*.h"))]))
+    digest = hashlib.sha256(source + " ".join(facts).encode()).hexdigest()
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("HALFSTEP_CACHE_DIR") or Path(cache_home, "halfstep")
     return Path(folder, f"kernel-{digest[:20]}.so").absolute()

@@ -1,6 +1,5 @@
 """From a `backend=` argument and the device at hand to the engine that will run."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
@@ -11,13 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_opt._backends import _build
-from kernels_pallas import _launch, _xla
+from jax_opt._backends import _build, _trial
+from kernels_pallas import _launch
 from kernels_pallas._bodies import Body, Step
 from kernels_pallas._launch import Launch
-from kernels_pallas._rules import Adam, Scalars
 
 BACKENDS = ("auto", "xla", "pallas", "cpu")
 
@@ -116,33 +113,6 @@ def _local_devices(target: Target) -> list[Any]:
     return [device for device in jax.local_devices() if device.device_kind == target.kind]
 
 
-def trial_step(launch: Launch) -> tuple[Step, np.ndarray, np.ndarray, list[Any]]:
-    """A body, scalars, keys and leaves on which to check a kernel before it is trusted."""
-    scalars = np.array(Scalars(0.01, 1e-3, 1, 1, 0.9, 0.1, 0.99, 0.01, 1, 1e-8), np.float32)
-    values = np.random.default_rng(0).normal(size=(2, 4, 2 * launch.block)).astype(jnp.bfloat16)
-    keys = np.array([[1, 2], [3, 4]], np.uint32)
-    return Step(Adam(), "decoupled"), scalars, keys, list(map(tuple, values))
-
-
-def _probe(launch: Launch, device: Any) -> None:
-    """Raises unless a kernel builds and agrees with XLA, while there is time to choose XLA."""
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("probe",)), jax.P())
-    body, *args = trial_step(launch)
-
-    def agreement(scalars: Any, keys: Any, leaves: Any) -> jax.Array:
-        got = _launch.run(launch, [body] * len(keys), [()] * len(keys), scalars, keys, leaves)
-        expected = [_xla.run(body, scalars, *pair) for pair in zip(keys, leaves, strict=True)]
-        return jnp.mean(jnp.array(got) == jnp.array(expected))
-
-    def measure() -> float:
-        return float(jax.jit(agreement)(*jax.device_put(args, sharding)))
-
-    # Another thread is outside whatever trace and mesh the caller is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        if (share := pool.submit(measure).result()) < 0.99:
-            raise RuntimeError(f"it matches XLA in only {share:.0%} of elements")
-
-
 def _fall_back(reason: str) -> Choice:
     message = f"halfstep is using the slower backend='xla' (pass that to silence this): {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -163,7 +133,7 @@ def _choose_automatically(target: Target) -> Choice:
     try:
         # There is none when compiling ahead of time for a card that is not here.
         for device in _local_devices(target)[:1]:
-            _probe(launch, device)
+            _trial.check_in_jax(launch, device)
     except Exception as error:  # the compilers raise many types
         return _fall_back(f"the Pallas kernel failed its check: {error}")
     return Choice(launch, True, "it runs `step` on large leaves, and XLA runs the rest")

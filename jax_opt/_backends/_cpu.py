@@ -21,7 +21,7 @@ _ROUND, _SGD, _NESTEROV, _ADAM = range(4)
 
 
 def leaf_fields(body: Body, dtypes: Sequence[np.dtype]) -> list[int]:
-    """The first fields of `Leaf` in kernel.cc, for inputs of the given dtypes."""
+    """The first fields of `Leaf` in cpu_kernel/bodies.h, for inputs of the given dtypes."""
     codes = [DTYPES.index(dtype) for dtype in dtypes]
     if isinstance(body, Round):
         return [_ROUND, 0, 1, 0, codes[0], DTYPES.index(body.dtype), 0]

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_opt._backends import _cpu, _sharding
 from jax_opt._backends._choice import Choice
+from jax_opt._backends._per_shard import per_shard
 from kernels_pallas import _gram, _launch, _xla
 from kernels_pallas._bodies import Arrays, Body, compute_dtype
 from kernels_pallas._launch import Launch
@@ -56,7 +57,7 @@ def _run_kernels(
         # The callbacks of Mosaic's interpreter cannot be partitioned.
         shardable = not (launch.interpret and launch.compiler == "mosaic")
     if shardable and _sharding.may_be_sharded(leaves[0][0]):
-        return _sharding.per_shard(engine, bodies, scalars, keys, leaves)
+        return per_shard(engine, bodies, scalars, keys, leaves)
     return engine(bodies, [()] * len(leaves), scalars, keys, leaves)
 
 

@@ -19,7 +19,7 @@ LEAVES = [
     ((64, 200), P("x")),
     ((6, 2048), P(None, ("x", "y"))),
     ((6, 44, 250), P(None, "x", "y")),
-    ((200, 64), P("x")),
+    ((64, 200), P(None, "x")),
     ((33,), P()),
     ((), P()),
 ]
@@ -88,7 +88,10 @@ def test_clipping_and_skipping_take_only_all_reduces(axis_type):
 
 @pytest.mark.parametrize(
     "tx",
-    [jax_opt.psgd_kron(0.01), jax_opt.with_stochastic_rounding(optax.adam(0.01))],
+    [
+        jax_opt.psgd_kron(0.01, max_dense_size=64),
+        jax_opt.with_stochastic_rounding(optax.adam(0.01)),
+    ],
     ids=["psgd", "wrapper"],
 )
 @axis_types

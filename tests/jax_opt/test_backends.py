@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_opt
-from jax_opt._backends import _build, _choice
+from jax_opt._backends import _build, _choice, _trial
 from tests import h100
 from tests.helpers import run_python
 
@@ -109,12 +109,12 @@ def test_auto_falls_back_when_the_gpu_kernel_fails_to_build(monkeypatch):
         assert _choice.choose("auto", _choice.Target("gpu", "not an H100")).name == "xla"
 
 
-def test_the_probe_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
+def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
     launch = _choice.choose("pallas", _choice.Target("cpu", "cpu")).engine
-    jax.jit(lambda: _choice._probe(launch, jax.devices("cpu")[0]))()
-    monkeypatch.setattr(_choice._launch, "run", lambda *args: [x[1:] for x in args[-1]])
+    jax.jit(lambda: _trial.check_in_jax(launch, jax.devices("cpu")[0]))()
+    monkeypatch.setattr(_trial._launch, "run", lambda *args: [x[1:] for x in args[-1]])
     with pytest.raises(RuntimeError, match="matches XLA in only"):
-        _choice._probe(launch, jax.devices("cpu")[0])
+        _trial.check_in_jax(launch, jax.devices("cpu")[0])
 
 
 def abstract_step(tx, shapes, dtype="bfloat16"):

@@ -29,8 +29,8 @@ MAKERS = {
     "wrapper": wrapped_lion,
     "psgd": jax_opt.psgd_kron,
 }
-PARAMS = {"b": normal(0, 7, "bfloat16"), "w": normal(1, (33, 40), "bfloat16")}
-GRADS = {"b": normal(2, 7, "bfloat16"), "w": normal(3, (33, 40), "bfloat16")}
+PARAMS = {"b": normal(0, 7, "bfloat16"), "w": normal(1, (8, 140), "bfloat16")}
+GRADS = {"b": normal(2, 7, "bfloat16"), "w": normal(3, (8, 140), "bfloat16")}
 
 
 @pytest.fixture(params=MAKERS)
@@ -42,13 +42,18 @@ def weights_after(tx, steps=3, grads=GRADS, **extra):
     return repeat(tx, grads, PARAMS, steps, take_step=update_then_apply, **extra)[0]
 
 
+@functools.cache
+def usual_weights(make):
+    return weights_after(make(0.01))
+
+
 def test_last_in_a_chain_with_a_loss_scale(make):
     chained = weights_after(optax.chain(optax.scale(2.0), make(0.01)), grad_scale=2.0)
-    assert_same_bits(chained, weights_after(make(0.01)))
+    assert_same_bits(chained, usual_weights(make))
 
 
 def test_partition_and_masked_keep_each_leafs_noise(make):
-    expected = {"b": PARAMS["b"], "w": weights_after(make(0.01))["w"]}
+    expected = {"b": PARAMS["b"], "w": usual_weights(make)["w"]}
     labels = {"b": "frozen", "w": "trained"}
     partitioned = optax.partition({"frozen": optax.set_to_zero(), "trained": make(0.01)}, labels)
     assert_same_bits(weights_after(partitioned), expected)
@@ -157,7 +162,7 @@ def test_optax_tree_utilities_see_the_state(make):
     tx = make(0.01)
     seen = []
     optax.tree.map_params(tx, lambda x: seen.append(x.shape), tx.init(PARAMS))
-    assert set(seen) == {(7,), (33, 40)}
+    assert set(seen) == {(7,), (8, 140)}
 
 
 def test_no_parameters(make):
@@ -166,9 +171,10 @@ def test_no_parameters(make):
 
 def test_flax_train_state(make):
     state = TrainState.create(apply_fn=None, params=PARAMS, tx=make(0.01))
+    train_step = jax.jit(lambda state: state.apply_gradients(grads=GRADS))
     for _ in range(3):
-        state = jax.jit(lambda state: state.apply_gradients(grads=GRADS))(state)
-    assert_same_bits(state.params, weights_after(make(0.01)))
+        state = train_step(state)
+    assert_same_bits(state.params, usual_weights(make))
 
 
 def test_nnx_optimizer(make):
@@ -188,14 +194,16 @@ def test_nnx_optimizer(make):
 
 def test_checkpoints_resume_bit_for_bit(make, tmp_path):
     tx = make(0.01)
-    saved, blank = repeat(tx, GRADS, PARAMS, 2), (PARAMS, tx.init(PARAMS))
+    two_steps = jax.jit(lambda params, state: repeat(tx, GRADS, params, 2, state))
+    blank = PARAMS, tx.init(PARAMS)
+    saved, expected = two_steps(*blank), repeat(tx, GRADS, PARAMS, 4)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", saved)
         checkpointer.wait_until_finished()
         from_orbax = checkpointer.restore(tmp_path / "step", blank)
     from_flax = serialization.from_bytes(blank, serialization.to_bytes(saved))
-    for params, state in (from_orbax, from_flax):
-        assert_same_bits(repeat(tx, GRADS, params, 2, state), repeat(tx, GRADS, PARAMS, 4))
+    for restored in (from_orbax, from_flax):
+        assert_same_bits(two_steps(*restored), expected)
 
 
 def test_an_eager_step_leaves_its_inputs_alone(backend):

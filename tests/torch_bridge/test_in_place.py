@@ -8,9 +8,13 @@ import torch
 
 import torch_bridge
 from jax_opt._backends._choice import Choice, choose, find_target
+from kernels_pallas._bodies import Step
+from kernels_pallas._indexing import shard_gaps
 from kernels_pallas._launch import Launch
+from kernels_pallas._rules import Sgd
+from tests.kernels_pallas.test_launch import KEYS, SCALARS
 from tests.torch_bridge.helpers import assert_same_tensors, params_of, to_numpy, to_torch
-from torch_bridge import _elementwise, _in_place
+from torch_bridge import _buckets, _elementwise, _in_place
 
 SIZE = 2048
 
@@ -19,6 +23,8 @@ def interpreted_kernel(launch, body, gaps, device):
     run = jax.jit(functools.partial(launch.run_blocks, body, gaps))
 
     def kernel(scalars, keys, rows, leaves):
+        assert len({x.data_ptr() % 256 for x in (scalars, keys, rows)}) == 1
+        assert all(x.data_ptr() % 64 == 0 for x in jax.tree.leaves(leaves))  # a CPU's best
         results = run(scalars.numpy(), keys.numpy(), rows.numpy(), jax.tree.map(to_numpy, leaves))
         for leaf, new in zip(leaves, results, strict=True):
             for tensor, array in zip(leaf[1:], new, strict=True):
@@ -48,7 +54,7 @@ def stepped(request, monkeypatch):
 
     monkeypatch.setattr(_in_place, "step", recording)
     monkeypatch.setattr(_in_place, "MIN_SIZE", SIZE)
-    monkeypatch.setattr(_in_place, "_passes_check", _in_place._passes_check.__wrapped__)
+    monkeypatch.setattr(_in_place, "_passes_trial", _in_place._passes_trial.__wrapped__)
     with torch.device(request.param):
         yield sizes
 
@@ -69,9 +75,9 @@ def two_steps(make, backend, dtype=torch.bfloat16):
     for state in optimizer.state.values():
         for key in state.keys() - {"step"}:
             state[key] = aligned(state[key].numel(), state[key].dtype).abs_().view_as(state[key])
-    for _ in range(2):
+    for t in range(2):
         for p in params_of(optimizer):
-            p.grad = aligned(p.numel(), dtype).view_as(p)
+            p.grad = aligned(p.numel(), dtype, past=t).view_as(p)
         optimizer.step()
     buffers = [x for state in optimizer.state.values() for x in state.values()]
     return [*params_of(optimizer), *filter(torch.is_tensor, buffers)]
@@ -88,6 +94,17 @@ def two_steps(make, backend, dtype=torch.bfloat16):
 def test_the_bits_of_the_dlpack_route(stepped, make, dtype):
     assert_same_tensors(two_steps(make, "auto", dtype), two_steps(make, "xla", dtype))
     assert stepped == [SIZE, SIZE, 3 * SIZE, SIZE] * 2
+
+
+def test_a_shard_gets_the_noise_of_its_place(stepped):
+    choice, results = _elementwise.choice_for("auto", torch.empty(0).device), []
+    for in_place in (True, False):
+        torch.manual_seed(0)
+        results.append(leaf := [aligned(50 * 45, torch.bfloat16) for _ in range(2)])
+        work = Step(Sgd()), shard_gaps((50, 45), (50, 90)), SCALARS, KEYS[:1], [leaf]
+        _buckets.step(choice, *work, _in_place.step(choice, *work) if in_place else [0])
+    assert_same_tensors(*results)
+    assert stepped == [SIZE]
 
 
 def test_a_kernel_that_fails_its_check_is_not_used(stepped, monkeypatch):

@@ -27,4 +27,6 @@ def test_it_is_still_there(module, name, user):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernel starts its own threads")
 def test_torchs_openmp_can_be_found():
     importlib.import_module("torch")
-    assert hasattr(ctypes.CDLL(None), "GOMP_parallel"), "update TorchTeam in kernel.cc"
+    assert hasattr(ctypes.CDLL(None), "GOMP_parallel"), (
+        "update TorchTeam in cpu_kernel/entry_points.cc"
+    )
