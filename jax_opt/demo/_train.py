@@ -18,6 +18,7 @@ from jax_opt.demo._text import Corpus, windows
 
 BATCH = 16
 _EVALUATIONS = 10
+_initialise = jax.jit(Transformer().init)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def language_loss(params: Any, batch: jax.Array) -> jax.Array:
 
 
 def initial_weights(seed: int) -> Any:
-    return jax.jit(Transformer().init)(jax.random.key(seed), jnp.zeros((1, CONTEXT), jnp.int32))
+    return _initialise(jax.random.key(seed), jnp.zeros((1, CONTEXT), jnp.int32))
 
 
 def validation_batch(corpus: Corpus, size: int = 128) -> np.ndarray:
