@@ -3,13 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_opt import _loss_checks, losses
+from jax_opt import _token_losses, losses
 from tests import loss_cases
 
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setattr(_loss_checks, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(_token_losses, "_CHUNK_LOGITS", 1)
     with jax.default_matmul_precision("highest"):
         yield
 

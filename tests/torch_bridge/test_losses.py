@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jax_opt
-from jax_opt import _loss_checks
+from jax_opt import _token_losses
 from tests import loss_cases
 from tests.torch_bridge.helpers import to_numpy, to_torch
 from torch_bridge import losses
@@ -13,7 +13,7 @@ from torch_bridge import losses
 
 @pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(_loss_checks, "_CHUNK_LOGITS", 1)  # several chunks
+    monkeypatch.setattr(_token_losses, "_CHUNK_LOGITS", 1)  # several chunks
     torch.set_default_device("cuda" if request.param == "cuda" else None)
     yield request.param
     torch.set_default_device(None)
