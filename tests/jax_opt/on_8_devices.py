@@ -1,5 +1,6 @@
 """Sharded steps. `test_sharding.py` runs this file in a process that has 8 host devices."""
 
+import functools
 import re
 
 import chex
@@ -45,6 +46,11 @@ def two_steps(tx, params, grads):
     return step(*step(params, state, grads), grads), compiled.as_text()
 
 
+@functools.cache
+def unsharded_steps(tx):
+    return jax.device_get(two_steps(tx, PARAMS, GRADS)[0])
+
+
 def sharded_steps(tx, axis_type):
     mesh = mesh_of(axis_type)
     shardings = [jax.NamedSharding(mesh, spec) for _, spec in LEAVES]
@@ -71,7 +77,7 @@ def test_the_single_device_bits_with_no_collective(name, axis_type):
         pytest.skip("Mosaic's interpreter cannot be partitioned")
     tx = jax_opt.sr_adamw(0.01, backend=name)
     got, hlo = sharded_steps(tx, axis_type)
-    assert_same_bits(got, two_steps(tx, PARAMS, GRADS)[0])
+    assert_same_bits(got, unsharded_steps(tx))
     assert collectives(hlo) == []
 
 
@@ -79,7 +85,7 @@ def test_the_single_device_bits_with_no_collective(name, axis_type):
 def test_clipping_and_skipping_take_only_all_reduces(axis_type):
     tx = jax_opt.sr_sgd(0.01, 0.9, max_grad_norm=1e6, skip_nonfinite=True)
     got, hlo = sharded_steps(tx, axis_type)
-    assert_same_bits(got, two_steps(tx, PARAMS, GRADS)[0])
+    assert_same_bits(got, unsharded_steps(tx))
     assert collectives(hlo) == ["all-reduce"] * 3  # one for each way in which leaves are split
     rows = jax.NamedSharding(mesh_of(axis_type), P("x"))
     alike = jax.device_put([normal(n, (8, n), "bfloat16") for n in (3, 4, 5)], rows)
@@ -96,10 +102,8 @@ def test_clipping_and_skipping_take_only_all_reduces(axis_type):
 )
 @axis_types
 def test_other_optimizers_match_within_rounding(tx, axis_type):
-    got, expected = sharded_steps(tx, axis_type)[0][0], two_steps(tx, PARAMS, GRADS)[0][0]
-    chex.assert_trees_all_close(
-        *optax.tree.cast((got, jax.device_get(expected)), "float32"), rtol=2**-6, atol=2e-3
-    )
+    got, expected = sharded_steps(tx, axis_type)[0][0], unsharded_steps(tx)[0]
+    chex.assert_trees_all_close(*optax.tree.cast((got, expected), "float32"), rtol=2**-6, atol=2e-3)
 
 
 @axis_types

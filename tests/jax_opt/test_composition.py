@@ -33,7 +33,7 @@ PARAMS = {"b": normal(0, 7, "bfloat16"), "w": normal(1, (8, 140), "bfloat16")}
 GRADS = {"b": normal(2, 7, "bfloat16"), "w": normal(3, (8, 140), "bfloat16")}
 
 
-@pytest.fixture(params=MAKERS)
+@pytest.fixture(params=["sgd", "adamw", "wrapper", pytest.param("psgd", marks=pytest.mark.slow)])
 def make(request):
     return MAKERS[request.param]
 

@@ -11,6 +11,7 @@ from tests.helpers import ROOT, run_python
 TEXT = "Déjà vu, all over again.\n" * 500
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

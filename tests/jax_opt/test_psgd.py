@@ -16,6 +16,8 @@ from tests.helpers import assert_same_bits, normal, repeat
 from tests.reference import psgd
 from tests.reference.rounding import wide
 
+pytestmark = pytest.mark.slow
+
 
 def run(tx, grads, params, state=None):
     """A step for each slice of `grads`."""

@@ -1,22 +1,19 @@
 import signal
 import socket
 
+import pytest
+
 from tests.helpers import assert_ended_with, run_python, run_ranks
 
 
-def test_on_8_host_devices():
-    arguments = (
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        "tests/jax_opt/on_8_devices.py",
-    )
+@pytest.mark.parametrize("which", ["not psgd", pytest.param("psgd", marks=pytest.mark.slow)])
+def test_on_8_host_devices(which):
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", "-k", which
+    arguments = "-m", "pytest", *options, "tests/jax_opt/on_8_devices.py"
     assert " passed" in run_python(*arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8).stdout
 
 
+@pytest.mark.slow
 def test_two_processes_are_killed_and_resumed_on_one_and_three_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         args = f"127.0.0.1:{free.getsockname()[1]}", tmp_path
