@@ -29,7 +29,9 @@ def lower_tiles(x: jax.Array, interpret: bool) -> jax.Array:
 
     return pl.pallas_call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((rows, rows), jnp.float32),
+        out_shape=jax.ShapeDtypeStruct(
+            (rows, rows), jnp.float32, manual_axis_type=jax.typeof(x).manual_axis_type
+        ),
         grid=(rows // TILE, rows // TILE),
         out_specs=pl.BlockSpec((TILE, TILE), lambda i, j: (i, j)),
         compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=3),

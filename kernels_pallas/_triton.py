@@ -34,7 +34,10 @@ def run_blocks(
         refs = Refs(scalars, keys, rows, inputs, written)
         run_block(body, gaps, refs, pl.program_id(0), lanes, operator.getitem)
 
-    shapes = tuple(jax.ShapeDtypeStruct((size,), output.dtype) for output in outputs)
+    manual = jax.typeof(scalars).manual_axis_type  # which shard_map demands of a kernel
+    shapes = tuple(
+        jax.ShapeDtypeStruct((size,), out.dtype, manual_axis_type=manual) for out in outputs
+    )
     return pl.pallas_call(
         kernel,
         out_shape=(shapes,) * len(leaves),

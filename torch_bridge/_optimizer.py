@@ -98,6 +98,10 @@ class BridgeOptimizer(torch.optim.Optimizer):
         self._hyper(group)
 
     def _check_param(self, group: Group, param: torch.Tensor, name: str) -> None:
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError(
+                f"{name} has no shape yet; run the model once before this optimizer is built"
+            )
         if _dtensor.is_sharded(param):
             _dtensor.locate(param, name)
         check_plain(name, _dtensor.local(param))

@@ -21,15 +21,24 @@ def _with_plain_twin(
     choice: Choice, kernel: Callable[..., Any], plain: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Makes `kernel` batchable and differentiable, given the same function in plain JAX."""
-    looped = jax.custom_batching.sequential_vmap(kernel)
+    batchable = jax.custom_batching.sequential_vmap(kernel)
+    if choice.automatic:
+        # A loop over a batch would gather it if it is sharded, so XLA takes that too.
+        @batchable.def_vmap
+        def batched(size: int, is_batched: Any, *args: Any) -> Any:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+            results = jax.vmap(plain, axes, axis_size=size)(*args)
+            return results, jax.tree.map(lambda _: True, results)
 
     @jax.custom_jvp
     def call(*args: Any) -> Any:
         if not choice.automatic:
-            return looped(*args)
+            return batchable(*args)
+        if not _sharding.is_simple(args):
+            return plain(*args)
         # Tracing cannot see that arrays are committed to another platform than the default.
         platform = "cpu" if choice.engine == "cpu" else "cuda"
-        return lax.platform_dependent(*args, default=plain, **{platform: looped})
+        return lax.platform_dependent(*args, default=plain, **{platform: batchable})
 
     call.defjvp(functools.partial(jax.jvp, plain))
     return call
@@ -53,12 +62,35 @@ def _run_kernels(
 ) -> list[Arrays]:
     engine, shardable = _cpu.run, True
     if isinstance(launch := choice.engine, Launch):
+        if _sharding.varying_axes((scalars, keys, leaves)):
+            raise ValueError(
+                "backend='pallas' cannot take arrays that vary along the axes of a shard_map that "
+                "checks them; use backend='auto', or pass check_vma=False to shard_map"
+            )
         engine = functools.partial(_launch.run, launch)
         # The callbacks of Mosaic's interpreter cannot be partitioned.
         shardable = not (launch.interpret and launch.compiler == "mosaic")
-    if shardable and _sharding.may_be_sharded(leaves[0][0]):
-        return per_shard(engine, bodies, scalars, keys, leaves)
-    return engine(bodies, [()] * len(leaves), scalars, keys, leaves)
+    if shardable and not _sharding.is_local(leaves):
+        results = per_shard(engine, bodies, scalars, keys, leaves)
+    else:
+        results = engine(bodies, [()] * len(leaves), scalars, keys, leaves)
+    return [
+        _varying_like(outputs, (scalars, keys, inputs))
+        for outputs, inputs in zip(results, leaves, strict=True)
+    ]
+
+
+def _varying_like(results: Any, inputs: Any) -> Any:
+    """Inside `shard_map`, JAX cannot tell that a kernel's results differ where its inputs do."""
+    missing = _sharding.varying_axes(inputs) - _sharding.varying_axes(results)
+    return lax.pcast(results, tuple(missing), to="varying") if missing else results
+
+
+def _placed_alike(inputs: Arrays) -> Arrays:
+    """A leaf's inputs, all with the explicit sharding of its weight, or else of its moments."""
+    kept = inputs[1:] or inputs
+    model = next((x for x in kept if any(jax.typeof(x).sharding.spec)), kept[0])
+    return tuple(_sharding.placed_like(x, model) for x in inputs)
 
 
 def run(
@@ -81,9 +113,12 @@ def run(
         if by_kernel:
             kernel = functools.partial(_run_kernels, choice, some_bodies)
             call = _with_plain_twin(choice, kernel, call)
-        outputs = call(scalars, keys[np.array(rows)], [leaves[row] for row in rows])
+        outputs = call(scalars, keys[np.array(rows)], [_placed_alike(leaves[row]) for row in rows])
         results.update(zip(rows, outputs, strict=True))
-    return [results[row] for row in range(len(leaves))]
+    return [
+        tuple(map(_sharding.placed_like, results[row], inputs[1:] or inputs))
+        for row, inputs in enumerate(leaves)
+    ]
 
 
 def _sum_squares_xla(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
@@ -95,7 +130,8 @@ def _sum_squares_xla(factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array
 def sum_squares(choice: Choice, factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
     """The sum of (gradient * factor) ** 2 over all elements of all `grads`."""
     narrow = all(x.dtype != jnp.float64 for x in (factor, *grads))
-    if choice.engine == "cpu" and grads and narrow and not _sharding.may_be_sharded(grads[0]):
+    plain_types = _sharding.is_local(grads) and not _sharding.varying_axes((factor, grads))
+    if choice.engine == "cpu" and grads and narrow and plain_types:
         return _with_plain_twin(choice, _cpu.sum_squares, _sum_squares_xla)(factor, grads)
     return _sum_squares_xla(factor, grads)
 

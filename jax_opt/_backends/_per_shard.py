@@ -73,16 +73,18 @@ def per_shard(
         keys = advance_key(keys, jnp.stack(list(map(_offset, shapes, wholes, specs))))
         return engine(bodies, list(map(shard_gaps, shapes, wholes)), scalars, keys, shards)
 
-    meshes = (mesh_of(_weight(leaf)) for leaf in leaves)
-    if mesh := next((m for m in meshes if not m.empty and m.are_all_axes_explicit), None):
+    mesh = mesh_of(leaves)
+    if not (mesh.empty or mesh.are_all_axes_auto):
+        # Automatic axes among others cannot be seen from here, and are gathered.
         specs = [jax.typeof(_weight(leaf)).sharding.spec for leaf in leaves]
         return jax.shard_map(
             functools.partial(on_shards, specs),
             mesh=mesh,
             in_specs=(jax.P(), jax.P(), specs),
             out_specs=specs,
+            axis_names={*mesh.explicit_axes, *mesh.auto_axes},
             check_vma=False,
-        )(scalars, keys, jax.reshard(list(leaves), [jax.NamedSharding(mesh, s) for s in specs]))
+        )(scalars, keys, list(leaves))
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
         specs = [_even_spec(mesh, w.shape, w.sharding.spec) for w in map(_weight, operands[2])]

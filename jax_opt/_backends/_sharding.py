@@ -8,17 +8,60 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def may_be_sharded(example: jax.Array) -> bool:
-    """Tracing cannot see automatic shardings, so several devices are reason enough."""
-    mesh = mesh_of(example)
+def mesh_of(arrays: Any) -> Any:
+    """The mesh of a tree of arrays, or the one in use. It is empty if neither is known."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def varying_axes(arrays: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which any of the arrays may differ."""
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
+
+
+def is_local(arrays: Any) -> bool:
+    """Whether a kernel may take the arrays as they are.
+
+    Tracing cannot see automatic shardings, so without a mesh several devices are enough for no.
+    """
+    mesh = mesh_of(arrays)
     if mesh.empty:
-        return jax.device_count() > 1
-    return mesh.size > 1 and not mesh.are_all_axes_manual
+        return jax.device_count() == 1
+    return mesh.are_all_axes_manual or (mesh.size == 1 and mesh.are_all_axes_auto)
 
 
-def mesh_of(example: jax.Array) -> Any:
-    mesh = jax.typeof(example).sharding.mesh
-    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+def _vmap_holds_an_axis(mesh: Any) -> bool:
+    """A vmap over an explicitly sharded batch takes that axis away, and only shard_map tells."""
+    if not mesh.explicit_axes:
+        return False
+    nothing = jax.shard_map(
+        lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=set(mesh.explicit_axes)
+    )
+    try:
+        jax.eval_shape(nothing)
+    except ValueError:
+        return True
+    return False
+
+
+def is_simple(arrays: Any) -> bool:
+    """Whether the arrays have one mesh with one kind of axis, and agree along manual ones."""
+    meshes = {jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)}
+    return (
+        sum(not mesh.empty for mesh in meshes) <= 1
+        and len(set(mesh_of(arrays).axis_types)) <= 1
+        and not varying_axes(arrays)
+        and not _vmap_holds_an_axis(mesh_of(arrays))
+    )
+
+
+def placed_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    """`x`, sharded along the explicit axes as `model` is."""
+    ours, wanted = jax.typeof(x).sharding, jax.typeof(model).sharding
+    if ours.spec == wanted.spec:
+        return x
+    return jax.reshard(x, jax.NamedSharding(mesh_of((model, x)), wanted.spec))
 
 
 def letting_xla_shard(function: Callable[..., Any], like_result: Any) -> Callable[..., Any]:

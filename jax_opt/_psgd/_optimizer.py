@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_opt import _guard
 from jax_opt._arguments import Common, Mask, Rate, is_zero, rate_at
-from jax_opt._backends._sharding import letting_xla_shard
+from jax_opt._backends._sharding import letting_xla_shard, varying_axes
 from jax_opt._elementwise import Hyper, leaf_keys, pack, run_steps, zero_count, zero_moment
 from jax_opt._guard import Verdict
 from jax_opt._leaves import Leaves
@@ -233,6 +233,11 @@ def psgd_optimizer(
         leaves: Leaves, request: Request, state: PSGDState, _: Any
     ) -> tuple[list[jax.Array], PSGDState]:
         check_state(state, PSGDState)
+        if varying_axes((request.grads, request.params)):
+            raise ValueError(
+                "grads or params vary along an axis of shard_map, but PSGD needs whole tensors. "
+                "Replicate params and pmean the gradients, or take the step outside shard_map."
+            )
         plans = make_plans(leaves)
         flat = state._replace(momentum=leaves.state_buffer("momentum", state.momentum))
         if leaves.arrays:

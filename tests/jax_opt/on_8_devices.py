@@ -79,6 +79,7 @@ def test_the_single_device_bits_with_no_collective(name, axis_type):
     got, hlo = sharded_steps(tx, axis_type)
     assert_same_bits(got, unsharded_steps(tx))
     assert collectives(hlo) == []
+    assert ("halfstep_run" in hlo) == (name == "auto")
 
 
 @axis_types

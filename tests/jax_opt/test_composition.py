@@ -72,6 +72,15 @@ def test_multi_steps_and_apply_if_finite_under_scan(make, grad_dtype):
     assert_same_bits(weights_after(optax.apply_if_finite(tx, 3), 2, grads), expected)
 
 
+def test_multi_steps_recovers_from_an_overflow_as_the_manual_says():
+    inner = jax_opt.sr_sgd(1.0, skip_nonfinite=True)
+    tx = optax.MultiSteps(inner, 2, should_skip_update_fn=optax.skip_not_finite)
+    weight = jnp.zeros(2, jnp.float16)
+    weight, state = repeat(tx, weight + jnp.inf, weight, 1)
+    assert state.skip_state["should_skip"]
+    assert repeat(tx, weight + 1, weight, 4, state)[0].tolist() == [-2, -2]
+
+
 def test_inject_hyperparams(make):
     injected = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)
     rate = optax.linear_schedule(0.02, 0.0, 4)

@@ -9,7 +9,13 @@ from tests.helpers import assert_ended_with, run_python, run_ranks
 @pytest.mark.parametrize("which", ["not psgd", pytest.param("psgd", marks=pytest.mark.slow)])
 def test_on_8_host_devices(which):
     options = "-q", "--tb=short", "-p", "no:cacheprovider", "-k", which
-    arguments = "-m", "pytest", *options, "tests/jax_opt/on_8_devices.py"
+    arguments = (
+        "-m",
+        "pytest",
+        *options,
+        "tests/jax_opt/on_8_devices.py",
+        "tests/jax_opt/on_odd_meshes.py",
+    )
     assert " passed" in run_python(*arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8).stdout
 
 

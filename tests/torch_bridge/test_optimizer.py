@@ -332,3 +332,8 @@ def test_cuda_streams_and_memory():
     pool = torch_bridge._devices.jax_device(device).memory_stats()["pool_bytes"]
     assert pool < torch.cuda.get_device_properties(device).total_memory / 4
     assert params_of(optimizer)[0].device == device
+
+
+def test_a_lazy_module_is_refused_with_the_cure():
+    with pytest.raises(ValueError, match="parameter 0 of group 0 has no shape yet; run the model"):
+        torch_bridge.SRAdamW(torch.nn.LazyLinear(2).parameters())
