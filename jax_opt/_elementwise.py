@@ -54,11 +54,11 @@ def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> j
 def pack(scalars: Scalars, verdict: Verdict, dtype: np.dtype) -> jax.Array:
     """The vector that kernels take."""
     scalars = scalars._replace(grad_factor=verdict.grad_factor, active=verdict.active)
-    # `jnp.stack` fails if only some of its operands are under a vmap over a sharded batch.
-    vector = jnp.zeros(len(scalars), dtype)
-    for place, x in enumerate(scalars):
-        vector = jnp.where(jnp.arange(len(scalars)) == place, jnp.asarray(x, dtype), vector)
-    return vector
+    values = [jnp.asarray(x, dtype) for x in scalars]
+    # Stacking fails if only some values are under a vmap over a sharded batch. This puts all
+    # of them there, and compiles to nothing.
+    anchor = sum(values)
+    return jnp.stack([jnp.where(False, anchor, x) for x in values])
 
 
 def step_scalars(
