@@ -107,6 +107,7 @@ def check_steps(kron, method, leaves, backend="auto", tolerance=2e-5):
         (True, "palm", [((3, 3, 10, 12), "float64")]),
     ],
 )
+@pytest.mark.slow
 def test_each_step(x64, kron, method, leaves):
     check_steps(kron, method, leaves)
 
