@@ -1,6 +1,7 @@
 """The optimizers inside optax's wrappers, JAX's transformations and Flax's training loops."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -62,6 +63,7 @@ def test_partition_and_masked_keep_each_leafs_noise(make):
 
 
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_multi_steps_and_apply_if_finite_under_scan(make, grad_dtype):
     grads = optax.tree.cast(GRADS, grad_dtype)
     expected = weights_after(make(0.01), 2, grads)
@@ -106,6 +108,15 @@ def test_an_injected_momentum_of_zero_ignores_dampening():
     )
 
 
+@pytest.mark.parametrize(
+    ("make", "backend"),
+    [
+        # CI runs what is slow with the newest jax only, where PSGD with Pallas would be skipped.
+        pytest.param(*case, marks=() if case == ("psgd", "pallas") else pytest.mark.slow)
+        for case in itertools.product(MAKERS, ["xla", "cpu", "pallas"])
+    ],
+    indirect=True,
+)
 def test_vmap_over_rates_and_seeds(make, backend):
     interpreted = jax.default_backend() != "gpu" and jax.__version_info__ >= (0, 11, 2)
     if make is jax_opt.psgd_kron and backend == "pallas" and interpreted:
@@ -133,6 +144,7 @@ def test_grad_through_a_step(backend):
     np.testing.assert_allclose(jax.grad(total)(0.01), -GRADS["w"].sum(dtype="float32"), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_eager_jitted_and_scanned_steps_give_the_same_bits(make, backend):
     tx = make(0.01, backend=backend)
     expected = repeat(tx, GRADS, PARAMS, 2)
