@@ -63,7 +63,6 @@ def test_partition_and_masked_keep_each_leafs_noise(make):
 
 
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
-@pytest.mark.slow
 def test_multi_steps_and_apply_if_finite_under_scan(make, grad_dtype):
     grads = optax.tree.cast(GRADS, grad_dtype)
     expected = weights_after(make(0.01), 2, grads)

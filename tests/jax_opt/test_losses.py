@@ -27,7 +27,6 @@ def loss_and_grads(name, dtype, scale=1.0):
 
 
 @pytest.mark.parametrize(("name", "dtype"), loss_cases.GRID)
-@pytest.mark.slow
 def test_against_the_reference(name, dtype):
     evaluate, args = loss_and_grads(name, dtype)
     with jax.enable_x64(dtype == "float64"):

@@ -6,7 +6,14 @@ import pytest
 from tests.helpers import assert_ended_with, run_python, run_ranks
 
 
-@pytest.mark.parametrize("which", ["not psgd", pytest.param("psgd", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "which",
+    [
+        "pallas",
+        pytest.param("psgd and not pallas", marks=pytest.mark.slow),
+        pytest.param("not psgd and not pallas", marks=pytest.mark.slow),
+    ],
+)
 def test_on_8_host_devices(which):
     options = "-q", "--tb=short", "-p", "no:cacheprovider", "-k", which
     arguments = (
