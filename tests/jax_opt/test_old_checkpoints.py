@@ -1,5 +1,7 @@
 """Checkpoints of every released format must load whole, and continue as they did then."""
 
+import pickle
+
 import chex
 import jax
 import optax
@@ -21,6 +23,12 @@ PARAMS = {"a": normal(0, (2, 9), "bfloat16"), "b": normal(1, (2, 9), "float32")}
 GRADS = {"a": normal(2, (2, 9), "bfloat16"), "b": normal(3, (2, 9), "float32")}
 
 
+def assert_continues(tx, params, state, expected):
+    got = jax.device_get(jax_opt.step(tx, GRADS, state, params)[0])
+    # The noise may change between releases, by a unit in the last place.
+    chex.assert_trees_all_close(*optax.tree.cast((got, expected), "float32"), rtol=2**-7, atol=5e-3)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_format_1(name):
     tx, file = OPTIMIZERS[name], (DATA / "checkpoints_jax_1.msgpack").read_bytes()
@@ -28,8 +36,11 @@ def test_format_1(name):
     params, state = serialization.from_state_dict(blank, stored["saved"])
     chex.assert_trees_all_equal_shapes_and_dtypes((params, state), blank)
     assert_same_bits(serialization.to_state_dict((params, state)), stored["saved"])
-    got = jax.device_get(jax_opt.step(tx, GRADS, state, params)[0])
-    # The noise may change between releases, by a unit in the last place.
-    chex.assert_trees_all_close(
-        *optax.tree.cast((got, stored["next"]), "float32"), rtol=2**-7, atol=5e-3
-    )
+    assert_continues(tx, params, state, stored["next"])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_pickles_of_format_1(name):
+    tx, stored = OPTIMIZERS[name], pickle.loads((DATA / "pickles_jax_1.pkl").read_bytes())[name]
+    chex.assert_trees_all_equal_shapes_and_dtypes(stored["saved"], (PARAMS, tx.init(PARAMS)))
+    assert_continues(tx, *stored["saved"], stored["next"])

@@ -1,6 +1,7 @@
 """Checkpoints of every released format must load whole, and continue as they did then."""
 
 import functools
+import pickle
 
 import pytest
 import torch
@@ -39,3 +40,18 @@ def test_format_1(name):
     train(optimizer, [2])
     # The noise may change between releases, by a unit in the last place.
     torch.testing.assert_close(param, stored["next"], rtol=2**-7, atol=5e-3)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_pickles_of_format_1(name):
+    stored = pickle.loads((DATA / "pickles_torch_1.pkl").read_bytes())[name]
+    optimizer, expected = pickle.loads(stored["pickle"]), stored["state_dict"]
+    assert type(optimizer) is getattr(torch_bridge, name)
+    saved = optimizer.state_dict()
+    torch.testing.assert_close(saved["state"], expected["state"], rtol=0, atol=0)
+    for group, old in zip(saved["param_groups"], expected["param_groups"], strict=True):
+        assert group.items() >= old.items()
+    got = params_of(train(optimizer, [2]))
+    torch.testing.assert_close(got, stored["next"], rtol=2**-7, atol=5e-3)
+    optimizer.add_param_group({"params": parameters([(2,)])})
+    assert train(optimizer, [3]).state[params_of(optimizer)[-1]]["step"] == 1
