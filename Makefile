@@ -8,15 +8,20 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 # Packages are installed uncompiled, so without bytecode every process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-jax lint bench
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-all test-environment lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m jax_opt.demo $(ARGS)
 
-test: $(VENV)/has-torch test-jax
+test: test-environment
+	$(PYTEST) -m "not slow" $(ARGS)
 
-test-jax: $(VENV)/has-test $(VENV)/cuda-compiler
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+test-all: test-environment
+	$(PYTEST) $(ARGS)
+
+test-environment: $(VENV)/has-torch $(VENV)/has-test $(VENV)/cuda-compiler
 
 lint: $(VENV)/has-lint $(VENV)/has-torch $(VENV)/has-test
 	$(BIN)/ruff check

@@ -28,15 +28,46 @@ _PEERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _contender(shapes: Shapes, path: str, options: dict[str, Any]) -> Contender:
+Arrangement = Callable[[Any, list[Any]], Any]
+"""Makes an optimizer from its class and the parameters."""
+
+
+def _one_group(make: Any, params: list[Any]) -> Any:
+    return make(params)
+
+
+def _a_group_each(make: Any, params: list[Any]) -> Any:
+    """As layer-wise rates make them."""
+    return make([{"params": [p], "lr": 1e-3 * 0.99**i} for i, p in enumerate(params)])
+
+
+def _differing_counts(make: Any, params: list[Any]) -> Any:
+    """Each tensor has taken one step more than the next, as gradual unfreezing leaves them."""
+    optimizer = make(params)
+    for param in params:
+        param.grad = param.detach().clone()
+        optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def _contender(
+    shapes: Shapes, path: str, options: dict[str, Any], arrange: Arrangement = _one_group
+) -> Contender:
     module, _, name = path.rpartition(".")
-    return torch_step(
-        partial(getattr(importlib.import_module(module), name), **options), shapes, "bfloat16"
+    make = partial(getattr(importlib.import_module(module), name), **options)
+    return torch_step(partial(arrange, make), shapes, "bfloat16")
+
+
+def _adamw_table(
+    title: str, shapes: Shapes, optimizers: dict[str, Any], arrange: Arrangement = _one_group
+) -> Table:
+    results = race(
+        {
+            name: partial(_contender, shapes, path, options, arrange)
+            for name, (path, options) in optimizers.items()
+        }
     )
-
-
-def _adamw_table(title: str, shapes: Shapes, optimizers: dict[str, Any]) -> Table:
-    results = race({name: partial(_contender, shapes, *how) for name, how in optimizers.items()})
     title = f"AdamW in PyTorch, bf16, {title} ({count(shapes):,} parameters); ratios to torch fused"
     return Table(title, rows(results, "torch fused"))
 
@@ -57,11 +88,15 @@ def _psgd_table(shapes: Shapes) -> Table:
 
 
 def run(options: Options) -> Iterator[Table]:
+    small: Shapes = [(8, 8)] * 3 if options.small else [(64, 64), (64, 256), (256,)] * 100
+    title = f"{len(small)} small tensors"
+    pair = {name: _ADAMWS[name] for name in ("torch fused", "halfstep SRAdamW")}
+    yield _adamw_table(title, small, _ADAMWS)
+    yield _adamw_table(f"{title}, a group each", small, pair, _a_group_each)
+    yield _adamw_table(f"{title}, differing step counts", small, pair, _differing_counts)
     if options.small:
-        yield _adamw_table("3 tensors", [(8, 8)] * 3, _ADAMWS)
         yield _psgd_table([(8, 8)])
         return
-    yield _adamw_table("300 small tensors", [(64, 64), (64, 256), (256,)] * 100, _ADAMWS)
     yield _adamw_table(
         "8 large tensors", [(2048, 2048)] * 8, _ADAMWS | (_PEERS if options.peers else {})
     )

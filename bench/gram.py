@@ -8,8 +8,8 @@ import jax
 from bench._options import Options
 from bench._table import Row, Table
 from bench._timing import Contender, Timing, on_gpu, race
-from jax_opt._backends import _dispatch
-from jax_opt._backends._choice import choose, find_target
+from jax_opt._backends import dispatch
+from jax_opt._backends.selection import device_kind, select
 
 _SHAPES = [
     (16, 768, 768),
@@ -22,7 +22,7 @@ _SHAPES = [
 
 
 def _contender(backend: str, x: jax.Array) -> Contender:
-    product = jax.jit(jax.vmap(partial(_dispatch.gram, choose(backend, find_target()))))
+    product = jax.jit(jax.vmap(partial(dispatch.gram, select(backend, device_kind()))))
     result = [x]
 
     def advance() -> None:

@@ -3,61 +3,21 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._arguments import Common, Mask, Rate, check_flag, check_number
-from jax_opt._elementwise import Algorithm, Hyper, elementwise_optimizer
-from kernels_pallas._bodies import Decay
-from kernels_pallas._rules import Adam, Scalars
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_flag
+from jax_opt._core.elementwise import elementwise_optimizer, state_of
+from kernels_pallas.rules.adam import Adam
 
 
+@state_of(Adam)
 class SRAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
     mu: Any  # the first moment
     nu_sqrt: Any  # the square root of the second moment, which needs half the exponent range
     max_nu_sqrt: Any  # its running maximum; None without AMSGrad
-
-
-def _scalars(hyper: Hyper, count: jax.Array) -> Scalars:
-    b1, b2 = hyper["b1"], hyper["b2"]
-    steps = count.astype(b1.dtype) + 1
-
-    def debias(beta: jax.Array) -> jax.Array:
-        return -jnp.expm1(steps * jnp.log1p(beta - 1))  # 1 - beta**steps, without cancellation
-
-    return Scalars(
-        rate=hyper["learning_rate"] / debias(b1),
-        keep1=b1,
-        gain1=1 - b1,
-        keep2=b2,
-        gain2=1 - b2,
-        debias2=1 / jnp.sqrt(debias(b2)),
-        eps=hyper["eps"],
-    )
-
-
-def adam_algorithm(decay: Decay, amsgrad: bool) -> Algorithm:
-    return Algorithm(Adam(), decay, SRAdamState, SRAdamState._fields[2 : 4 + amsgrad], _scalars)
-
-
-def _adam(
-    decay: Decay,
-    learning_rate: Rate,
-    hyper: Hyper,
-    weight_decay: ArrayLike,
-    mask: Mask,
-    amsgrad: bool,
-    common: Common,
-) -> optax.GradientTransformationExtraArgs:
-    check_number("b1", hyper["b1"], below=1)
-    check_number("b2", hyper["b2"], below=1)
-    check_number("eps", hyper["eps"])
-    check_flag("amsgrad", amsgrad)
-    algorithm = adam_algorithm(decay, bool(amsgrad))
-    return elementwise_optimizer(algorithm, learning_rate, weight_decay, mask, hyper, common)
 
 
 def sr_adamw(
@@ -95,7 +55,8 @@ def sr_adamw(
       weight_decay: decoupled decay.
       mask: which leaves decay: a tree of booleans (or a prefix), or a function of the
         parameters that returns one. By default, all.
-      amsgrad: whether to divide by the largest `v` so far.
+      amsgrad: whether to divide by the largest `v` so far. It needs float32 moments to be
+        exact, and warns otherwise.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6.
       seed: of the rounding noise.
@@ -111,9 +72,12 @@ def sr_adamw(
       >>> f"{optax.apply_updates(params, updates).mean(dtype=jnp.float32):.4f}"
       '0.9999'
     """
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    hyper = {"b1": b1, "b2": b2, "eps": eps}
-    return _adam("decoupled", learning_rate, hyper, weight_decay, mask, amsgrad, common)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    hyper = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
+    check_flag("amsgrad", amsgrad)
+    return elementwise_optimizer(
+        Adam("decoupled", bool(amsgrad)), learning_rate, hyper, mask, options
+    )
 
 
 def sr_adam(
@@ -136,6 +100,7 @@ def sr_adam(
     It is `sr_adamw`, except that `weight_decay * p` is added to the gradient (L2 decay).
     It must come **last** in a chain: scaling its updates undoes the rounding.
     """
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    hyper = {"b1": b1, "b2": b2, "eps": eps}
-    return _adam("l2", learning_rate, hyper, weight_decay, mask, amsgrad, common)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    hyper = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
+    check_flag("amsgrad", amsgrad)
+    return elementwise_optimizer(Adam("l2", bool(amsgrad)), learning_rate, hyper, mask, options)

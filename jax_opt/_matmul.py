@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._arguments import check_flag
+from jax_opt._core.arguments import check_flag
 
 # A user context is part of jit's cache key, so a change reaches functions already compiled.
 _allow_narrow_sums = jax.make_user_context(default_value=False)
@@ -25,7 +25,7 @@ _FLOAT32_SUMS = {
 def reduced_precision_reduction(allow: bool) -> Iterator[None]:
     """Says whether `dot_general` may sum 16-bit products in fewer than 32 bits.
 
-    False, the default, guarantees float32 sums. True leaves the choice to XLA, and never
+    False, the default, guarantees float32 sums. True leaves the selection to XLA, and never
     forces narrow sums. It holds for this thread, and nests.
     """
     check_flag("allow", allow)

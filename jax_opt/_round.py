@@ -8,32 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._arguments import WEIGHT_DTYPES, check_backend, parse_dtype
-from jax_opt._backends import _dispatch
-from jax_opt._backends._choice import Choice, choose, find_target
-from jax_opt._leaves import check_size
-from kernels_pallas._bodies import Round
-from kernels_pallas._noise import derive_key
-from kernels_pallas._rounding import FORMATS, to_float32, widen
+from jax_opt._backends import dispatch
+from jax_opt._backends.selection import Selection, device_kind, select
+from jax_opt._core.arguments import check_backend, parse_dtype
+from kernels_pallas.elementwise.body import Operands, Round
+from kernels_pallas.elementwise.noise import derive_key
+from kernels_pallas.formats.plain import DTYPES
+from kernels_pallas.formats.rounding import NARROW_DTYPES, to_float32, widen
 
 
 def round_leaves(
-    choice: Choice, dtype: np.dtype, keys: jax.Array, arrays: Sequence[jax.Array]
+    selection: Selection, dtype: np.dtype, keys: jax.Array, arrays: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Rounds `arrays[i]` with `keys[i]`."""
     unused_scalars = jnp.zeros(1, jnp.float32)
-    leaves = [(to_float32(x),) for x in arrays]
-    results = _dispatch.run(choice, [Round(dtype)] * len(leaves), unused_scalars, keys, leaves)
-    return [rounded for (rounded,) in results]
+    leaves = [Operands(to_float32(x)) for x in arrays]
+    results = dispatch.run(selection, [Round(dtype)] * len(leaves), unused_scalars, keys, leaves)
+    return [each.value for each in results]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def round_array(
-    choice: Choice, dtype: np.dtype, out_dtype: np.dtype, x: jax.Array, words: jax.Array
+    selection: Selection, dtype: np.dtype, out_dtype: np.dtype, x: jax.Array, words: jax.Array
 ) -> jax.Array:
     @jax.custom_jvp
     def rounded(x: jax.Array, key: jax.Array) -> jax.Array:
-        return widen(round_leaves(choice, dtype, key[None], [x])[0], out_dtype)
+        return widen(round_leaves(selection, dtype, key[None], [x])[0], out_dtype)
 
     rounded.defjvps(lambda tangent, *_: tangent.astype(out_dtype), None)
     return rounded(x, derive_key(list(words)))
@@ -41,8 +41,8 @@ def round_array(
 
 def parse_formats(dtype: DTypeLike, out_dtype: DTypeLike | None) -> tuple[np.dtype, np.dtype]:
     """The dtype to round to, and one that holds all its values."""
-    dtype = parse_dtype("dtype", dtype, FORMATS)
-    holders = (dtype, *(wide for wide in WEIGHT_DTYPES if wide.itemsize > dtype.itemsize))
+    dtype = parse_dtype("dtype", dtype, NARROW_DTYPES)
+    holders = (dtype, *(wide for wide in DTYPES if wide.itemsize > dtype.itemsize))
     if out_dtype is None:
         return dtype, dtype
     return dtype, parse_dtype(f"out_dtype, to hold every {dtype} value,", out_dtype, holders)
@@ -90,5 +90,4 @@ def stochastic_round(
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x is {x.dtype}; cast it to a real floating-point dtype first")
-    check_size("x", x.shape, backend)
-    return round_array(choose(backend, find_target(x)), dtype, out_dtype, x, _key_words(key))
+    return round_array(select(backend, device_kind(x)), dtype, out_dtype, x, _key_words(key))

@@ -3,46 +3,19 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._arguments import Common, Mask, Rate, check_flag, check_number, is_zero
-from jax_opt._elementwise import Algorithm, Hyper, elementwise_optimizer
-from kernels_pallas._rules import Scalars, Sgd
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_flag, is_zero
+from jax_opt._core.elementwise import elementwise_optimizer, state_of
+from kernels_pallas.rules.sgd import Sgd
 
 
+@state_of(Sgd)
 class SRSGDState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
     momentum: Any  # None without momentum
-
-
-def _scalars(hyper: Hyper, count: jax.Array) -> Scalars:
-    momentum = hyper["momentum"]
-    undamped = (count == 0) | (momentum == 0)
-    return Scalars(
-        rate=hyper["learning_rate"],
-        keep1=momentum,
-        gain1=jnp.where(undamped, 1, 1 - hyper["dampening"]),
-        keep2=momentum,
-    )
-
-
-def sgd_algorithm(has_momentum: bool, nesterov: bool) -> Algorithm:
-    moments = ("momentum",) if has_momentum else ()
-    return Algorithm(Sgd(nesterov), "l2", SRSGDState, moments, _scalars)
-
-
-def check_sgd(momentum: Any, dampening: Any, nesterov: bool) -> None:
-    check_number("momentum", momentum, below=1)
-    check_number("dampening", dampening, signed=True)
-    if not isinstance(dampening, jax.core.Tracer) and not 0 <= dampening <= 1:
-        raise ValueError(f"dampening must lie in [0, 1], got {dampening}")
-    check_flag("nesterov", nesterov)
-    damped = not isinstance(dampening, jax.core.Tracer) and dampening != 0
-    if nesterov and (is_zero(momentum) or damped):
-        raise ValueError("nesterov=True needs momentum above 0 and dampening=0")
 
 
 def sr_sgd(
@@ -82,12 +55,8 @@ def sr_sgd(
       >>> jax_opt.step(tx, params, tx.init(params), params)[0]
       Array([0.5, 0.5], dtype=bfloat16)
     """
-    check_sgd(momentum, dampening, nesterov)
-    return elementwise_optimizer(
-        sgd_algorithm(not is_zero(momentum), bool(nesterov)),
-        learning_rate,
-        weight_decay,
-        mask,
-        {"momentum": momentum, "dampening": dampening},
-        Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite),
-    )
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    hyper = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+    check_flag("nesterov", nesterov)
+    rule = Sgd("l2", has_momentum=not is_zero(momentum), nesterov=bool(nesterov))
+    return elementwise_optimizer(rule, learning_rate, hyper, mask, options)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from jax_opt._leaves import Leaves
+from jax_opt._core.leaves import Leaves
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -18,7 +18,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
       tx: any optax transformation.
       params: arrays or `jax.ShapeDtypeStruct`s, each with a `NamedSharding`.
     """
-    leaves = Leaves(params, "auto")
+    leaves = Leaves(params)
     shardings: list[Any] = [getattr(p, "sharding", None) for p in leaves.arrays]
     for row, sharding in enumerate(shardings):
         if not isinstance(sharding, jax.NamedSharding):

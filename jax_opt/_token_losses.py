@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernels_pallas._bodies import compute_dtype
+from kernels_pallas.formats.plain import compute_dtype
 
 LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
 _CHUNK_LOGITS = 2**22

@@ -1,6 +1,7 @@
 """16-bit weights for any optax optimizer."""
 
 import collections
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -10,15 +11,16 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt import _guard
-from jax_opt._arguments import Common
-from jax_opt._backends._sharding import sharded_like
-from jax_opt._elementwise import leaf_keys, pack, run_steps, zero_count
-from jax_opt._leaves import Leaves
+from jax_opt._backends.sharding import sharded_like
+from jax_opt._core import guard
+from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.leaves import Leaves
+from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
+from jax_opt._core.transform import StepCall, check_state, transformation
 from jax_opt._round import round_leaves
-from jax_opt._transform import Request, check_state, transformation
-from kernels_pallas._bodies import Step, compute_dtype
-from kernels_pallas._rules import Scalars, Sgd
+from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.formats.plain import compute_dtype
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -46,14 +48,14 @@ def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]
 
 
 @jax.jit
-def _unscale(request: Request) -> tuple[list[jax.Array], jax.Array]:
-    verdict = request.verdict()
-    return request.unscaled(verdict), verdict.active
+def _unscale(call: StepCall) -> tuple[list[jax.Array], jax.Array]:
+    verdict = call.verdict()
+    return call.unscaled(verdict), verdict.active
 
 
 @jax.jit
 def _write(
-    request: Request,
+    call: StepCall,
     count: jax.Array,
     active: jax.Array,
     updates: list[jax.Array],
@@ -61,16 +63,16 @@ def _write(
     moment_ids: np.ndarray,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Adds the updates to the weights, and narrows the moments."""
-    body = Step(Sgd(), "none", request.emits_update, request.skip_nonfinite)
     results = run_steps(
-        request.choice,
-        [body] * len(updates),
-        functools.partial(pack, Scalars(rate=-1.0), _guard.Verdict(jnp.ones(()), active)),
-        leaf_keys(request.seed, count, request.positions),
-        list(zip(updates, request.params, strict=True)),
+        call.selection,
+        dataclasses.replace(MOVE, emits_update=call.emits_update, skippable=call.skip_nonfinite),
+        [False] * len(updates),
+        functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, active)),
+        leaf_keys(call.seed, count, call.positions),
+        list(map(Operands, updates, call.params)),
     )
-    keys = leaf_keys(request.seed, count, moment_ids[:, 0], moment_ids[:, 1])
-    return [r[0] for r in results], round_leaves(request.choice, _BFLOAT16, keys, moments)
+    keys = leaf_keys(call.seed, count, moment_ids[:, 0], moment_ids[:, 1])
+    return [r.value for r in results], round_leaves(call.selection, _BFLOAT16, keys, moments)
 
 
 def with_stochastic_rounding(
@@ -103,7 +105,7 @@ def with_stochastic_rounding(
     """
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx must be an optax transformation, such as optax.lion(1e-4), got {tx!r}")
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
     if state_dtype is not None and jnp.dtype(state_dtype) not in (_BFLOAT16, jnp.float32):
         raise ValueError(
             f"state_dtype must be bfloat16 or float32 here, got {jnp.dtype(state_dtype)}; "
@@ -120,16 +122,16 @@ def with_stochastic_rounding(
         for i in _find_moments(leaves, inner_state) if narrows else ():
             flat[i] = flat[i].astype(_BFLOAT16)
         return StochasticRoundingState(
-            zero_count(), zero_count(), jax.tree.unflatten(treedef, flat)
+            guard.zero_count(), guard.zero_count(), jax.tree.unflatten(treedef, flat)
         )
 
     def advance(
-        leaves: Leaves, request: Request, state: StochasticRoundingState, extra: dict[str, Any]
+        leaves: Leaves, call: StepCall, state: StochasticRoundingState, extra: dict[str, Any]
     ) -> tuple[list[jax.Array], StochasticRoundingState]:
         check_state(state, StochasticRoundingState)
         old, treedef = jax.tree.flatten(state.inner_state)
         moments = _find_moments(leaves, state.inner_state) if narrows else {}
-        grads, active = _unscale(request)
+        grads, active = _unscale(call)
         updates, inner_state = inner.update(
             leaves.unflatten(grads),
             jax.tree.unflatten(
@@ -140,7 +142,7 @@ def with_stochastic_rounding(
         )
         new, treedef = jax.tree.flatten(inner_state)
         results, narrowed = _write(
-            request,
+            call,
             state.count,
             active,
             leaves.matching("the updates of tx", updates, "tx must return updates like params."),
@@ -151,7 +153,7 @@ def with_stochastic_rounding(
             new[i] = moment
         if skip_nonfinite:
             new = [jnp.where(active, *pair) for pair in zip(new, old, strict=True)]
-        counts = _guard.tally(state.count, state.skipped, active)
+        counts = guard.tally(state.count, state.skipped, active)
         return results, StochasticRoundingState(*counts, jax.tree.unflatten(treedef, new))
 
-    return transformation(common, init, advance)
+    return transformation(options, init, advance)

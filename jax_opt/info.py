@@ -7,7 +7,9 @@ import warnings
 
 import jax
 
-from jax_opt._backends import _build, _choice
+from jax_opt._backends.backend import DeviceKind
+from jax_opt._backends.cpu import build
+from jax_opt._backends.selection import select
 
 __all__: list[str] = []
 
@@ -25,13 +27,14 @@ def _versions() -> dict[str, str]:
 def _main() -> None:
     for package, version in _versions().items():
         print(f"{package:<10}{version}")
-    features = ", ".join(_build.cpu_features()) or "baseline"
+    features = ", ".join(build.cpu_features()) or "baseline"
     print(f"{'CPU':<10}{platform.machine()}; features used: {features}")
-    targets = collections.Counter(_choice.Target(d.platform, d.device_kind) for d in jax.devices())
+    targets = collections.Counter(DeviceKind(d.platform, d.device_kind) for d in jax.devices())
     for target, count in targets.items():
         with warnings.catch_warnings(action="ignore"):  # the reason is printed below
-            choice = _choice.choose("auto", target)
-        print(f'\n{count} x {target.kind}: backend="auto" picks {choice.name}\n  {choice.reason}')
+            selection = select("auto", target)
+        print(f'\n{count} x {target.model}: backend="auto" picks {selection.name}')
+        print(f"  {selection.reason}")
 
 
 if __name__ == "__main__":

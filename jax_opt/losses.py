@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jax_opt import _loss_checks as _checks
 from jax_opt import _token_losses
-from kernels_pallas import _bodies
+from kernels_pallas.formats import plain
 
 __all__ = [
     "causal_lm_loss",
@@ -151,7 +151,7 @@ def _masked_mean(
 ) -> jax.Array:
     arrays = {name: jnp.asarray(x) for name, x in inputs.items()}
     _checks.check_same_shape(**arrays, mask=None if mask is None else jnp.asarray(mask))
-    dtype = max(_bodies.compute_dtype(x.dtype) for x in arrays.values())
+    dtype = max(plain.compute_dtype(x.dtype) for x in arrays.values())
     wide = [x.astype(dtype) for x in arrays.values()]
     weights = jnp.ones_like(wide[0]) if mask is None else jnp.asarray(mask).astype(dtype)
     # Masking the inputs, not just the result, keeps NaN out of the gradient.

@@ -1,5 +1,6 @@
 """Compiles for an H100 that need not be there, and reads the result."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -16,6 +17,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 
 from tests.helpers import DATA
 
@@ -51,6 +53,19 @@ class Program:
         return max((math.prod(int(n) for n in s.split(",") if n) for s in shapes), default=0)
 
 
+@contextlib.contextmanager
+def _without_the_cache():
+    """A program that is found in the cache is not compiled, and dumps no PTX."""
+    was_enabled = jax.config.jax_enable_compilation_cache
+    try:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
+
+
 def compile_for_h100(function, *args, donate=(), mesh=None):
     """`args` are trees of arrays or shapes; those without a sharding are replicated."""
     mesh = mesh or jax.sharding.Mesh(np.array(devices()), ("x",))
@@ -63,7 +78,7 @@ def compile_for_h100(function, *args, donate=(), mesh=None):
 
     with tempfile.TemporaryDirectory() as dump:
         mosaic_dump = {"MOSAIC_GPU_DUMP_TO": dump, "MOSAIC_GPU_DUMP_PTX": "1"}
-        with mock.patch.dict(os.environ, mosaic_dump):
+        with mock.patch.dict(os.environ, mosaic_dump), _without_the_cache():
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 traced = jax.jit(function, donate_argnums=donate).trace(
                     *jax.tree.map(describe, args)

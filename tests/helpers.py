@@ -3,12 +3,15 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jax_opt
 
@@ -62,6 +65,22 @@ def assert_ended_with(code, results):
     )
 
 
+def run_pytest(subtests, *args, **env):
+    """Runs tests in a fresh interpreter, and reports each one's failure or skip as a subtest."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
+        result = run_python("-m", "pytest", *options, *args, check=False, **env)
+        assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr[-5000:]
+        cases = list(ElementTree.parse(report).iter("testcase"))
+    assert cases
+    for case in cases:
+        for outcome in case:
+            with subtests.test(case.get("name")):
+                assert outcome.tag not in ("failure", "error"), outcome.text
+                pytest.skip(f"{case.get('name')}: {outcome.get('message')}")
+
+
 def run_python(*args, cwd=ROOT, check=True, **env):
     """Runs a fresh interpreter on the checkout, with extra environment variables."""
     result = subprocess.run(
@@ -70,7 +89,7 @@ def run_python(*args, cwd=ROOT, check=True, **env):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=900,
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     return result

@@ -1,71 +1,30 @@
 """Adam and AdamW with stochastic rounding."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._adam import adam_algorithm
-from jax_opt._arguments import check_flag, check_number
-from jax_opt._elementwise import Algorithm
-from torch_bridge._checkpoint import Group, State
-from torch_bridge._elementwise import ElementwiseOptimizer
-from torch_bridge._groups import arguments, learning_rate, moment_dtype, number
-
-_ROOTS = {"exp_avg_sq": "exp_avg_sq_sqrt", "max_exp_avg_sq": "max_exp_avg_sq_sqrt"}
-
-
-def _wide(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from jax_opt._for_torch import arguments
+from kernels_pallas.rules.adam import Adam
+from torch_bridge._state.layout import Group
+from torch_bridge._step.elementwise import ElementwiseOptimizer
+from torch_bridge._step.settings import constructor_arguments
 
 
 class _Adam(ElementwiseOptimizer):
-    _buffer_names = ("exp_avg", *_ROOTS.values())
+    _setting_names = ("betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay")
 
-    def _hyper(self, group: Group) -> dict[str, Any]:
-        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
-            raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {group['betas']!r}")
-        hyper = {"learning_rate": learning_rate(group)}
-        for i, beta in enumerate(group["betas"]):
-            hyper[f"b{i + 1}"] = beta = number("betas", beta)
-            check_number(f"betas[{i}]", beta, below=1)
-        for name in ("eps", "weight_decay"):
-            hyper[name] = number(name, group[name])
-            check_number(name, hyper[name])
-        check_flag("amsgrad", group["amsgrad"])
-        return hyper
+    @staticmethod
+    def _rule(group: Group) -> Adam:
+        arguments.check_flag("amsgrad", group["amsgrad"])
+        return Adam("decoupled" if group["decoupled_weight_decay"] else "l2", group["amsgrad"])
 
-    def _algorithm(self, group: Group) -> Algorithm:
-        return adam_algorithm(
-            "decoupled" if group["decoupled_weight_decay"] else "l2", bool(group["amsgrad"])
-        )
-
-    def _from_torch(
-        self, group: Group, saved: Group
-    ) -> Callable[[State, torch.Tensor], State] | None:
-        def convert(state: State, param: torch.Tensor) -> State:
-            buffers = {
-                root: _wide(state[key]).sqrt() for key, root in _ROOTS.items() if key in state
-            }
-            buffers["exp_avg"] = state["exp_avg"]
-            dtype = moment_dtype(group, param)
-            return {"step": state["step"], **{key: x.to(dtype) for key, x in buffers.items()}}
-
+    def _is_counterpart(self, group: Group, saved: Group) -> bool:
         # Checkpoints from before torch 2.6 do not say whether they are Adam's or AdamW's.
         decoupled = group["decoupled_weight_decay"]
-        same_decay = saved.get("decoupled_weight_decay", decoupled) == decoupled
-        return convert if same_decay and {"betas", "eps", "amsgrad"} <= saved.keys() else None
-
-    def _to_torch(self, state: State) -> State:
-        squares = {
-            key: _wide(state[root]).square() for key, root in _ROOTS.items() if root in state
-        }
-        return {
-            "step": torch.tensor(float(state["step"])),
-            "exp_avg": state["exp_avg"].clone(),
-            **squares,
-        }
+        saved = {"decoupled_weight_decay": decoupled, **saved}
+        return saved["decoupled_weight_decay"] == decoupled and super()._is_counterpart(
+            group, saved
+        )
 
 
 class SRAdamW(_Adam):
@@ -113,7 +72,9 @@ class SRAdamW(_Adam):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, {**arguments(locals()), "decoupled_weight_decay": True})
+        super().__init__(
+            params, {**constructor_arguments(locals()), "decoupled_weight_decay": True}
+        )
 
 
 class SRAdam(_Adam):
@@ -145,4 +106,4 @@ class SRAdam(_Adam):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        super().__init__(params, constructor_arguments(locals()))

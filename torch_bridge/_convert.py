@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._psgd._batches import Batch, batches
-from jax_opt._psgd._optimizer import PSGDState
-from jax_opt._psgd._plan import Preconditioner
-from jax_opt._transform import check_state
-from torch_bridge import _dlpack, _dtensor
-from torch_bridge._checkpoint import Group
-from torch_bridge._elementwise import ElementwiseOptimizer
-from torch_bridge._psgd import PSGDOptimizer, buffer_names
+from jax_opt._for_torch import check_state, make_state, psgd, state_type_of
+from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
+from kernels_pallas.formats.buffer import Buffer
+from torch_bridge import _tensors
+from torch_bridge._distributed import dtensor
+from torch_bridge._psgd import PSGDOptimizer
+from torch_bridge._routes.devices import before_using_jax
+from torch_bridge._state.layout import Group, State
+from torch_bridge._step.elementwise import ElementwiseOptimizer
 
 
 class _Pairing:
@@ -23,8 +24,10 @@ class _Pairing:
     def __init__(self, optimizer: torch.optim.Optimizer, params: Any) -> None:
         if not isinstance(optimizer, ElementwiseOptimizer | PSGDOptimizer):
             raise TypeError(
-                f"optimizer must be halfstep's SGD, Adam or PSGD, got {type(optimizer).__name__}"
+                f"optimizer must be one that jax_opt has too, got {type(optimizer).__name__}"
             )
+        before_using_jax()
+        optimizer._follow_swaps()
         groups: dict[int, Group] = {
             id(p): g for g in optimizer.param_groups for p in g["params"] if optimizer.state.get(p)
         }
@@ -34,39 +37,37 @@ class _Pairing:
                 "params must hold each of the optimizer's trained parameters once, "
                 "in a tree like the JAX parameters"
             )
-        self.batches: list[Batch] = []
+        self.batches: list[psgd.Batch] = []
+        self.moments: tuple[Buffer, ...]
         if isinstance(optimizer, PSGDOptimizer):
-            self.plans = [optimizer._plan(groups[id(p)], p, "a parameter") for p in self.params]
-            self.batches = batches(self.plans)
-            self.state_type, self.moments = PSGDState, {"momentum": "exp_avg"}
+            self.batches = psgd.batches(
+                [optimizer._factoring(groups[id(p)], p) for p in self.params]
+            )
+            self.state_type, self.moments = psgd.PSGDState, (psgd.MOMENTUM,)
             return
-        algorithm, *others = {
-            optimizer._algorithm(group).moments: optimizer._algorithm(group)
-            for group in groups.values()
-        }.values()
-        if others:
+        rules = [optimizer._settings.read(group).rule for group in groups.values()]
+        if len({rule.buffers for rule in rules}) > 1:
             raise ValueError(
                 "the groups keep different moments, which one optax state cannot; "
                 "use one momentum and amsgrad"
             )
-        self.state_type = algorithm.state_type
-        self.moments = dict(zip(algorithm.moments, optimizer._buffer_names, strict=False))
+        self.state_type, self.moments = state_type_of(rules[0]), rules[0].buffers
 
 
 def _to_jax(tensor: torch.Tensor) -> jax.Array:
-    tensor = _dtensor.whole(tensor).detach().cpu()
+    tensor = dtensor.whole(tensor).detach().cpu()
     if tensor.dtype == torch.float64 and not jax.enable_x64.value:
         raise ValueError(
             "the state is float64, which JAX would narrow; convert under jax.enable_x64(True)"
         )
     raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return jnp.array(raw.view(_dlpack.jax_dtype(tensor.dtype)).reshape(tensor.shape))
+    return jnp.array(raw.view(_tensors.jax_dtype(tensor.dtype)).reshape(tensor.shape))
 
 
 def _to_torch(array: Any) -> torch.Tensor:
     array = np.array(array, order="C")
     raw = torch.tensor(array.reshape(-1).view(np.uint8), device="cpu")
-    dtype = _dlpack.torch_dtype(array.dtype)
+    dtype = _tensors.torch_dtype(array.dtype)
     return (
         raw.view(dtype).reshape(array.shape)
         if array.size
@@ -74,11 +75,21 @@ def _to_torch(array: Any) -> torch.Tensor:
     )
 
 
+def _joined(batch: psgd.Batch, states: list[State]) -> psgd.Preconditioner:
+    *factors, lipschitz = (
+        jnp.concatenate(
+            [_to_jax(states[row][buffer.torch_name]).reshape(-1, *shape[1:]) for row in batch.rows]
+        )
+        for buffer, shape in zip(batch.plan.buffers(), batch.plan.shapes(), strict=True)
+    )
+    return psgd.Preconditioner(tuple(factors), lipschitz)
+
+
 def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
     """A copy of the optimizer's state for its counterpart in `jax_opt`.
 
     Args:
-      optimizer: `SRSGD`, `SRAdam`, `SRAdamW`, `PSGDKron` or `PSGDPro`.
+      optimizer: any of halfstep's but `OptaxOptimizer`.
       params: its parameters, arranged in a tree like the JAX parameters. Each must have the
         same shape and axis order in both frameworks.
     """
@@ -89,26 +100,16 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
             f"the parameters have taken {sorted(steps)} steps, and an optax state has one count; "
             "set each state's 'step' to the one to continue from"
         )
-    fields: dict[str, Any] = dict.fromkeys(pairing.state_type._fields)
-    fields["count"] = jnp.int32(steps.pop())
-    fields["skipped"] = jnp.int32(optimizer.param_groups[0]["skipped_steps"])
-    for field, key in pairing.moments.items():
-        fields[field] = jax.tree.unflatten(
-            pairing.treedef, [_to_jax(state[key]) for state in states]
+    fields = {
+        buffer.jax_name: jax.tree.unflatten(
+            pairing.treedef, [_to_jax(state[buffer.torch_name]) for state in states]
         )
-    if pairing.state_type is PSGDState:
-        fields["preconditioners"] = []
-        for batch in pairing.batches:
-            *factors, lipschitz = (
-                jnp.concatenate(
-                    [_to_jax(states[row][key]).reshape(-1, *shape[1:]) for row in batch.rows]
-                )
-                for key, shape in zip(
-                    buffer_names(batch.plan)[1:], batch.plan.shapes(), strict=True
-                )
-            )
-            fields["preconditioners"].append(Preconditioner(tuple(factors), lipschitz))
-    return pairing.state_type(**fields)
+        for buffer in pairing.moments
+    }
+    if pairing.state_type is psgd.PSGDState:
+        fields["preconditioners"] = [_joined(batch, states) for batch in pairing.batches]
+    counts = count_for_jax(steps.pop()), min(optimizer.param_groups[0]["skipped_steps"], LAST_COUNT)
+    return make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
 
 
 def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) -> None:
@@ -119,15 +120,14 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     pairing = _Pairing(optimizer, params)
     check_state(state, pairing.state_type)
     states = [{**optimizer.state[p], "step": int(state.count)} for p in pairing.params]
-    for field in pairing.state_type._fields[2:]:
-        if field == "preconditioners":
-            continue
+    torch_names = {buffer.jax_name: buffer.torch_name for buffer in pairing.moments}
+    for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
         moments, treedef = jax.tree.flatten(getattr(state, field))
-        if treedef != (pairing.treedef if field in pairing.moments else jax.tree.structure(None)):
+        if treedef != (pairing.treedef if field in torch_names else jax.tree.structure(None)):
             raise ValueError(f"state.{field} does not match params and this optimizer's settings")
         for each, moment in zip(states, moments, strict=False):
-            each[pairing.moments[field]] = _to_torch(moment)
+            each[torch_names[field]] = _to_torch(moment)
 
     held = [jax.tree.leaves(each) for each in getattr(state, "preconditioners", [])]
     if [[x.shape for x in arrays] for arrays in held] != [b.plan.shapes() for b in pairing.batches]:
@@ -135,7 +135,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
             "state.preconditioners does not fit; use its max_dense_size, max_dense_skew and stacked"
         )
     for batch, arrays in zip(pairing.batches, held, strict=True):
-        for key, array in zip(buffer_names(batch.plan)[1:], arrays, strict=True):
+        for buffer, array in zip(batch.plan.buffers(), arrays, strict=True):
+            key = buffer.torch_name
             for row, layers in batch.spans().items():
                 states[row][key] = _to_torch(np.asarray(array)[layers]).reshape(
                     states[row][key].shape

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from jax_opt._arguments import check_flag
+from jax_opt._for_torch import arguments
 
 _FLAGS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
@@ -18,7 +18,7 @@ def reduced_precision_reduction(allow: bool) -> Iterator[None]:
     forces them. The flags are global to the process, and are read when a product runs, so
     call `backward` inside the block too. It nests.
     """
-    check_flag("allow", allow)
+    arguments.check_flag("allow", allow)
     matmul = torch.backends.cuda.matmul
     # Setting one of these flags also resets its companion, which permits split sums.
     saved = {flag: (getattr(matmul, flag), getattr(matmul, f"{flag}_split_k")) for flag in _FLAGS}

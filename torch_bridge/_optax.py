@@ -12,12 +12,13 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 import jax_opt
-from kernels_pallas._bodies import compute_dtype
-from torch_bridge import _dlpack
-from torch_bridge._checkpoint import Group, Layout, State
-from torch_bridge._devices import finish_copies, running_on
-from torch_bridge._groups import learning_rate, number
-from torch_bridge._optimizer import BridgeOptimizer, Entry
+from kernels_pallas.formats.plain import compute_dtype
+from torch_bridge import _tensors
+from torch_bridge._routes import exchange
+from torch_bridge._routes.devices import finish_copies, running_on
+from torch_bridge._state.layout import Entry, Group, Layout, State, Stored
+from torch_bridge._step.settings import plain
+from torch_bridge._step.whole import WholeTensorOptimizer
 
 MakeTx = Callable[[Any], optax.GradientTransformation]
 _Slots = tuple[int, ...]  # the positions of a group's trained parameters
@@ -75,7 +76,7 @@ def _step(
     return jax.tree.leaves(tree), new_buffers
 
 
-class OptaxOptimizer(BridgeOptimizer):
+class OptaxOptimizer(WholeTensorOptimizer):
     """Runs an optax transformation on each parameter group as a whole.
 
     It rounds as the transformation does: for 16-bit weights, have `make_tx` wrap it in
@@ -120,12 +121,9 @@ class OptaxOptimizer(BridgeOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_make_tx": self._make_tx}
 
-    def _hyper(self, group: Group) -> dict[str, Any]:
-        return {"learning_rate": learning_rate(group)}
-
-    def _check_param(self, group: Group, param: torch.Tensor, name: str) -> None:
-        _dlpack.check_plain(name, param)  # the transformation may couple a tensor's elements
-        super()._check_param(group, param, name)
+    def _check_param(self, param: torch.Tensor, name: str) -> None:
+        _tensors.check_plain(name, param)  # the transformation may couple a tensor's elements
+        super()._check_param(param, name)
 
     def _first_position(self, group: Group) -> int:
         index = next(i for i, g in enumerate(self.param_groups) if g["params"] is group["params"])
@@ -140,8 +138,12 @@ class OptaxOptimizer(BridgeOptimizer):
                 slots.setdefault(param, slot)
         return tuple(slots.values()), list(slots)
 
-    def _new_states(self, group: Group, group_index: int) -> dict[torch.Tensor, State]:
+    def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:
         """The transformation's state, flattened, is kept with the group's first parameter."""
+        group = self.param_groups[group_index]
+        held = [self.state.get(param, {}) for param in group["params"]]
+        if any(state.get("step") or len(state) > 1 for state in held):
+            return {}
         slots, params = self._members(group, lambda param: param.requires_grad)
         states: dict[torch.Tensor, State] = {param: {"step": 0} for param in params}
         for param in params:
@@ -150,43 +152,35 @@ class OptaxOptimizer(BridgeOptimizer):
                     f"group {group_index} spans several devices; make a group for each"
                 )
         if params:
+            init = functools.partial(_init, self._make_tx, slots, float(plain(group["lr"])))
             with running_on(params[0].device, any(p.dtype == torch.float64 for p in params)):
-                leaves = _init(
-                    self._make_tx,
-                    slots,
-                    number("lr", group["lr"]),
-                    list(map(_dlpack.to_jax, params)),
-                )
                 states[params[0]] |= {
-                    f"leaf_{i}": _dlpack.to_torch(x, params[0].device) for i, x in enumerate(leaves)
+                    f"leaf_{i}": exchange.to_torch(x, params[0].device)
+                    for i, x in enumerate(exchange.call(init, params))
                 }
         return states
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         buffers = self.state.get(param, {}).items()
-        return {key: (tuple(x.shape), x.dtype) for key, x in buffers if key != "step"}
+        return {key: Stored(tuple(x.shape), x.dtype, False) for key, x in buffers if key != "step"}
 
-    def _check_saved(
-        self, group: Group, param: torch.Tensor, name: str, saved: State | None
-    ) -> None:
-        if (saved or {}).keys() != self.state.get(param, {}).keys():
+    def _read_state(
+        self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
+    ) -> State | None:
+        if saved.keys() != self.state.get(param, {}).keys():
             raise ValueError(
                 f"the checkpoint's state for {name} does not match this optimizer's; use the "
                 "make_tx, and freeze the parameters, that it was saved with"
             )
-        super()._check_saved(group, param, name, saved)
+        return super()._read_state(group, param, name, saved, is_foreign)
 
-    def _state_fits(self, group: Group) -> Callable[[State, torch.Tensor], bool]:
-        return lambda state, param: True
-
-    def _mend_state(self, group: Group, param: torch.Tensor, name: str) -> None:
-        raise ValueError(
-            f"{name} was frozen when its group was added, and OptaxOptimizer cannot grow a "
-            "group's state; leave it out at first, and use add_param_group when you unfreeze it"
-        )
-
-    def _rounds(self, entries: list[Entry], overlapping: bool) -> list[list[Entry]]:
-        return [entries]
+    def _ready_state(self, group: Group, param: torch.Tensor, name: str) -> State:
+        if not self.state.get(param):
+            raise ValueError(
+                f"{name} was frozen when its group was added, and OptaxOptimizer cannot grow a "
+                "group's state; leave it out at first, and use add_param_group when you unfreeze it"
+            )
+        return self.state[param]
 
     def _step_group(
         self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
@@ -201,12 +195,12 @@ class OptaxOptimizer(BridgeOptimizer):
             _step, self._make_tx, slots, hyper["learning_rate"], factor, np.array(present)
         )
         with running_on(device, any(p.dtype == torch.float64 for p in params)):
-            weights, buffers = _dlpack.call(
-                step, grads, params, [state[name].to(device) for name in names]
-            )
+            results = exchange.call(step, grads, params, [state[name].to(device) for name in names])
+            weights, buffers = jax.tree.map(exchange.borrow, results)
             for param, weight, moves in zip(params, weights, present, strict=True):
                 if moves:
                     param.copy_(weight)
+                    self.state[param]["step"] += 1
             for name, buffer in zip(names, buffers, strict=True):
                 state[name].copy_(buffer)
             finish_copies(device)

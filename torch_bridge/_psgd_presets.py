@@ -3,14 +3,15 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._arguments import check_flag
-from jax_opt._psgd import _plan, _settings
-from jax_opt._psgd._plan import Plan
-from torch_bridge._checkpoint import Group
-from torch_bridge._groups import arguments
+from jax_opt._for_torch import arguments, psgd
 from torch_bridge._psgd import PSGDOptimizer, factor_dtype
+from torch_bridge._state.layout import Group
+from torch_bridge._step.settings import constructor_arguments
 
-_SHARED = ("momentum", "weight_decay", "precond_lr", "beta_lip", "max_update_rms")
+_SHARED = (
+    *("momentum", "weight_decay", "weight_decay_method"),
+    *("precond_lr", "beta_lip", "max_update_rms"),
+)
 
 
 class PSGDKron(PSGDOptimizer):
@@ -22,7 +23,7 @@ class PSGDKron(PSGDOptimizer):
 
     _kind = "PSGDKron"
     _scale_free = True
-    _hyper_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
+    _setting_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
 
     def __init__(
         self,
@@ -48,15 +49,15 @@ class PSGDKron(PSGDOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        super().__init__(params, constructor_arguments(locals()))
 
-    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
-        check_flag("stacked", group["stacked"])
-        size = _settings.shape_limit(
-            "max_dense_size", group["max_dense_size"], _settings.KRON_MAX_DENSE_SIZE
-        )
-        skew = _settings.shape_limit("max_dense_skew", group["max_dense_skew"])
-        return _plan.plan_kron(
+    def _factoring(
+        self, group: Group, param: torch.Tensor, name: str = "a parameter"
+    ) -> psgd.Factoring:
+        arguments.check_flag("stacked", group["stacked"])
+        size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.KRON_MAX_DENSE_SIZE)
+        skew = psgd.shape_limit("max_dense_skew", group["max_dense_skew"])
+        return psgd.plan_kron(
             tuple(param.shape), factor_dtype(param), bool(group["stacked"]), size, skew
         )
 
@@ -69,7 +70,7 @@ class PSGDPro(PSGDOptimizer):
 
     _kind = "PSGDPro"
     _scale_free = False
-    _hyper_names = (
+    _setting_names = (
         *_SHARED,
         "precond_init_scale",
         "damping_noise_scale",
@@ -100,10 +101,10 @@ class PSGDPro(PSGDOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        super().__init__(params, constructor_arguments(locals()))
 
-    def _plan(self, group: Group, param: torch.Tensor, name: str) -> Plan:
-        size = _settings.shape_limit(
-            "max_dense_size", group["max_dense_size"], _settings.PRO_MAX_DENSE_SIZE
-        )
-        return _plan.plan_all_dense(name, tuple(param.shape), factor_dtype(param), size)
+    def _factoring(
+        self, group: Group, param: torch.Tensor, name: str = "a parameter"
+    ) -> psgd.Factoring:
+        size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.PRO_MAX_DENSE_SIZE)
+        return psgd.plan_all_dense(name, tuple(param.shape), factor_dtype(param), size)

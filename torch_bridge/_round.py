@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from jax_opt._leaves import check_size
-from jax_opt._round import parse_formats, round_array
-from torch_bridge import _dlpack
-from torch_bridge._devices import choice_for, running_on
+from jax_opt._for_torch import parse_formats, round_array
+from torch_bridge import _tensors
+from torch_bridge._routes import exchange
+from torch_bridge._routes.devices import running_on, selection_for
 
 
 class _Round(torch.autograd.Function):
@@ -16,10 +16,12 @@ class _Round(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, key: np.ndarray
     ) -> torch.Tensor:
-        ctx.dtype, choice = tensor.dtype, choice_for("auto", tensor.device)
+        ctx.dtype, selection = tensor.dtype, selection_for("auto", tensor.device)
         with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
-            rounded = round_array(choice, dtype, out_dtype, _dlpack.to_jax(tensor), key)
-            return _dlpack.to_torch(rounded, tensor.device)
+            rounded = exchange.call(
+                lambda x: round_array(selection, dtype, out_dtype, x, key), tensor
+            )
+            return exchange.to_torch(rounded, tensor.device)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
@@ -50,12 +52,12 @@ def stochastic_round(
       >>> f"{rounded.float().mean():.4f}"
       '1.0010'
     """
-    formats = parse_formats(_dlpack.dtype_name(dtype), _dlpack.dtype_name(out_dtype))
+    formats = parse_formats(_tensors.dtype_name(dtype), _tensors.dtype_name(out_dtype))
     if not (isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
         found = getattr(tensor, "dtype", type(tensor))
         raise TypeError(f"tensor must be a real floating-point tensor, got {found}")
-    _dlpack.check_plain("tensor", tensor)
-    check_size("tensor", tuple(tensor.shape), "auto")
+    _tensors.check_plain("tensor", tensor)
+    _tensors.check_memory("tensor", tensor)
     device = tensor.device if generator is None else generator.device
     key = torch.randint(2**32, (2,), generator=generator, device=device)
     return _Round.apply(tensor, *formats, np.array(key.tolist(), np.uint32))

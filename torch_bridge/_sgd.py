@@ -1,17 +1,13 @@
 """SGD with stochastic rounding."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._arguments import check_number
-from jax_opt._elementwise import Algorithm
-from jax_opt._sgd import check_sgd, sgd_algorithm
-from torch_bridge._checkpoint import Group, State
-from torch_bridge._elementwise import ElementwiseOptimizer
-from torch_bridge._groups import arguments, learning_rate, moment_dtype, number
+from jax_opt._for_torch import arguments
+from kernels_pallas.rules.sgd import Sgd
+from torch_bridge._state.layout import Group
+from torch_bridge._step.elementwise import ElementwiseOptimizer
+from torch_bridge._step.settings import constructor_arguments
 
 
 class SRSGD(ElementwiseOptimizer):
@@ -21,7 +17,8 @@ class SRSGD(ElementwiseOptimizer):
     """
 
     _kind = "SRSGD"
-    _buffer_names = ("momentum_buffer",)
+    _setting_names = ("momentum", "dampening", "weight_decay", "nesterov")
+    _counterpart_counts_steps = False
 
     def __init__(
         self,
@@ -42,29 +39,9 @@ class SRSGD(ElementwiseOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        super().__init__(params, arguments(locals()))
+        super().__init__(params, constructor_arguments(locals()))
 
-    def _hyper(self, group: Group) -> dict[str, Any]:
-        hyper = {
-            name: number(name, group[name]) for name in ("momentum", "dampening", "weight_decay")
-        }
-        check_sgd(hyper["momentum"], hyper["dampening"], group["nesterov"])
-        check_number("weight_decay", hyper["weight_decay"])
-        return {**hyper, "learning_rate": learning_rate(group)}
-
-    def _algorithm(self, group: Group) -> Algorithm:
-        return sgd_algorithm(bool(group["momentum"]), bool(group["nesterov"]))
-
-    def _from_torch(
-        self, group: Group, saved: Group
-    ) -> Callable[[State, torch.Tensor], State] | None:
-        def convert(state: State, param: torch.Tensor) -> State:
-            # torch counts no steps; all that matters is whether the first is past.
-            if (buffer := state.get("momentum_buffer")) is None:
-                return self._new_state({**group, **saved}, param, "")
-            return {"step": 1, "momentum_buffer": buffer.to(moment_dtype(group, param))}
-
-        return convert if {"momentum", "dampening", "nesterov"} <= saved.keys() else None
-
-    def _to_torch(self, state: State) -> State:
-        return {name: state[name].clone() for name in self._buffer_names if name in state}
+    @staticmethod
+    def _rule(group: Group) -> Sgd:
+        arguments.check_flag("nesterov", group["nesterov"])
+        return Sgd("l2", has_momentum=bool(group["momentum"]), nesterov=group["nesterov"])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
+from jax_opt._for_torch import LARGEST_SLOPE, classes_per_chunk
 
 
 def wide_dtype(*tensors: Tensor) -> torch.dtype:

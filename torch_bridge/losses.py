@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from jax_opt import _loss_checks as _checks
+from jax_opt._for_torch import loss_checks as _checks
 from torch_bridge import _token_losses
 
 __all__ = [

@@ -11,4 +11,6 @@ along every axis, and the factors are fitted so that P(momentum) has unit covari
     _batches     all leaves of one shape at once
     _optimizer   momentum, preconditioning and the rounded write, as a transformation
     _presets     the public functions
+    _settings    checks of their arguments
+    _for_torch   the same step on tensors that each keep their own factors
 """

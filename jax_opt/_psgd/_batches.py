@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._backends._choice import Choice
-from jax_opt._backends._sharding import spread_rows
+from jax_opt._backends.selection import Selection
+from jax_opt._backends.sharding import spread_rows
 from jax_opt._psgd import _fit
 from jax_opt._psgd._apply import clip_factor, precondition
 from jax_opt._psgd._norms import rms
-from jax_opt._psgd._plan import Plan, Preconditioner
-from kernels_pallas._noise import advance_key
+from jax_opt._psgd._plan import Factoring, Preconditioner
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import starting_at
 
 _BATCH_ELEMENTS = 2**22  # worked on at once, which bounds the float32 temporaries
 
@@ -31,7 +32,7 @@ _BATCH_ELEMENTS = 2**22  # worked on at once, which bounds the float32 temporari
 class Batch:
     """Leaves whose layers have the same factors, as one stacked leaf with the plan `plan`."""
 
-    def __init__(self, plans: Sequence[Plan], rows: list[int]) -> None:
+    def __init__(self, plans: Sequence[Factoring], rows: list[int]) -> None:
         self.rows = rows
         self._counts = [math.prod(plans[row].layers) for row in rows]
         self.plan = dataclasses.replace(plans[rows[0]], layers=(sum(self._counts),))
@@ -49,9 +50,10 @@ class Batch:
         return dict(zip(self.rows, lax.split(joined, self._counts), strict=True))
 
     def layer_keys(self, keys: jax.Array) -> jax.Array:
-        layers = np.array(list(itertools.chain(*map(range, self._counts))))
-        offsets = (layers * math.prod(self.plan.axes)).astype(np.uint32)
-        return advance_key(keys[np.repeat(self.rows, self._counts)], jnp.asarray(offsets))
+        layers = np.array(list(itertools.chain(*map(range, self._counts))), np.uint64)
+        origins = layers * math.prod(self.plan.axes)
+        origin = Index(origins.astype(np.uint32), (origins >> 32).astype(np.uint32))
+        return starting_at(keys[np.repeat(self.rows, self._counts)], origin)
 
     def map(self, function: Callable[..., Any], *joined: Any) -> Any:
         total = len(jax.tree.leaves(joined)[0])
@@ -63,7 +65,7 @@ class Batch:
         return lax.map(lambda args: function(*args), joined, batch_size=size)
 
 
-def batches(plans: Sequence[Plan]) -> list[Batch]:
+def batches(plans: Sequence[Factoring]) -> list[Batch]:
     """In the order of each batch's first leaf. Empty leaves are in none."""
     rows = collections.defaultdict(list)
     for row, plan in enumerate(plans):
@@ -74,7 +76,7 @@ def batches(plans: Sequence[Plan]) -> list[Batch]:
 
 def fit_batch(
     batch: Batch,
-    choice: Choice,
+    selection: Selection,
     scale_free: bool,
     settings: _fit.FitSettings,
     keys: jax.Array,
@@ -84,7 +86,7 @@ def fit_batch(
 ) -> Preconditioner:
     def fit_layer(old: Preconditioner, momentum: jax.Array, grad: jax.Array, key: jax.Array) -> Any:
         noise = _fit.draw_noise(key, old.factors)
-        args = choice, settings, old, momentum.astype(batch.plan.dtype), noise
+        args = selection, settings, old, momentum.astype(batch.plan.dtype), noise
         return _fit.fit_scale_free(*args, jnp.any(grad != 0)) if scale_free else _fit.fit(*args)
 
     return spread_rows(

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_opt._backends import _dispatch
-from jax_opt._backends._choice import Choice
+from jax_opt._backends import dispatch
+from jax_opt._backends.selection import Selection
 from jax_opt._psgd._apply import precondition
 from jax_opt._psgd._norms import PROBES, normal, rms, spectral_lower_bound
 from jax_opt._psgd._plan import Preconditioner
 from jax_opt._psgd._procrustes import rotate_toward_symmetry
-from kernels_pallas._noise import derive_key
+from kernels_pallas.elementwise.noise import derive_key
 
 _RELATIVE_DAMPING = 1e-7  # about float32's rounding error, which would otherwise be whitened
 _SMALLEST_MOMENTUM = 1e-30  # below this, the factors that whiten it would overflow
@@ -37,7 +37,7 @@ def draw_noise(key: jax.Array, factors: Sequence[jax.Array]) -> Noise:
 
 
 def _fit_axis(
-    choice: Choice,
+    selection: Selection,
     settings: FitSettings,
     q: jax.Array,
     lipschitz: jax.Array,
@@ -58,7 +58,7 @@ def _fit_axis(
         norm = spectral_lower_bound(lambda rows: rows @ y @ y.T, largest, probes)
         gram_q = y @ (y.T @ q)
     else:
-        gram = _dispatch.gram(choice, y)
+        gram = dispatch.gram(selection, y)
         norm = spectral_lower_bound(lambda rows: rows @ gram, jnp.max(jnp.diag(gram)), probes)
         gram_q = gram @ q
     bound = norm + samples
@@ -83,10 +83,14 @@ def _whiten(
 
 
 def _descend(
-    choice: Choice, settings: FitSettings, old: Preconditioner, whitened: jax.Array, noise: Noise
+    selection: Selection,
+    settings: FitSettings,
+    old: Preconditioner,
+    whitened: jax.Array,
+    noise: Noise,
 ) -> Preconditioner:
     fitted = [
-        _fit_axis(choice, settings, q, old.lipschitz[axis], whitened, axis, noise.probes)
+        _fit_axis(selection, settings, q, old.lipschitz[axis], whitened, axis, noise.probes)
         for axis, q in enumerate(old.factors)
     ]
     factors, lipschitz = zip(*fitted, strict=True)
@@ -94,15 +98,19 @@ def _descend(
 
 
 def fit(
-    choice: Choice, settings: FitSettings, old: Preconditioner, momentum: jax.Array, noise: Noise
+    selection: Selection,
+    settings: FitSettings,
+    old: Preconditioner,
+    momentum: jax.Array,
+    noise: Noise,
 ) -> Preconditioner:
     """The plain step, with damping in the gradient's own units."""
     whitened = _whiten(old, momentum, settings.damping, noise.damping)
-    return _descend(choice, settings, old, whitened, noise)
+    return _descend(selection, settings, old, whitened, noise)
 
 
 def fit_scale_free(
-    choice: Choice,
+    selection: Selection,
     settings: FitSettings,
     old: Preconditioner,
     momentum: jax.Array,
@@ -123,6 +131,6 @@ def fit_scale_free(
     scaled = Preconditioner(
         tuple(q * shrink for q in old.factors), jnp.where(restart, 0, old.lipschitz)
     )
-    new = _descend(choice, settings, scaled, whitened / excess, noise)
+    new = _descend(selection, settings, scaled, whitened / excess, noise)
     moves = has_gradient & (size > _SMALLEST_MOMENTUM)
     return jax.tree.map(lambda a, b: jnp.where(moves, a, b), new, old)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernels_pallas._indexing import whole_index
-from kernels_pallas._noise import buffer_noise, element_hash
+from kernels_pallas.elementwise.indexing import box_indices
+from kernels_pallas.elementwise.noise import Key, buffer_noise, element_hash
 
 NORM_FLOOR = 1e-8
 PROBES = 32
@@ -18,7 +18,10 @@ _ITERATIONS = 5
 
 def normal(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """Standard normal noise that, unlike `jax.random`'s, depends on no global flag."""
-    bits = buffer_noise(element_hash((key[0], key[1]), whole_index(shape)), 0) >> 9
+    words = Key.from_array(key)
+    index = box_indices(words.origin(huge=False), shape, shape)
+    # A layer has far fewer than 2³² elements, so its first one's high word serves for all.
+    bits = buffer_noise(element_hash(words, index._replace(high=words.origin_high)), 0) >> 9
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-22 - 1
     return (math.sqrt(2) * lax.erf_inv(uniform)).astype(dtype)
 

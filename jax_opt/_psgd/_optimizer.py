@@ -12,18 +12,20 @@ import numpy as np
 import optax
 from jax import lax
 
-from jax_opt import _guard
-from jax_opt._arguments import Common, Mask, Rate, is_zero, rate_at
-from jax_opt._backends._sharding import letting_xla_shard, varying_axes
-from jax_opt._elementwise import Hyper, leaf_keys, pack, run_steps, zero_count, zero_moment
-from jax_opt._guard import Verdict
-from jax_opt._leaves import Leaves
+from jax_opt._backends.sharding import letting_xla_shard, varying_axes
+from jax_opt._core import guard
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, is_zero, rate_at
+from jax_opt._core.elementwise import zero_moment
+from jax_opt._core.guard import zero_count
+from jax_opt._core.leaves import Leaves
+from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
+from jax_opt._core.transform import StepCall, check_state, transformation
 from jax_opt._psgd._batches import batches, fit_batch, precondition_batch
 from jax_opt._psgd._fit import FitSettings
-from jax_opt._psgd._plan import Plan, Preconditioner
-from jax_opt._transform import Request, check_state, transformation
-from kernels_pallas._bodies import Step
-from kernels_pallas._rules import Scalars, Sgd
+from jax_opt._psgd._plan import MOMENTUM, Factoring, Preconditioner
+from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.rules.rule import Hyper
 
 DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
 """The power of the learning rate that multiplies the weight decay."""
@@ -39,7 +41,7 @@ class PSGDState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Variant:
+class Preset:
     """The part of a PSGD optimizer that is fixed at compile time."""
 
     scale_free: bool  # psgd_kron, not psgd_pro
@@ -51,7 +53,7 @@ class Variant:
         return (1, 0) if self.scale_free else (hyper["precond_init_scale"], 1)
 
     def fit_settings(self, hyper: Hyper, count: jax.Array, dtype: np.dtype) -> FitSettings:
-        hyper = _guard.opaque(hyper, dtype)
+        hyper = guard.opaque(hyper, dtype)
         if self.scale_free:
             return FitSettings(hyper["precond_lr"], hyper["beta_lip"], hyper["relative_damping"])
         rate = hyper["precond_lr"] / jnp.sqrt(1 + count.astype(dtype) / hyper["warmup_steps"])
@@ -59,33 +61,34 @@ class Variant:
         return FitSettings(rate, hyper["beta_lip"], hyper["damping_noise_scale"])
 
 
-def fit_is_due(hyper: Hyper, count: jax.Array) -> jax.Array:
+def fit_is_due(hyper: Hyper, count: Any, xp: Any = jnp) -> Any:
     """The steps between fits grow by one every `precond_ramp_steps`, to `precond_interval`."""
-    ramp, longest = (jnp.int32(hyper[name]) for name in ("precond_ramp_steps", "precond_interval"))
-    return count % jnp.minimum(1 + count // ramp, longest) == 0
+    ramp, longest = (xp.int32(hyper[name]) for name in ("precond_ramp_steps", "precond_interval"))
+    return count % xp.minimum(1 + count // ramp, longest) == 0
 
 
 def _update_momenta(
-    request: Request,
+    call: StepCall,
     hyper: Hyper,
     verdict: Verdict,
     keys: jax.Array,
     grads: list[jax.Array],
     momenta: list[jax.Array],
 ) -> list[jax.Array]:
-    """m + (1 - β)(g - m) is the SGD kernel's step with decay, taken on m as the weight."""
+    """m + (1 - β)(g - m) is a move with decay, taken on m as the weight."""
 
     def scalars_in(dtype: np.dtype) -> jax.Array:
-        gain = 1 - _guard.opaque(hyper["momentum"], dtype)
-        return pack(Scalars(rate=-gain, decay=gain), verdict, dtype)
+        gain = 1 - guard.opaque(hyper["momentum"], dtype)
+        return move_scalars(-gain, gain, verdict, dtype)
 
-    bodies = [Step(Sgd(), "decoupled", skippable=request.skip_nonfinite)] * len(momenta)
-    leaves = list(zip(grads, momenta, strict=True))
-    return [m for (m,) in run_steps(request.choice, bodies, scalars_in, keys, leaves)]
+    body = dataclasses.replace(MOVE, skippable=call.skip_nonfinite)
+    leaves = list(map(Operands, grads, momenta))
+    results = run_steps(call.selection, body, [True] * len(leaves), scalars_in, keys, leaves)
+    return [each.value for each in results]
 
 
 def _write_weights(
-    request: Request,
+    call: StepCall,
     hyper: Hyper,
     active: jax.Array,
     keys: jax.Array,
@@ -94,22 +97,22 @@ def _write_weights(
     directions: list[jax.Array],
 ) -> list[jax.Array]:
     def scalars_in(dtype: np.dtype) -> jax.Array:
-        rate, decay = _guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
-        scalars = Scalars(rate=rate, decay=decay * rate ** DECAY_METHODS[decay_method])
-        return pack(scalars, Verdict(jnp.ones(()), active), dtype)
+        rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
+        decay = decay * rate ** DECAY_METHODS[decay_method]
+        return move_scalars(rate, decay, Verdict(1.0, active), dtype)
 
-    plain = Step(Sgd(), "none", request.emits_update, request.skip_nonfinite)
-    shrinking = plain if decay_method == "l2" else dataclasses.replace(plain, decay="decoupled")
-    bodies = [shrinking if decays else plain for decays in decaying]
-    leaves = list(zip(directions, request.params, strict=True))
-    return [p for (p,) in run_steps(request.choice, bodies, scalars_in, keys, leaves)]
+    body = dataclasses.replace(MOVE, emits_update=call.emits_update, skippable=call.skip_nonfinite)
+    shrinking = [decays and decay_method != "l2" for decays in decaying]
+    leaves = list(map(Operands, directions, call.params))
+    results = run_steps(call.selection, body, shrinking, scalars_in, keys, leaves)
+    return [each.value for each in results]
 
 
 def psgd_step(
-    variant: Variant,
-    plans: tuple[Plan, ...],
+    preset: Preset,
+    plans: tuple[Factoring, ...],
     decaying: tuple[bool, ...],
-    request: Request,
+    call: StepCall,
     hyper: Hyper,
     verdict: Verdict,
     count: jax.Array,
@@ -118,16 +121,16 @@ def psgd_step(
     preconditioners: list[Preconditioner],
 ) -> tuple[list[jax.Array], list[jax.Array], list[Preconditioner]]:
     """Returns the weights (or updates, or directions), the momenta and the preconditioners."""
-    keys = functools.partial(leaf_keys, request.seed, count, request.positions)
-    grads = request.grads
-    if variant.decay_method == "l2" and any(decaying):
-        grads = request.unscaled(verdict)
+    keys = functools.partial(leaf_keys, call.seed, count, call.positions)
+    grads = call.grads
+    if preset.decay_method == "l2" and any(decaying):
+        grads = call.unscaled(verdict)
         verdict = verdict._replace(grad_factor=jnp.ones(()))
         grads = [
             g + jnp.asarray(hyper["weight_decay"], g.dtype) * p.astype(g.dtype) if decays else g
-            for g, p, decays in zip(grads, request.params, decaying, strict=True)
+            for g, p, decays in zip(grads, call.params, decaying, strict=True)
         ]
-    momenta = _update_momenta(request, hyper, verdict, keys(_MOMENTUM_STREAM), grads, momenta)
+    momenta = _update_momenta(call, hyper, verdict, keys(_MOMENTUM_STREAM), grads, momenta)
 
     if not plans:
         return [], [], preconditioners
@@ -138,9 +141,9 @@ def psgd_step(
         return [
             fit_batch(
                 batch,
-                request.choice,
-                variant.scale_free,
-                variant.fit_settings(hyper, count, batch.plan.dtype),
+                call.selection,
+                preset.scale_free,
+                preset.fit_settings(hyper, count, batch.plan.dtype),
                 keys(FIT_STREAM),
                 batch.join(grads),
                 momentum,
@@ -158,39 +161,42 @@ def psgd_step(
     for batch, momentum, preconditioner in zip(groups, joined, preconditioners, strict=True):
         by_row |= precondition_batch(batch, hyper["max_update_rms"], momentum, preconditioner)
     directions = [u.reshape(m.shape) for u, m in zip(by_row.values(), momenta, strict=True)]
-    if variant.writes_weights:
+    if preset.writes_weights:
         results = _write_weights(
-            request, hyper, verdict.active, keys(), variant.decay_method, decaying, directions
+            call, hyper, verdict.active, keys(), preset.decay_method, decaying, directions
         )
     else:
-        pairs = zip(directions, request.grads, strict=True)
+        pairs = zip(directions, call.grads, strict=True)
         results = [jnp.where(verdict.active, u, 0).astype(g.dtype) for u, g in pairs]
     return results, momenta, preconditioners
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _step(
-    variant: Variant,
-    plans: tuple[Plan, ...],
+    preset: Preset,
+    plans: tuple[Factoring, ...],
     decaying: tuple[bool, ...],
-    request: Request,
+    call: StepCall,
     hyper: Hyper,
     state: PSGDState,
 ) -> tuple[list[jax.Array], PSGDState]:
-    verdict = request.verdict()
-    # None stands for always, since it stays static wherever it is passed.
-    fits = fit_is_due(hyper, state.count) if variant.scale_free else None
-    if request.skip_nonfinite:
+    verdict = call.verdict()
+    # psgd_pro fits at every step. That is passed as None, as True would be traced on the way.
+    fits = fit_is_due(hyper, state.count) if preset.scale_free else None
+    if call.skip_nonfinite:
         fits = verdict.active if fits is None else verdict.active & fits
+    held = state.momentum, state.preconditioners
     step = letting_xla_shard(
-        functools.partial(psgd_step, variant, plans, decaying), (request.params, *state[2:])
+        functools.partial(psgd_step, preset, plans, decaying), (call.params, *held)
     )
-    results, momenta, preconditioners = step(request, hyper, verdict, state.count, fits, *state[2:])
-    counts = _guard.tally(state.count, state.skipped, verdict.active)
+    results, momenta, preconditioners = step(call, hyper, verdict, state.count, fits, *held)
+    counts = guard.tally(state.count, state.skipped, verdict.active)
     return results, PSGDState(*counts, momenta, preconditioners)
 
 
-def _check_plans(leaves: Leaves, plans: list[Plan], preconditioners: list[Preconditioner]) -> None:
+def _check_plans(
+    leaves: Leaves, plans: list[Factoring], preconditioners: list[Preconditioner]
+) -> None:
     found = [[x.shape for x in jax.tree.leaves(each)] for each in preconditioners]
     for batch, shapes in itertools.zip_longest(batches(plans), found):
         if batch is None or shapes != batch.plan.shapes():
@@ -206,34 +212,34 @@ class PlanningInit:
     """An `init` that can also say what it would allocate."""
 
     init: optax.TransformInitFn
-    make_plans: Callable[[Leaves], list[Plan]]
+    make_plans: Callable[[Leaves], list[Factoring]]
 
     def __call__(self, params: Any) -> Any:
         return self.init(params)
 
 
 def psgd_optimizer(
-    variant: Variant,
-    make_plans: Callable[[Leaves], list[Plan]],
+    preset: Preset,
+    make_plans: Callable[[Leaves], list[Factoring]],
     learning_rate: Rate,
     mask: Mask,
     hyper: Hyper,
-    common: Common,
+    options: SharedOptions,
 ) -> optax.GradientTransformationExtraArgs:
     def init(leaves: Leaves) -> PSGDState:
         leaves.select(mask)
-        start = variant.start(hyper)
+        start = preset.start(hyper)
         preconditioners = [batch.plan.initial(*start) for batch in batches(make_plans(leaves))]
         # optax.tree.map_params calls init on a tree with no leaves, and needs the result to be a
         # prefix of any real state. A leaf is one; an empty list is not.
         held: Any = preconditioners if leaves.arrays else zero_count()
-        return PSGDState(zero_count(), zero_count(), zero_moment(leaves, common), held)
+        return PSGDState(zero_count(), zero_count(), zero_moment(MOMENTUM, leaves, options), held)
 
     def advance(
-        leaves: Leaves, request: Request, state: PSGDState, _: Any
+        leaves: Leaves, call: StepCall, state: PSGDState, _: Any
     ) -> tuple[list[jax.Array], PSGDState]:
         check_state(state, PSGDState)
-        if varying_axes((request.grads, request.params)):
+        if varying_axes((call.grads, call.params)):
             raise ValueError(
                 "grads or params vary along an axis of shard_map, but PSGD needs whole tensors. "
                 "Replicate params and pmean the gradients, or take the step outside shard_map."
@@ -244,8 +250,8 @@ def psgd_optimizer(
             _check_plans(leaves, plans, state.preconditioners)
         decaying = tuple(on and not is_zero(hyper["weight_decay"]) for on in leaves.select(mask))
         values = {**hyper, "learning_rate": rate_at(learning_rate, state.count)}
-        results, flat = _step(variant, tuple(plans), decaying, request, values, flat)
+        results, flat = _step(preset, tuple(plans), decaying, call, values, flat)
         return results, flat._replace(momentum=leaves.unflatten(flat.momentum))
 
-    tx = transformation(common, init, advance)
+    tx = transformation(options, init, advance)
     return optax.GradientTransformationExtraArgs(PlanningInit(tx.init, make_plans), tx.update)

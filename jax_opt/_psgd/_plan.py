@@ -9,6 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas.formats.buffer import Buffer
+
+MOMENTUM = Buffer("momentum", "exp_avg")
+
 _SMALL_AXIS = 64
 _CHEAP_AXIS = 512  # a dense factor of 1 MiB
 
@@ -21,7 +25,7 @@ class Preconditioner(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Factoring:
     """A leaf is preconditioned as an array of shape `layers + axes`."""
 
     layers: tuple[int, ...]  # () unless the leaf is stacked
@@ -46,6 +50,12 @@ class Plan:
         pairs = zip(self.axes, self.dense, strict=True)
         shapes = [*((n, n) if dense else (n,) for n, dense in pairs), (len(self.axes),)]
         return [self.layers + shape for shape in shapes]
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Of a `Preconditioner`: the factors, then the Lipschitz bounds."""
+        names = [*(f"factor_{axis}" for axis in range(len(self.axes))), "lipschitz"]
+        pairs = zip(names, self.shapes(), strict=True)
+        return tuple(Buffer("preconditioners", name, own_shape=shape) for name, shape in pairs)
 
     def factor_bytes(self) -> int:
         return sum(map(math.prod, self.shapes()[:-1])) * self.dtype.itemsize
@@ -74,19 +84,19 @@ def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def plan_kron(
     shape: tuple[int, ...], dtype: np.dtype, stacked: bool, max_size: int, max_skew: float | None
-) -> Plan:
+) -> Factoring:
     if 0 in shape:
-        return Plan((), (), (), dtype)
+        return Factoring((), (), (), dtype)
     layers, axes = shape[:stacked], _merge_small_axes(shape[stacked:])
 
     def is_dense(n: int) -> bool:
         skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
         return 1 < n <= max_size and n * n <= skew * math.prod(axes)
 
-    return Plan(layers, axes, tuple(map(is_dense, axes)), dtype)
+    return Factoring(layers, axes, tuple(map(is_dense, axes)), dtype)
 
 
-def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Plan:
+def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Factoring:
     axes = () if 0 in shape else shape or (1,)
     if (longest := max(axes, default=0)) > max_size:
         raise ValueError(
@@ -94,4 +104,4 @@ def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size:
             f"{longest**2 * dtype.itemsize:,} bytes. Use psgd_kron, which gives such an axis a "
             f"diagonal factor, or raise max_dense_size from {max_size:,}."
         )
-    return Plan((), axes, (True,) * len(axes), dtype)
+    return Factoring((), axes, (True,) * len(axes), dtype)

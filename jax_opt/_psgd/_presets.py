@@ -5,39 +5,39 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._arguments import Common, Mask, Rate, check_mask, check_rate
-from jax_opt._elementwise import Hyper
-from jax_opt._leaves import Leaves
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_mask, check_rate
+from jax_opt._core.leaves import Leaves
 from jax_opt._psgd import _plan, _settings
-from jax_opt._psgd._optimizer import PlanningInit, Variant, psgd_optimizer
-from kernels_pallas._bodies import compute_dtype
+from jax_opt._psgd._optimizer import PlanningInit, Preset, psgd_optimizer
+from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.rules.rule import Hyper
 
 
 def _kron(
-    variant: Variant,
+    preset: Preset,
     learning_rate: Rate,
     mask: Mask,
     hyper: Hyper,
     max_dense_size: int | None,
     max_dense_skew: float | None,
     stacked: Mask,
-    common: Common,
+    options: SharedOptions,
 ) -> optax.GradientTransformationExtraArgs:
     check_rate(learning_rate)
     check_mask(mask)
     check_mask(stacked, "stacked")
-    _settings.check_hyper(hyper, variant.decay_method)
+    _settings.check_psgd_hyper(hyper, preset.decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
 
-    def make_plans(leaves: Leaves) -> list[_plan.Plan]:
+    def make_plans(leaves: Leaves) -> list[_plan.Factoring]:
         pairs = zip(leaves.arrays, leaves.select(stacked, "stacked", default=False), strict=True)
         return [
             _plan.plan_kron(p.shape, compute_dtype(p.dtype), is_stacked, size, skew)
             for p, is_stacked in pairs
         ]
 
-    return psgd_optimizer(variant, make_plans, learning_rate, mask, hyper, common)
+    return psgd_optimizer(preset, make_plans, learning_rate, mask, hyper, options)
 
 
 def psgd_kron(
@@ -108,10 +108,10 @@ def psgd_kron(
         "precond_interval": precond_interval,
         "precond_ramp_steps": precond_ramp_steps,
     }
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    variant = Variant(scale_free=True, decay_method=weight_decay_method)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    preset = Preset(scale_free=True, decay_method=weight_decay_method)
     return _kron(
-        variant, learning_rate, mask, hyper, max_dense_size, max_dense_skew, stacked, common
+        preset, learning_rate, mask, hyper, max_dense_size, max_dense_skew, stacked, options
     )
 
 
@@ -153,9 +153,9 @@ def scale_by_psgd_kron(
         "precond_interval": precond_interval,
         "precond_ramp_steps": precond_ramp_steps,
     }
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    variant = Variant(scale_free=True, decay_method="decoupled", writes_weights=False)
-    tx = _kron(variant, 0.0, None, hyper, max_dense_size, max_dense_skew, stacked, common)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    preset = Preset(scale_free=True, decay_method="decoupled", writes_weights=False)
+    tx = _kron(preset, 0.0, None, hyper, max_dense_size, max_dense_skew, stacked, options)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         return tx.update(updates, state, updates if params is None else params, **extra)
@@ -211,18 +211,18 @@ def psgd_pro(
     }
     check_rate(learning_rate)
     check_mask(mask)
-    _settings.check_hyper(hyper, weight_decay_method)
+    _settings.check_psgd_hyper(hyper, weight_decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.PRO_MAX_DENSE_SIZE)
-    common = Common(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
 
-    def make_plans(leaves: Leaves) -> list[_plan.Plan]:
+    def make_plans(leaves: Leaves) -> list[_plan.Factoring]:
         return [
             _plan.plan_all_dense(leaves.name(row), p.shape, compute_dtype(p.dtype), size)
             for row, p in enumerate(leaves.arrays)
         ]
 
-    variant = Variant(scale_free=False, decay_method=weight_decay_method)
-    return psgd_optimizer(variant, make_plans, learning_rate, mask, hyper, common)
+    preset = Preset(scale_free=False, decay_method=weight_decay_method)
+    return psgd_optimizer(preset, make_plans, learning_rate, mask, hyper, options)
 
 
 def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
@@ -242,7 +242,7 @@ def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
         raise TypeError(
             "tx must be what psgd_kron, scale_by_psgd_kron or psgd_pro returned, unwrapped"
         )
-    leaves = Leaves(params, "auto")
+    leaves = Leaves(params)
     plans = tx.init.make_plans(leaves)
     lines = [
         f"{leaves.name(row)} {leaves.arrays[row].shape}: {plan}" for row, plan in enumerate(plans)

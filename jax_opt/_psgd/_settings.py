@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jax_opt._arguments import check_number
-from jax_opt._elementwise import Hyper
+from jax_opt._core.arguments import check_number
 from jax_opt._psgd._optimizer import DECAY_METHODS
+from kernels_pallas.rules.rule import Hyper
 
 KRON_MAX_DENSE_SIZE = 8192
 PRO_MAX_DENSE_SIZE = 16384  # a factor of 1 GiB
@@ -18,7 +18,7 @@ _POSITIVE = ("warmup_steps", "precond_init_scale")
 _STEP_COUNTS = ("precond_interval", "precond_ramp_steps")
 
 
-def check_hyper(hyper: Hyper, weight_decay_method: str) -> None:
+def check_psgd_hyper(hyper: Hyper, weight_decay_method: str) -> None:
     for name, value in hyper.items():
         # A step of 1 can zero a factor, from which it never recovers.
         below = 1 if name in _BELOW_ONE else 2**31 if name in _STEP_COUNTS else math.inf

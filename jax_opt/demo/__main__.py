@@ -10,8 +10,10 @@ import jax
 import optax
 
 import jax_opt
-from jax_opt._backends._choice import BACKENDS, choose, find_target
+from jax_opt._backends.selection import BACKEND_NAMES, device_kind, select
 from jax_opt.demo import _text
+from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.rules.adam import Adam
 
 _PLOT_FORMATS = (".png", ".pdf", ".svg")
 
@@ -25,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="text to learn (default: Python's help topics)")
     add("--steps", type=int, default=800, help="steps in each run (default: %(default)s)")
     add("--seed", type=int, default=0, help="of weights, batches and rounding (default: 0)")
-    add("--backend", choices=BACKENDS, default="auto", help="for halfstep (default: auto)")
+    add("--backend", choices=BACKEND_NAMES, default="auto", help="for halfstep (default: auto)")
     add(
         "--plot",
         type=Path,
@@ -58,7 +60,7 @@ def _main() -> None:
     except _text.TextError as error:
         parser.error(f"--text: {error}")
     try:
-        choice = choose(args.backend, find_target())
+        selection = select(args.backend, device_kind())
     except (RuntimeError, ValueError) as error:
         parser.error(f"--backend: {error}")
 
@@ -67,7 +69,8 @@ def _main() -> None:
     from jax_opt.demo._train import Recipe, initial_weights, train
 
     largest = max(x.size for x in jax.tree.leaves(jax.eval_shape(initial_weights, 0)))
-    backend = choice.name if choice.suits(largest) else "xla"
+    x = jax.ShapeDtypeStruct((largest,), "bfloat16")
+    backend = selection.backend_for(Step(Adam("decoupled")), Operands(x, x, (x, x))).name
     stochastic = functools.partial(jax_opt.sr_adamw, seed=args.seed, backend=args.backend)
     psgd = functools.partial(jax_opt.psgd_kron, seed=args.seed, backend=args.backend)
     recipes = [

@@ -12,6 +12,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_opt
+from jax_opt._backends.per_shard import per_shard
+from kernels_pallas.elementwise.body import Operands, Results, Round
+from kernels_pallas.elementwise.noise import Key
 from tests import h100
 from tests.helpers import assert_same_bits, normal
 
@@ -71,7 +74,7 @@ def sharded_steps(tx, axis_type):
 
 
 @axis_types
-@pytest.mark.parametrize("name", ["auto", "xla", "pallas"])
+@pytest.mark.parametrize("name", [pytest.param("auto", id="auto-quick"), "xla", "pallas"])
 def test_the_single_device_bits_with_no_collective(name, axis_type):
     if name == "pallas" and jax.__version_info__ >= (0, 11, 2):
         pytest.skip("Mosaic's interpreter cannot be partitioned")
@@ -161,3 +164,39 @@ def test_pallas_runs_per_shard_on_8_h100s(axis_type):
     assert len(launches) == 2  # shards that lie alike share one
     assert collectives(program.hlo) == []
     assert program.largest_copy() < 4096
+
+
+SCANNED = jax.ShapeDtypeStruct((80, 8192, 28672), "bfloat16")
+
+
+@pytest.mark.parametrize("spec", [P(("x", "y")), P(None, "x", "y")], ids=str)
+@pytest.mark.parametrize("name", ["auto", "xla", "pallas"])
+def test_a_scanned_leaf_of_19_billion_elements_compiles_sharded(name, spec):
+    mesh = mesh_of(AxisType.Explicit, h100.devices(8))
+    tx = jax_opt.sr_adamw(0.01, backend=name)
+    params = SCANNED.update(sharding=jax.NamedSharding(mesh, spec))
+    state = jax.eval_shape(tx.init, SCANNED)._replace(mu=params, nu_sqrt=params)
+    program = h100.compile_for_h100(
+        lambda p, s, g: jax_opt.step(tx, g, s, p), params, state, params, donate=(0, 1), mesh=mesh
+    )
+    assert collectives(program.hlo) == []
+    assert program.temporary_bytes < 0.01 * SCANNED.size
+
+
+def test_each_shard_of_such_a_leaf_is_told_where_it_starts():
+    class ReportsOrigins:
+        def run(self, bodies, wholes, scalars, keys, leaves):
+            key = Key.from_array(keys[0])
+            jax.debug.callback(lambda *x: seen.add(tuple(map(int, x))), *key.origin(huge=True))
+            return [Results(jnp.zeros_like(leaves[0].source))]
+
+    def step(keys):
+        leaf = Operands(jnp.zeros(SCANNED.shape, "bfloat16", out_sharding=P("x", "y")))
+        per_shard(ReportsOrigins(), [Round(SCANNED.dtype)], jnp.zeros(1), keys, [leaf])
+
+    seen = set()
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        jax.jit(step)(jnp.zeros((1, 4), "uint32"))  # the leaf itself is never used, nor made
+        jax.effects_barrier()
+    starts = {(20 * x * 8192 + 4096 * y) * 28672 for x in range(4) for y in range(2)}
+    assert {low + (high << 32) for low, high in seen} == starts

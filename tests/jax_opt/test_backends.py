@@ -10,9 +10,13 @@ import jax.numpy as jnp
 import pytest
 
 import jax_opt
-from jax_opt._backends import _build, _choice, _trial
+from jax_opt._backends import pallas, trial
+from jax_opt._backends.backend import DeviceKind
+from jax_opt._backends.cpu import backend as cpu
+from jax_opt._backends.cpu import build
+from jax_opt._backends.selection import select
 from tests import h100
-from tests.helpers import run_python
+from tests.helpers import repeat, run_python
 
 # Checks fp16 and bf16 Adam against the reference, and prints a digest of many results.
 KERNEL_RUN = """
@@ -43,11 +47,12 @@ def test_the_cpu_kernel_gives_the_same_bits_on_any_x86_and_one_thread():
     one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     digests = {
         on_cpu("-c", KERNEL_RUN).stdout,
+        on_cpu("-c", KERNEL_RUN, HALFSTEP_CXXFLAGS="-mno-avx512f").stdout,
         on_cpu("-c", KERNEL_RUN, HALFSTEP_CXXFLAGS="-mno-sse3 -mno-f16c").stdout,
         on_cpu(
             "-c",
             (one_core if hasattr(os, "sched_setaffinity") else "") + KERNEL_RUN,
-            HALFSTEP_CXXFLAGS="-mno-f16c",
+            HALFSTEP_CXXFLAGS="-mno-f16c -mno-avx512f",
         ).stdout,
     }
     assert len(digests) == 1
@@ -78,12 +83,79 @@ def test_an_unwritable_cache_is_no_obstacle(tmp_path):
     assert result.stdout == "[1]\n[1 1]\n"
 
 
+# Builds a library that is quick to compile, and prints what it returns.
+LOAD = """
+from jax_opt._backends.cpu import backend as cpu
+from jax_opt._backends.cpu import build
+print(build.library('extern "C" __attribute__((visibility("default"))) int f() { return 7; }').f())
+"""
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "writable"])
+def test_a_damaged_library_is_rebuilt(tmp_path, damage):
+    on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path)
+    (path,) = tmp_path.iterdir()
+    sound = path.read_bytes()
+    if damage == "writable":
+        path.chmod(0o666)
+    else:
+        path.write_bytes(
+            sound[:6000] if damage == "cut" else sound[:4096] + bytes(4096) + sound[8192:]
+        )
+    assert on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path).stdout == "7\n"
+    assert (path.read_bytes(), path.stat().st_mode & 0o022) == (sound, 0)
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o775], ids=oct)
+def test_a_cache_that_others_can_write_is_not_loaded(tmp_path, mode):
+    on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path)
+    tmp_path.chmod(mode)
+    result = on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path)
+    assert result.stdout == "7\n"
+    assert "other users can write" in result.stderr
+    without_compiler = on_cpu("-c", LOAD, check=False, CXX="missing", HALFSTEP_CACHE_DIR=tmp_path)
+    assert "CXX=missing was not found" in without_compiler.stderr
+
+
+def test_a_rule_whose_kernel_fails_to_build_goes_to_xla(monkeypatch):
+    def fail(source):
+        raise build.BuildError("the compiler is gone")
+
+    select("auto", DeviceKind("cpu", "cpu"))
+    monkeypatch.setattr(build, "library", fail)
+    monkeypatch.setattr(cpu, "kernel_id", cpu.kernel_id.__wrapped__)
+    monkeypatch.setattr(cpu, "has_kernel", cpu.has_kernel.__wrapped__)
+    with jax.default_device(jax.devices("cpu")[0]):
+        params = jnp.ones(1234, "bfloat16")
+        with pytest.warns(RuntimeWarning, match="slower backend='xla'.*compiler is gone"):
+            assert (repeat(jax_opt.sr_sgd(0.5), params, params, 1)[0] == 0.5).all()
+        with pytest.raises(RuntimeError, match="compiler is gone"):
+            repeat(jax_opt.sr_sgd(0.5, backend="cpu"), params, params, 1)
+
+
+def test_a_step_in_a_forked_child_is_refused_instead_of_hanging():
+    program = """
+import os, signal, jax.numpy as jnp, jax_opt
+tx, params = jax_opt.sr_sgd(0.5), jnp.ones(3)
+state = jax_opt.step(tx, params, tx.init(params), params)[1]
+if not os.fork():
+    signal.alarm(30)
+    try:
+        jax_opt.step(tx, params, state, params)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "'spawn'" in on_cpu("-c", program).stdout
+
+
 def test_the_cache_is_keyed_by_cpu_features_and_jaxlib(monkeypatch):
     paths = set()
     for features, version in [([], "1"), (["avx2"], "1"), (["avx2"], "2")]:
-        monkeypatch.setattr(_build, "cpu_features", features.copy)
+        monkeypatch.setattr(build, "cpu_features", features.copy)
         monkeypatch.setattr("jaxlib.version.__version__", version)
-        paths.add(_build._cached_path())
+        paths.add(build._cache_key(""))
     assert len(paths) == 3
 
 
@@ -95,26 +167,26 @@ def test_info_says_what_auto_picks_and_why(tmp_path):
 
 
 def test_choices_for_other_devices():
-    a100, tpu = _choice.Target("gpu", "NVIDIA A100-SXM4-80GB"), _choice.Target("tpu", "TPU v5")
-    assert _choice.choose("auto", a100).name == _choice.choose("auto", tpu).name == "xla"
-    assert _choice.choose("pallas", a100).engine.compiler == "triton"
+    a100, tpu = DeviceKind("gpu", "NVIDIA A100-SXM4-80GB"), DeviceKind("tpu", "TPU v5")
+    assert select("auto", a100).name == select("auto", tpu).name == "xla"
+    assert select("pallas", a100).backends[0].launcher.compiler == "triton"
     with pytest.raises(ValueError, match="backend='cpu' cannot run on the NVIDIA A100"):
-        _choice.choose("cpu", a100)
+        select("cpu", a100)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="auto needs Mosaic GPU")
 def test_auto_falls_back_when_the_gpu_kernel_fails_to_build(monkeypatch):
-    monkeypatch.setattr(_choice, "_local_devices", lambda _: jax.devices("cpu"))
+    monkeypatch.setattr(pallas, "_local_devices", lambda _: jax.devices("cpu"))
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert _choice.choose("auto", _choice.Target("gpu", "not an H100")).name == "xla"
+        assert select("auto", DeviceKind("gpu", "not an H100")).name == "xla"
 
 
 def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
-    launch = _choice.choose("pallas", _choice.Target("cpu", "cpu")).engine
-    jax.jit(lambda: _trial.check_in_jax(launch, jax.devices("cpu")[0]))()
-    monkeypatch.setattr(_trial._launch, "run", lambda *args: [x[1:] for x in args[-1]])
+    launcher = select("pallas", DeviceKind("cpu", "cpu")).backends[0].launcher
+    jax.jit(lambda: trial.check_in_jax(launcher, jax.devices("cpu")[0]))()
+    monkeypatch.setattr(trial.launch, "run", lambda *args: [x.flat[1:] for x in args[-1]])
     with pytest.raises(RuntimeError, match="matches XLA in only"):
-        _trial.check_in_jax(launch, jax.devices("cpu")[0])
+        trial.check_in_jax(launcher, jax.devices("cpu")[0])
 
 
 def abstract_step(tx, shapes, dtype="bfloat16"):
@@ -164,7 +236,7 @@ def test_update_and_rounding_reach_the_gpu_kernels():
 @pytest.mark.gpu
 def test_auto_steps_arrays_on_the_cpu_of_a_gpu_machine():
     tx = jax_opt.sr_sgd(0.5)
-    params = jax.device_put(jnp.ones(_choice.PALLAS_MIN_SIZE, "bfloat16"), jax.devices("cpu")[0])
+    params = jax.device_put(jnp.ones(pallas.MIN_SIZE, "bfloat16"), jax.devices("cpu")[0])
     result = jax.jit(lambda p: jax_opt.step(tx, p, tx.init(p), p)[0])(params)
     assert result.devices() == params.devices()
     assert (result == 0.5).all()

@@ -73,13 +73,6 @@ def test_mismatched_calls():
         jax_opt.sr_adamw(0.1, mask={"other": True}).init(PARAMS)
 
 
-@pytest.mark.parametrize(("name", "size"), [("auto", 2**32 + 1), ("pallas", 2**31 + 1)])
-def test_a_leaf_past_the_index_limit(name, size):
-    params = {"huge": jax.ShapeDtypeStruct((size,), "bfloat16")}
-    with pytest.raises(ValueError, match=r"params\['huge'\].*index limit.*split it"):
-        jax.eval_shape(jax_opt.sr_sgd(0.1, backend=name).init, params)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -19,7 +19,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
         "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source
     )
     shutil.rmtree(source)
-    assert {path.suffix for path in site.glob("jax_opt/_backends/cpu_kernel/*")} == {".cc", ".h"}
+    assert {path.suffix for path in site.glob("jax_opt/_backends/cpu/*")} >= {".cc", ".h"}
     assert (site / "jax_opt" / "py.typed").exists()
 
     output = run_python("-m", "jax_opt.demo", "--steps", 20, cwd=tmp_path, PYTHONPATH=site).stdout

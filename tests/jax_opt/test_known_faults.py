@@ -135,6 +135,57 @@ def test_gradients_whose_squares_overflow_are_clipped_not_skipped(backend):
     np.testing.assert_allclose(params, -1, rtol=1e-6)
 
 
+@pytest.mark.parametrize("eps", [1e-20, 0.0])
+@pytest.mark.parametrize("count", [0, 10_000])
+def test_a_flushed_square_makes_no_huge_step(backend, eps, count):
+    tx, params = jax_opt.sr_adam(1.0, eps=eps, backend=backend), jnp.zeros(1024, "bfloat16")
+    grads = jnp.repeat(jnp.array([0, 2e-19, 2e-18, 3.3e-18], "bfloat16"), 256)
+    state = tx.init(params)._replace(count=jnp.int32(count), mu=grads * (count > 0))
+    assert np.abs(wide(jax_opt.step(tx, grads, state, params)[0])).max() <= 1.01
+
+
+def test_the_noise_goes_on_past_the_last_count():
+    tx, ones = jax_opt.sr_adam(2e-3), jnp.ones(8192, "bfloat16")
+    state = tx.init(ones)._replace(count=jnp.int32(2**31 - 2), mu=ones, nu_sqrt=ones)
+    samples = []
+    for _ in range(4):
+        new, state = jax_opt.step(tx, ones, state, ones)
+        samples.append(new)
+        assert wide(new).mean() == pytest.approx(0.998, abs=2e-4)
+        assert state.count > 0.99 * 2**31  # so a schedule stays at its end
+    assert_uncorrelated(samples)
+
+
+@pytest.mark.filterwarnings("error")
+def test_amsgrad_warns_of_narrow_moments_where_their_noise_matters():
+    params = jnp.zeros(4096, "bfloat16")
+    with pytest.warns(UserWarning, match="Pass state_dtype='float32'"):
+        jax_opt.sr_adam(1.0, amsgrad=True).init(params)
+    jax_opt.sr_adam(1.0, amsgrad=True, state_dtype="float32").init(params)
+
+    def peak(state_dtype):
+        tx = jax_opt.sr_adam(0.0, b2=0.95, amsgrad=True, state_dtype=state_dtype)
+
+        def body(state, key):
+            return jax_opt.step(tx, jax.random.normal(key, params.shape), state, params)[1], None
+
+        state = jax.lax.scan(body, tx.init(params), jax.random.split(jax.random.key(0), 4000))[0]
+        return wide(state.max_nu_sqrt).mean()
+
+    assert peak("bfloat16") == pytest.approx(peak("float32"), rel=0.01)  # so it need not warn
+
+
+@pytest.mark.parametrize("name", ["auto", "xla", "pallas"])
+def test_a_scanned_leaf_of_19_billion_elements_compiles_in_place(name):
+    tx, params = (
+        jax_opt.sr_adamw(0.1, backend=name),
+        jax.ShapeDtypeStruct((80, 8192, 28672), "bfloat16"),
+    )
+    step = jax.jit(lambda p, s, g: jax_opt.step(tx, g, s, p), donate_argnums=(0, 1))
+    memory = step.lower(params, jax.eval_shape(tx.init, params), params).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.01 * params.size
+
+
 @pytest.mark.parametrize("name", ["auto", "xla"])
 @pytest.mark.skipif(
     not os.environ.get("HALFSTEP_TEST_HUGE"), reason="takes 9 GiB; set HALFSTEP_TEST_HUGE=1"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_opt
-from jax_opt._elementwise import leaf_keys
-from jax_opt._leaves import Leaves
+from jax_opt._core.leaves import Leaves
+from jax_opt._core.stepping import leaf_keys
 from jax_opt._psgd._batches import batches
 from jax_opt._psgd._fit import draw_noise
 from jax_opt._psgd._optimizer import FIT_STREAM

@@ -3,27 +3,20 @@ import socket
 
 import pytest
 
-from tests.helpers import assert_ended_with, run_python, run_ranks
+from tests.helpers import assert_ended_with, run_pytest, run_ranks
 
 
 @pytest.mark.parametrize(
     "which",
     [
-        "pallas",
-        pytest.param("psgd and not pallas", marks=pytest.mark.slow),
-        pytest.param("not psgd and not pallas", marks=pytest.mark.slow),
+        "quick",
+        pytest.param("psgd and not quick", marks=pytest.mark.slow),
+        pytest.param("not psgd and not quick", marks=pytest.mark.slow),
     ],
 )
-def test_on_8_host_devices(which):
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", "-k", which
-    arguments = (
-        "-m",
-        "pytest",
-        *options,
-        "tests/jax_opt/on_8_devices.py",
-        "tests/jax_opt/on_odd_meshes.py",
-    )
-    assert " passed" in run_python(*arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8).stdout
+def test_on_8_host_devices(which, subtests):
+    files = "tests/jax_opt/on_8_devices.py", "tests/jax_opt/on_odd_meshes.py"
+    run_pytest(subtests, "-k", which, *files, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8)
 
 
 @pytest.mark.slow

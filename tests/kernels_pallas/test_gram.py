@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from kernels_pallas._gram import gram
-from kernels_pallas._launch import Launch
+from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.gram.product import gram
 from tests import h100
 from tests.helpers import normal
 from tests.reference.rounding import wide
@@ -23,17 +23,17 @@ def assert_is_the_product(launch, shape):
 @pytest.mark.parametrize("shape", [(130, 170), (2, 40, 20)], ids=str)
 def test_interpreted(compiler, shape):
     with jax.default_device(jax.devices("cpu")[0]):
-        assert_is_the_product(Launch(compiler, interpret=True), shape)
+        assert_is_the_product(Launcher(compiler, interpret=True), shape)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1024, 2048), (3, 333, 1001), (40, 20)], ids=str)
 def test_on_gpu(compiler, shape):
-    assert_is_the_product(Launch(compiler), shape)
+    assert_is_the_product(Launcher(compiler), shape)
 
 
 def test_compiles_for_h100(compiler):
     x = jax.ShapeDtypeStruct((3, 1000, 4096), "float32")
-    (ptx,) = h100.compile_for_h100(jax.vmap(functools.partial(gram, Launch(compiler))), x).kernels
+    (ptx,) = h100.compile_for_h100(jax.vmap(functools.partial(gram, Launcher(compiler))), x).kernels
     assert h100.spilled_bytes(ptx) == 0
     assert ".f32.tf32.tf32" in ptx

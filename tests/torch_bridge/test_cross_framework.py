@@ -22,7 +22,7 @@ from tests.torch_bridge.helpers import (
     to_torch,
     train,
 )
-from torch_bridge import _buckets
+from torch_bridge._routes import buckets
 
 
 def torch_twin(name, params, **common):
@@ -106,7 +106,7 @@ def assert_same_as_jax(name, backend, leaves, **common):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_same_bits_as_jax(route, name, monkeypatch):
-    monkeypatch.setattr(_buckets, "BUCKET_ELEMENTS", {"cpu": 2**16, "cuda": 2**16})
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", {"cpu": 2**16, "cuda": 2**16})
     leaves = [
         ((41, 53), "bfloat16"),
         ((7,), "bfloat16"),
@@ -115,6 +115,31 @@ def test_the_same_bits_as_jax(route, name, monkeypatch):
         ((1030,), "float32"),
     ]
     assert_same_as_jax(name, route, leaves)
+
+
+def test_scalars_derived_in_a_kernel_have_the_bits_of_xlas():
+    random, weight = np.random.default_rng(0), normal(0, 64, scale=1e-6)
+    moments = {"mu": normal(1, 64), "nu_sqrt": abs(normal(2, 64))}
+    param = torch.nn.Parameter(to_torch(weight))
+    param.grad, optimizer = to_torch(normal(3, 64)), torch_bridge.SRAdamW([param], 1.0)
+
+    @jax.jit
+    def in_xla(b1, b2, count):
+        tx = jax_opt.sr_adamw(1.0, b1, b2, weight_decay=0.01, backend="xla")
+        state = tx.init(weight)._replace(count=count, **moments)
+        return jax_opt.step(tx, normal(3, 64), state, weight)[0]
+
+    for _ in range(300):
+        betas, count = 1 - 10 ** random.uniform(-6, 0, 2), int(2 ** random.uniform(0, 20)) - 1
+        optimizer.param_groups[0]["betas"] = betas
+        held = dict(
+            zip(("exp_avg", "exp_avg_sq_sqrt"), map(to_torch, moments.values()), strict=True)
+        )
+        optimizer.state[param] = {"step": count, **held}
+        param.detach().copy_(to_torch(weight))
+        optimizer.step()
+        with jax_on_torchs_device():
+            assert_same_bits(to_numpy(param), in_xla(*betas, count))
 
 
 def test_the_same_bits_as_jax_with_clipping(route):

@@ -3,58 +3,64 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 import torch
 
 import torch_bridge
-from jax_opt._backends._choice import Choice, choose, find_target
-from kernels_pallas._bodies import Step
-from kernels_pallas._indexing import shard_gaps
-from kernels_pallas._launch import Launch
-from kernels_pallas._rules import Sgd
-from tests.kernels_pallas.test_launch import KEYS, SCALARS
+from jax_opt._backends.pallas import Pallas
+from jax_opt._backends.selection import ONLY_XLA, Selection, device_kind, select
+from kernels_pallas.elementwise.block import Kernel
+from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.indexing import shard_gaps
+from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.rules.sgd import Sgd
+from tests.kernels_pallas.test_launch import KEYS, scalars_for
 from tests.torch_bridge.helpers import assert_same_tensors, params_of, to_numpy, to_torch
-from torch_bridge import _buckets, _elementwise, _in_place
+from torch_bridge._routes import pallas, selection
+from torch_bridge._routes.buckets import Piece
+from torch_bridge._routes.dlpack import DLPack
 
 SIZE = 2048
 
 
-def interpreted_kernel(launch, body, gaps, device):
-    run = jax.jit(functools.partial(launch.run_blocks, body, gaps))
+def interpreted_kernel(launcher, kernel, device):
+    run = jax.jit(functools.partial(launcher.run_blocks, kernel))
 
-    def kernel(scalars, keys, rows, leaves):
+    def in_place(scalars, keys, rows, leaves):
         assert len({x.data_ptr() % 256 for x in (scalars, keys, rows)}) == 1
         assert all(x.data_ptr() % 64 == 0 for x in jax.tree.leaves(leaves))  # a CPU's best
         results = run(scalars.numpy(), keys.numpy(), rows.numpy(), jax.tree.map(to_numpy, leaves))
         for leaf, new in zip(leaves, results, strict=True):
-            for tensor, array in zip(leaf[1:], new, strict=True):
+            for tensor, array in zip((leaf.weight, *leaf.moments), new.flat, strict=True):
                 tensor.copy_(to_torch(array))
 
-    return kernel
+    return in_place
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def stepped(request, monkeypatch):
     """Sends tensors of SIZE elements or more in place, and collects the sizes that went so."""
     if request.param == "cpu":
-        choice, usual = Choice(Launch("triton", interpret=True), True), _elementwise.choice_for
+        interpreted = Selection((Pallas(Launcher("triton", interpret=True), automatic=True),))
         monkeypatch.setattr(
-            _elementwise, "choice_for", lambda name, d: choice if name == "auto" else usual(name, d)
+            pallas, "selection_for", lambda name, _: interpreted if name == "auto" else ONLY_XLA
         )
-        monkeypatch.setattr(_in_place, "_runs_on_torchs_memory", lambda _: True)
-        monkeypatch.setattr(_in_place, "_kernel", interpreted_kernel)
-    elif choose("auto", find_target()).name != "pallas":
+        monkeypatch.setattr(pallas, "_runs_on_torchs_memory", lambda _: True)
+        monkeypatch.setattr(pallas, "_compiled", interpreted_kernel)
+    elif select("auto", device_kind()).name != "pallas":
         pytest.skip("needs a Hopper GPU and jax 0.11.2")
-    sizes, step = [], _in_place.step
+    sizes, whole_blocks = [], pallas.InPlacePallas._whole_blocks
 
-    def recording(*args):
-        done = step(*args)
-        sizes.extend(filter(None, done))
-        return done
+    def recording(route, flat):
+        size = whole_blocks(route, flat)
+        sizes.extend([size] if size and route.least == SIZE else [])  # the trial's is another
+        return size
 
-    monkeypatch.setattr(_in_place, "step", recording)
-    monkeypatch.setattr(_in_place, "MIN_SIZE", SIZE)
-    monkeypatch.setattr(_in_place, "_passes_trial", _in_place._passes_trial.__wrapped__)
+    monkeypatch.setattr(pallas.InPlacePallas, "_whole_blocks", recording)
+    monkeypatch.setattr(pallas, "MIN_SIZE", SIZE)
+    monkeypatch.setattr(selection, "ROUTES", (pallas.InPlacePallas, DLPack))
+    monkeypatch.setattr(selection, "_opened", functools.cache(selection._opened.__wrapped__))
     with torch.device(request.param):
         yield sizes
 
@@ -70,7 +76,7 @@ def two_steps(make, backend, dtype=torch.bfloat16):
     torch.manual_seed(0)
     sizes = [SIZE, 7, SIZE, 3 * SIZE + 5, SIZE]
     tensors = [*(aligned(n, dtype) for n in sizes), aligned(SIZE, dtype, past=1)]
-    tensors.append(aligned(SIZE, dtype).view(32, -1).T)
+    tensors.append(aligned(SIZE // 2, dtype).view(32, -1).T)
     optimizer = make([torch.nn.Parameter(x) for x in tensors], backend=backend)
     for state in optimizer.state.values():
         for key in state.keys() - {"step"}:
@@ -97,19 +103,19 @@ def test_the_bits_of_the_dlpack_route(stepped, make, dtype):
 
 
 def test_a_shard_gets_the_noise_of_its_place(stepped):
-    choice, results = _elementwise.choice_for("auto", torch.empty(0).device), []
-    for in_place in (True, False):
+    kernel, results = Kernel(Step(Sgd("l2")), shard_gaps((50, 45), (50, 90))), []
+    for route in selection.routes("auto", torch.empty(0).device):
         torch.manual_seed(0)
-        results.append(leaf := [aligned(50 * 45, torch.bfloat16) for _ in range(2)])
-        work = Step(Sgd()), shard_gaps((50, 45), (50, 90)), SCALARS, KEYS[:1], [leaf]
-        _buckets.step(choice, *work, _in_place.step(choice, *work) if in_place else [0])
+        results.append(leaf := Operands(*(aligned(50 * 45, torch.bfloat16) for _ in range(2))))
+        piece = Piece(0, KEYS[0, :2], 45, 0, leaf)
+        route.step_pieces(kernel, scalars_for(kernel.body), [piece], np.zeros(1, bool))
     assert_same_tensors(*results)
     assert stepped == [SIZE]
 
 
 def test_a_kernel_that_fails_its_check_is_not_used(stepped, monkeypatch):
-    monkeypatch.setattr(_in_place, "_kernel", lambda *_: lambda *_: None)
-    with pytest.warns(RuntimeWarning, match="failed its check: it matches XLA in only"):
+    monkeypatch.setattr(pallas, "_compiled", lambda *_: lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="failed its check: it matches the CPU in only"):
         got = two_steps(torch_bridge.SRAdamW, "auto")
     assert_same_tensors(got, two_steps(torch_bridge.SRAdamW, "xla"))
     assert stepped == []

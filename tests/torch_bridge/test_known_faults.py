@@ -65,6 +65,42 @@ def test_tiny_fp16_gradients_take_steps_of_the_fp32_size(route):
     assert largest_step(SRAdam, torch.float16, backend=route) == pytest.approx(expected, rel=0.2)
 
 
+@pytest.mark.parametrize("eps", [1e-20, 0.0])
+def test_a_flushed_square_makes_no_huge_step(route, eps):
+    param = torch.nn.Parameter(torch.zeros(64, dtype=torch.bfloat16))
+    repeat(SRAdam([param], lr=1.0, eps=eps, backend=route), 2e-18, 50)
+    assert param.abs().max() <= 50
+
+
+@pytest.mark.parametrize("count", [2**31 - 2, 2**32 - 2, 2**40])
+def test_counts_and_noise_go_on(route, count):
+    optimizer, samples = SRAdam([param := ones()], lr=2e-3, backend=route), []
+    state = optimizer.state[param]
+    state.update(step=count, exp_avg=param.detach().clone(), exp_avg_sq_sqrt=param.detach().clone())
+    for _ in range(4):
+        param.detach().fill_(1)
+        repeat(optimizer, 1, 1)
+        samples.append(to_numpy(param))
+        assert param.float().mean().item() == pytest.approx(0.998, abs=2e-4)
+    assert state["step"] == count + 4
+    assert_uncorrelated(samples)
+
+
+def test_psgd_steps_past_the_last_int32():
+    optimizer = train(PSGDKron(params := parameters()), [0])
+    for param in params:
+        optimizer.state[param]["step"] = 2**31
+    assert train(optimizer, [1]).state[params[0]]["step"] == 2**31 + 1
+    assert all(param.isfinite().all() for param in params)
+
+
+@pytest.mark.filterwarnings("error")
+def test_amsgrad_warns_of_narrow_moments():
+    with pytest.warns(UserWarning, match="Pass state_dtype='float32'"):
+        SRAdam([ones()], amsgrad=True)
+    SRAdam([ones()], amsgrad=True, state_dtype="float32")
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw", "optax"])
 def test_equal_tensors_do_not_share_noise(name):
     params = [ones() for _ in range(3)]

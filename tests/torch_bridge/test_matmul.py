@@ -29,13 +29,10 @@ def test_it_nests_and_restores_every_flag():
     assert flags() == original
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_long_float16_sum_does_not_overflow(device):
-    terms = (
-        torch.tensor([100, -100], dtype=torch.float16, device=device)
-        .repeat_interleave(4096)
-        .repeat(2, 1)
-    )
+@pytest.mark.gpu  # the flags govern cuBLAS alone
+def test_a_long_float16_sum_does_not_overflow():
+    terms = torch.tensor([100, -100], dtype=torch.float16, device="cuda")
+    terms = terms.repeat_interleave(4096).repeat(2, 1)
     with reduced_precision_reduction(False):
         assert (terms @ torch.ones_like(terms).T == 0).all()
         assert (terms @ terms.new_ones(8192, 2) == 0).all()

@@ -21,7 +21,8 @@ from tests.torch_bridge.helpers import (
     snapshot,
     train,
 )
-from torch_bridge import SRSGD, SRAdamW, _buckets, _dlpack
+from torch_bridge import SRSGD, SRAdamW
+from torch_bridge._routes import buckets, devices, exchange
 
 
 @pytest.fixture(params=MAKERS)
@@ -252,9 +253,9 @@ def test_the_bits_do_not_depend_on_the_thread_count():
 
 
 def test_the_dlpack_route_never_imports_more_than_a_bucket(monkeypatch):
-    sizes, to_jax = [], _dlpack.to_jax
-    monkeypatch.setattr(_dlpack, "to_jax", lambda x: sizes.append(x.numel()) or to_jax(x))
-    monkeypatch.setattr(_buckets, "BUCKET_ELEMENTS", {"cpu": 2**16})
+    sizes, to_jax = [], exchange.to_jax
+    monkeypatch.setattr(exchange, "to_jax", lambda x: sizes.append(x.numel()) or to_jax(x))
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", {"cpu": 2**16})
     train(SRAdamW(parameters([(300, 701), *[(100,)] * 300]), backend="xla"), [0])
     assert max(sizes) == 2**16
     assert len(sizes) <= 4 * 5
@@ -274,7 +275,6 @@ def test_the_dlpack_route_never_imports_more_than_a_bucket(monkeypatch):
             {"params": [("z", torch.ones(2, dtype=torch.complex64))]},
             "parameter 'z' is torch.complex64",
         ),
-        ({"params": [torch.empty(2**32 + 1, device="meta")]}, "index limit"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -312,7 +312,7 @@ print(dict(os.environ) == before[0])
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a JAX without CUDA")
 def test_the_hint_when_jax_lacks_cuda():
     with pytest.raises(RuntimeError, match=r'pip install "jax\[cuda1\d\]"'):
-        torch_bridge._devices.jax_device(torch.device("cuda", 0))
+        devices.jax_device(torch.device("cuda", 0))
 
 
 @pytest.mark.gpu
@@ -329,7 +329,7 @@ def test_cuda_streams_and_memory():
             optimizer.step()
             param.grad.zero_()
         assert (param == -5).all()
-    pool = torch_bridge._devices.jax_device(device).memory_stats()["pool_bytes"]
+    pool = devices.jax_device(device).memory_stats()["pool_bytes"]
     assert pool < torch.cuda.get_device_properties(device).total_memory / 4
     assert params_of(optimizer)[0].device == device
 

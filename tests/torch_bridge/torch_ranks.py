@@ -22,8 +22,10 @@ from torch.distributed.tensor import (
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from jax_opt._for_torch import psgd
 from tests.torch_bridge.helpers import MAKERS, assert_same_tensors, parameters, set_grads, train
-from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW, _dtensor, _psgd
+from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW
+from torch_bridge._distributed import dtensor
 
 
 def model(widths=(5, 7, 1)):
@@ -89,8 +91,8 @@ def check_placements(mesh):
             for p, (_, how) in zip(plain, layouts, strict=True)
         ]
         check_against_unsharded(sharded, "adamw", backend=backend)
-    stepped, step = [], _psgd._step_stack
-    with mock.patch.object(_psgd, "_step_stack", lambda *args: stepped.append(1) or step(*args)):
+    stepped, step = [], psgd.step_stack
+    with mock.patch.object(psgd, "step_stack", lambda *args: stepped.append(1) or step(*args)):
         check_against_unsharded(sharded[:2], "kron")
     assert len(stepped) == 2 * 1 + 2 * 2  # one of two tensors a step when sharded; both when not
 
@@ -124,6 +126,59 @@ def check_guards(rank, mesh):
             SRAdamW(old.parameters())
 
 
+def check_ranks_that_disagree(rank, mesh):
+    def sharded_ones():
+        params = [
+            torch.nn.Parameter(distribute_tensor(torch.ones(2, 2), mesh, [Shard(0)])) for _ in "ab"
+        ]
+        for p in params:
+            p.grad = torch.ones_like(p)
+        return params
+
+    for missing, norm in [([0], 6**0.5), ([0, 1], 2)]:
+        params = sharded_ones()
+        for i in missing if rank == 1 else ():
+            params[i].grad = None
+        SRSGD(params, lr=1.0, max_grad_norm=1.0).step()
+        assert params[1].full_tensor()[0, 0].item() == pytest.approx(1 - 1 / norm)
+
+    params = sharded_ones()
+    params[1].grad = None if rank == 1 else params[1].grad
+    with pytest.raises(ValueError, match="parameter 1 of group 0 has a gradient on some ranks"):
+        MAKERS["kron"](params).step()
+    assert all((p.full_tensor() == 1).all() for p in params)
+
+
+def check_collectives_stay_on_the_meshs_device(mesh):
+    """With FSDP2's CPU offload in an NCCL-only group, a collective on a shard itself would fail.
+    Here a copy stands in for the move to the GPU, and the collectives refuse all else."""
+    moved = []
+
+    def reachable(mesh, tensor):
+        moved.append(tensor.clone())
+        return moved[-1]
+
+    def refusing(function):
+        def checked(tensor, *args, **kwargs):
+            assert any(tensor is copy for copy in moved)
+            return function(tensor, *args, **kwargs)
+
+        return checked
+
+    plain = parameters([(7, 5), (4, 3)])
+    sharded = [torch.nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)])) for p in plain]
+    with (
+        mock.patch.object(dtensor, "_reachable", reachable),
+        mock.patch.object(dist, "broadcast", refusing(dist.broadcast)),
+        mock.patch.object(dist, "all_reduce", refusing(dist.all_reduce)),
+        mock.patch.object(DTensor, "full_tensor", refusing(DTensor.full_tensor)),
+        mock.patch.object(torch.Tensor, "is_pinned", return_value=True),
+    ):
+        train_sharded(MAKERS["kron"](sharded, max_grad_norm=1.0), sharded, range(2))
+    train(MAKERS["kron"](plain, max_grad_norm=1.0), range(2))
+    assert_matches("kron", sharded, plain)
+
+
 def check_fsdp_over_tensor_parallelism():
     mesh, both = (
         init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor")),
@@ -132,7 +187,7 @@ def check_fsdp_over_tensor_parallelism():
     parallelize_module(both, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     params = list(fully_shard(both, mesh=mesh["data"]).parameters())
     for p in params:
-        assert torch.equal(p.full_tensor()[_dtensor.locate(p).box], p.to_local())
+        assert torch.equal(p.full_tensor()[dtensor.locate(p).box], p.to_local())
     check_against_unsharded(params, "sgd")
     check_against_unsharded(params[:1], "kron")
 
@@ -174,6 +229,8 @@ if __name__ == "__main__":
         check_ddp(rank)
         check_placements(mesh)
         check_guards(rank, mesh)
+        check_ranks_that_disagree(rank, mesh)
+        check_collectives_stay_on_the_meshs_device(mesh)
     if count == 4:
         check_fsdp_over_tensor_parallelism()
     for name in ("adamw", "kron"):

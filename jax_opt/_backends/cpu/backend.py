@@ -1,0 +1,132 @@
+"""Calls the CPU kernel, from JAX or on raw memory. One call takes many leaves."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_opt._backends import sharding
+from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
+from jax_opt._backends.cpu import build
+from jax_opt._backends.cpu.source import DTYPES, step_source
+from kernels_pallas.elementwise.body import (
+    Body,
+    Operands,
+    Results,
+    Round,
+    aliases,
+    dtypes_of,
+    result_dtypes,
+)
+from kernels_pallas.elementwise.indexing import shard_gaps
+from kernels_pallas.elementwise.printer import fits_a_kernel
+
+_MOST_MOMENTS, _MOST_SCALARS = 6, 32  # as in kernel.h
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    """The library of threads and entry points, registered with XLA."""
+    library = build.library((build.FOLDER / "entry_points.cc").read_text("utf-8"))
+    for name in ("halfstep_run", "halfstep_sum_squares"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    address, number, factor = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+    library.halfstep_register.argtypes = number, address
+    library.halfstep_step_at.argtypes = [number, *[address] * 3, *[number] * 3]
+    library.halfstep_sum_squares_at.argtypes = factor, address, number, number
+    library.halfstep_sum_squares_at.restype = ctypes.c_float
+    return library
+
+
+@functools.cache
+def kernel_id(body: Body, dtypes: Operands) -> int:
+    """Builds and loads the kernel. A compiled program may outlive the process, so it names a
+    kernel by this number and not by an address."""
+    if isinstance(body, Round):
+        return DTYPES.index(body.dtype)  # these are part of the runtime
+    source = step_source(body, dtypes)
+    number = int.from_bytes(hashlib.sha256(source.encode()).digest()[:7])
+    locate = build.library(source).halfstep_kernel
+    locate.restype = ctypes.c_void_p
+    runtime().halfstep_register(number, locate())
+    return number
+
+
+@functools.cache
+def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
+    """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
+    fits = isinstance(body, Round) or (
+        len(dtypes.moments) <= _MOST_MOMENTS and body.scalar_count <= _MOST_SCALARS
+    )
+    if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
+        return False
+    try:
+        kernel_id(body, dtypes)
+    except Broken as error:
+        if not automatic:
+            raise
+        warn_of_fallback(error)
+        return False
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu(Backend):
+    automatic: bool = False
+
+    name = "cpu"
+    platform = "cpu"
+    purpose = "the device is a CPU and the kernel is built"
+
+    @classmethod
+    def open(cls, device: DeviceKind, automatic: bool) -> Self:
+        if device.platform != "cpu":
+            raise Unsuited(
+                f"backend='cpu' cannot run on the {device.model}; use backend='auto', or run under "
+                "`jax.default_device(jax.devices('cpu')[0])`"
+            )
+        runtime()
+        return cls(automatic)
+
+    def supports(self, body: Body, leaf: Operands) -> bool:
+        return leaf.source.size > 0 and has_kernel(body, dtypes_of(leaf), self.automatic)
+
+    def run(
+        self,
+        bodies: Sequence[Body],
+        wholes: Sequence[tuple[int, ...]],
+        scalars: jax.Array,
+        keys: jax.Array,
+        leaves: Sequence[Operands],
+    ) -> list[Results]:
+        description: list[int] = []
+        shapes = []
+        for body, whole, leaf in zip(bodies, wholes, leaves, strict=True):
+            gaps = shard_gaps(leaf.source.shape, whole)
+            description += kernel_id(body, dtypes_of(leaf)), len(gaps), *itertools.chain(*gaps)
+            like = functools.partial(jax.ShapeDtypeStruct, leaf.source.shape)
+            shapes.append(result_dtypes(body, leaf).map(like))
+        flat, treedef = jax.tree.flatten(shapes)
+        call = jax.ffi.ffi_call(
+            "halfstep_run", flat, input_output_aliases=aliases(bodies, leaves, first=2)
+        )
+        operands = scalars, keys, *jax.tree.leaves(leaves)
+        return jax.tree.unflatten(
+            treedef, call(*operands, description=np.array(description, np.int64))
+        )
+
+    def supports_squares(self, arrays: Sequence[jax.Array]) -> bool:
+        narrow = all(x.dtype in DTYPES for x in arrays)
+        return narrow and sharding.is_local(arrays) and not sharding.varying_axes(arrays)
+
+    def sum_squares(self, factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
+        call = jax.ffi.ffi_call("halfstep_sum_squares", jax.ShapeDtypeStruct((), jnp.float32))
+        dtypes = np.array([DTYPES.index(g.dtype) for g in grads], np.int64)
+        return call(factor, *grads, dtypes=dtypes)

@@ -1,0 +1,173 @@
+// The CPU kernel's runtime, as XLA and torch call it.
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "round.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+std::mutex kernels_mutex;
+std::map<int64_t, const Kernel*> kernels = {
+    {kBf16, &kRounding<kBf16>},
+    {kF16, &kRounding<kF16>},
+    {kE4m3, &kRounding<kE4m3>},
+    {kE5m2, &kRounding<kE5m2>},
+};
+
+const Kernel* FindKernel(int64_t id) {
+  std::lock_guard<std::mutex> lock(kernels_mutex);
+  auto found = kernels.find(id);
+  return found == kernels.end() ? nullptr : found->second;
+}
+
+// ---- Entry points for XLA ----
+
+namespace ffi = xla::ffi;
+
+Team PoolTeam(ffi::ThreadPool& pool) {
+  return [&pool](int64_t helpers, const std::function<void()>& work) {
+    for (helpers = std::min(helpers, pool.num_threads() - 1); helpers > 0; --helpers)
+      pool.Schedule(std::function<void()>(work));
+    work();
+  };
+}
+
+char* Data(ffi::AnyBuffer buffer) { return static_cast<char*>(buffer.untyped_data()); }
+
+// For each leaf, `description` has its kernel's number, its number of gaps, and the gaps.
+ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
+                      ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results, ffi::Span<const int64_t> description) {
+  std::vector<Leaf> leaves;
+  size_t operand = 0, result = 0;
+  const uint32_t* key = keys.typed_data();
+  for (const int64_t* field = description.begin(); field < description.end(); key += 4) {
+    Leaf& leaf = leaves.emplace_back();
+    if (!(leaf.kernel = FindKernel(*field++)))
+      return ffi::Error::Internal(
+          "this program calls a halfstep CPU kernel that this process has not loaded; "
+          "trace it here, or make it with backend='xla'");
+    leaf.gap_count = *field++, leaf.gaps = field;
+    field += 2 * leaf.gap_count;
+    std::copy_n(scalars.typed_data(), std::min<size_t>(scalars.element_count(), kMostScalars),
+                leaf.scalars);
+    leaf.key[0] = key[0], leaf.key[1] = key[1];
+    leaf.origin = key[2] | uint64_t{key[3]} << 32;
+    ffi::AnyBuffer source = *operands.get<ffi::AnyBuffer>(operand++);
+    leaf.size = source.element_count();
+    leaf.source = Data(source);
+    if (leaf.kernel->prepare) leaf.weight = Data(*operands.get<ffi::AnyBuffer>(operand++));
+    leaf.value = Data(**results.get<ffi::AnyBuffer>(result++));
+    for (int m = 0; m < leaf.kernel->moment_count; ++m, ++operand)  // they alias their results
+      leaf.moments[m] = Data(**results.get<ffi::AnyBuffer>(result++));
+  }
+  Run(leaves, PoolTeam(pool));
+  return ffi::Error::Success();
+}
+
+ffi::Error SumSquaresFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> factor,
+                             ffi::RemainingArgs operands, ffi::ResultBuffer<ffi::F32> total,
+                             ffi::Span<const int64_t> dtypes) {
+  std::vector<Gradient> grads;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    ffi::AnyBuffer grad = *operands.get<ffi::AnyBuffer>(i);
+    grads.push_back({dtypes[i], int64_t(grad.element_count()), Data(grad)});
+  }
+  *total->typed_data() = TotalSquares(grads, *factor.typed_data(), PoolTeam(pool));
+  return ffi::Error::Success();
+}
+
+// ---- Entry points for PyTorch ----
+
+// Borrows torch's OpenMP threads where it can: they spin after each operation, and threads
+// of our own would have to compete with them. A negative number asks for threads of our own.
+Team TorchTeam(int64_t request) {
+  using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  static auto parallel = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return [request](int64_t helpers, const std::function<void()>& work) {
+    int64_t threads = std::abs(request);
+    if (helpers > 0 && parallel && request > 0) {
+      auto call = [](void* work) { (*static_cast<std::function<void()>*>(work))(); };
+      return parallel(call, const_cast<std::function<void()>*>(&work), threads, 0);
+    }
+    std::vector<std::thread> team;
+    try {
+      for (helpers = std::min(helpers, threads - 1); helpers > 0; --helpers) team.emplace_back(work);
+    } catch (const std::exception&) {  // those that did start do all the work
+    }
+    work();
+    for (std::thread& thread : team) thread.join();
+  };
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(halfstep_run, RunFromXla,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<ffi::Span<const int64_t>>("description"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(halfstep_sum_squares, SumSquaresFromXla,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<ffi::Span<const int64_t>>("dtypes"));
+
+extern "C" void halfstep_register(int64_t id, const Kernel* kernel) {
+  std::lock_guard<std::mutex> lock(kernels_mutex);
+  kernels[id] = kernel;
+}
+
+// `table` has the fields of torch_bridge/_routes/table.py, each for all `count` tensors.
+// `numbers` and `seeds` have a row for each group. Returns 1, with nothing written, if memory runs out.
+extern "C" int halfstep_step_at(int64_t id, const int64_t* table, const float* numbers,
+                                const uint32_t* seeds, int64_t count, int64_t gap_count,
+                                int64_t threads) try {
+  const Kernel* kernel = FindKernel(id);
+  std::vector<Leaf> leaves(count);
+  std::vector<int64_t> gaps(2 * gap_count * count);
+  FlushSubnormals flush;
+  for (int64_t row = 0; row < count; ++row) {
+    const int64_t* field = table + row - count;
+    auto next = [&] { return *(field += count); };
+    Leaf& leaf = leaves[row];
+    leaf.kernel = kernel;
+    leaf.size = next();
+    leaf.origin = next();
+    int64_t position = next(), group = next(), steps = next();
+    leaf.source = reinterpret_cast<char*>(next());
+    leaf.weight = leaf.value = reinterpret_cast<char*>(next());
+    for (int m = 0; m < kernel->moment_count; ++m) leaf.moments[m] = reinterpret_cast<char*>(next());
+    leaf.gap_count = gap_count, leaf.gaps = gaps.data() + 2 * gap_count * row;
+    for (int64_t i = 0; i < 2 * gap_count; ++i) gaps[2 * gap_count * row + i] = next();
+    kernel->prepare(numbers + group * kernel->number_count, seeds + 2 * group, steps, position, leaf);
+  }
+  Run(leaves, TorchTeam(threads));
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
+// `table` has the gradients' dtypes, then their sizes, then their addresses.
+extern "C" float halfstep_sum_squares_at(float factor, const int64_t* table, int64_t count,
+                                         int64_t threads) {
+  std::vector<Gradient> grads;
+  for (const int64_t* row = table; row < table + count; ++row)
+    grads.push_back({row[0], row[count], reinterpret_cast<char*>(row[2 * count])});
+  return TotalSquares(grads, factor, TorchTeam(threads));
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,76 @@
+"""Writes the C++ of one step's kernel. Every printed value is a vector of `vectors.h`."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernels_pallas.elementwise import printer
+from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
+from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+
+DTYPES = tuple(
+    jnp.dtype(name) for name in ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2")
+)
+"""In the order of `Dtype` in vectors.h."""
+
+_TYPES = {"float32": "Floats", "uint32": "Words", "int32": "Ints", "bool": "Ints"}
+_TEMPLATES = {
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "abs": "Abs({0})",
+    "sqrt": "Sqrt({0})",
+    "max": "{0} == {0} ? Max({0}, {1}) : {0}",  # a NaN on either side wins, as in jnp
+    "min": "{0} == {0} ? Min({0}, {1}) : {0}",
+    "select_n": "{0} ? {2} : {1}",
+}
+
+
+def _type(value: Value) -> str:
+    return _TYPES[value.dtype.name]
+
+
+def _constant(value: Value) -> str:
+    # True has every bit set, as the result of comparing vectors does.
+    is_flag = value.dtype == bool
+    bits = 0xFFFFFFFF * int(value.constant) if is_flag else value.constant.view(np.uint32)
+    return f"({_type(value)})(Words{{}} + {bits:#x}u)"
+
+
+def _template(operation: Operation) -> str:
+    if operation.primitive == "bitcast_convert_type":
+        return f"({_type(operation.result)}){{0}}"
+    if operation.primitive == "convert_element_type":
+        if operation.result.dtype == bool:
+            return "{0} != 0"
+        sign = "-" if operation.operands[0].dtype == bool else ""
+        return f"__builtin_convertvector({sign}{{0}}, {_type(operation.result)})"
+    return _TEMPLATES[operation.primitive]
+
+
+_CPP = Language(_constant, _template, lambda to, text: f"{_type(to)} {to.name} = {text};")
+
+
+def _function(name: str, program: Program) -> str:
+    """Inputs and outputs of every type travel as the bits of `Floats`."""
+    lines = [
+        *(_CPP.statement(x, f"({_type(x)})in[{i}]") for i, x in enumerate(program.inputs)),
+        *_CPP.statements(program),
+        *(f"out[{i}] = (Floats){_CPP.text(x)};" for i, x in enumerate(program.outputs)),
+    ]
+    return "\n  ".join([f"INLINE void {name}(const Floats* in, Floats* out) {{", *lines]) + "\n}"
+
+
+def step_source(body: Step, dtypes: Operands) -> str:
+    direction, descent = printer.trace_halves(body)
+    codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)
+    return f"""#include "vectors.h"
+namespace {{
+constexpr Dtype kDtypes[] = {{{codes}}};
+constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
+constexpr int kActive = {SharedScalars._fields.index("active")};
+constexpr bool kEmitsUpdate = {int(body.emits_update)};
+{_function("Preparation", printer.trace_preparation(body))}
+{_function("Direction", direction)}
+{_function("Descent", descent)}
+}}
+#include "step.h"
+"""

@@ -1,0 +1,78 @@
+// Shares the leaves' elements among threads.
+
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "kernel.h"
+#include "squares.h"
+
+namespace {
+
+template <typename Array>
+struct Chunk {
+  const Array* leaf;
+  int64_t begin, end;
+};
+constexpr int64_t kChunkSize = 1 << 16;
+
+template <typename Array>
+std::vector<Chunk<Array>> Split(const std::vector<Array>& leaves) {
+  std::vector<Chunk<Array>> chunks;
+  for (const Array& leaf : leaves)
+    for (int64_t at = 0; at < leaf.size; at += kChunkSize)
+      chunks.push_back({&leaf, at, std::min(at + kChunkSize, leaf.size)});
+  return chunks;
+}
+
+// Runs `work` on the calling thread, and on at most `helpers` others.
+using Team = std::function<void(int64_t helpers, const std::function<void()>& work)>;
+
+// The caller works too, and waits only for chunks that have begun, so a busy pool cannot
+// deadlock it. A helper that starts late finds no chunk left and touches only `progress`.
+template <typename Chunks>
+void ForEachChunk(const Chunks& chunks, const Team& team,
+                  const std::function<void(int64_t)>& run) {
+  struct Progress {
+    std::atomic<int64_t> started{0}, finished{0};
+  };
+  auto progress = std::make_shared<Progress>();
+  int64_t count = chunks.size(), elements = 0;
+  for (const auto& chunk : chunks) elements += chunk.end - chunk.begin;
+  team(elements / (2 * kChunkSize), [progress, count, &run] {
+    FlushSubnormals flush;
+    for (int64_t i; (i = progress->started++) < count; ++progress->finished) run(i);
+  });
+  while (progress->finished < count) std::this_thread::yield();
+}
+
+void Run(const std::vector<Leaf>& leaves, const Team& team) {
+  auto chunks = Split(leaves);
+  ForEachChunk(chunks, team, [&](int64_t i) {
+    chunks[i].leaf->kernel->run(*chunks[i].leaf, chunks[i].begin, chunks[i].end);
+  });
+}
+
+struct Gradient {
+  int64_t dtype, size;
+  const char* data;
+};
+
+float TotalSquares(const std::vector<Gradient>& grads, float factor, const Team& team) {
+  auto chunks = Split(grads);
+  std::vector<double> sums(chunks.size());
+  ForEachChunk(chunks, team, [&](int64_t i) {
+    auto [grad, begin, end] = chunks[i];
+    sums[i] = SumSquares(Dtype(grad->dtype), grad->data, factor, begin, end);
+  });
+  double total = 0;
+  for (double sum : sums) total += sum;
+  return total;
+}
+
+}  // namespace

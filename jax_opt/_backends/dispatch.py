@@ -1,0 +1,124 @@
+"""Gives each leaf to the first back end that supports it, under any JAX transformation."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_opt._backends import sharding
+from jax_opt._backends.backend import Backend
+from jax_opt._backends.per_shard import per_shard
+from jax_opt._backends.selection import Selection
+from jax_opt._backends.xla import Xla
+from kernels_pallas.elementwise.body import Body, Operands, Results
+
+
+def _with_plain_twin(
+    selection: Selection, backend: Backend, call_on: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`call_on(backend, ...)`, made batchable and differentiable with the help of XLA's."""
+    kernel, plain = functools.partial(call_on, backend), functools.partial(call_on, Xla())
+    if backend.platform is None:
+        return plain
+    batchable = jax.custom_batching.sequential_vmap(kernel)
+    if selection.automatic:
+        # A loop over a batch would gather it if it is sharded, so XLA takes that too.
+        @batchable.def_vmap
+        def batched(size: int, is_batched: Any, *args: Any) -> Any:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+            results = jax.vmap(plain, axes, axis_size=size)(*args)
+            return results, jax.tree.map(lambda _: True, results)
+
+    platforms = {backend.platform: batchable}
+
+    @jax.custom_jvp
+    def call(*args: Any) -> Any:
+        if not selection.automatic:
+            return batchable(*args)
+        if not sharding.is_simple(args):
+            return plain(*args)
+        # Tracing cannot see that arrays are committed to another platform than the default.
+        return lax.platform_dependent(*args, default=plain, **platforms)
+
+    call.defjvp(functools.partial(jax.jvp, plain))
+    return call
+
+
+def _run_on(
+    bodies: Sequence[Body],
+    backend: Backend,
+    scalars: jax.Array,
+    keys: jax.Array,
+    leaves: Sequence[Operands],
+) -> list[Results]:
+    is_kernel = backend.platform is not None
+    if (
+        is_kernel
+        and backend.runs_per_shard((scalars, keys, leaves))
+        and not sharding.is_local(leaves)
+    ):
+        results = per_shard(backend, bodies, scalars, keys, leaves)
+    else:
+        results = backend.run(bodies, [leaf.source.shape for leaf in leaves], scalars, keys, leaves)
+    if not is_kernel:
+        return results
+    return [
+        _varying_like(each, (scalars, keys, leaf))
+        for each, leaf in zip(results, leaves, strict=True)
+    ]
+
+
+def _varying_like(results: Any, inputs: Any) -> Any:
+    """Inside `shard_map`, JAX cannot tell that a kernel's results differ where its inputs do."""
+    missing = sharding.varying_axes(inputs) - sharding.varying_axes(results)
+    return lax.pcast(results, tuple(missing), to="varying") if missing else results
+
+
+def _placed_alike(leaf: Operands) -> Operands:
+    """A leaf's operands, all with the explicit sharding of its weight, or else of its moments."""
+    kept = leaf.model, *leaf.moments
+    model = next((x for x in kept if any(jax.typeof(x).sharding.spec)), leaf.model)
+    return leaf.map(lambda x: sharding.placed_like(x, model))
+
+
+def run(
+    selection: Selection,
+    bodies: Sequence[Body],
+    scalars: jax.Array,
+    keys: jax.Array,
+    leaves: Sequence[Operands],
+) -> list[Results]:
+    """Runs `bodies[i]` on `leaves[i]` with the key `keys[i]`."""
+    # Keeps XLA from folding constants into the elementwise code, which would make its bits
+    # depend on what was traced, and from deriving the keys again for each element.
+    scalars, keys = lax.optimization_barrier((scalars, keys))
+    taken: dict[Backend, list[int]] = collections.defaultdict(list)
+    for row, (body, leaf) in enumerate(zip(bodies, leaves, strict=True)):
+        taken[selection.backend_for(body, leaf)].append(row)
+    results: dict[int, Results] = {}
+    for backend, rows in taken.items():
+        run_on = functools.partial(_run_on, [bodies[row] for row in rows])
+        arrays = scalars, keys[np.array(rows)], [_placed_alike(leaves[row]) for row in rows]
+        results.update(
+            zip(rows, _with_plain_twin(selection, backend, run_on)(*arrays), strict=True)
+        )
+    return [
+        jax.tree.map(sharding.placed_like, results[row], Results(leaf.model, leaf.moments))
+        for row, leaf in enumerate(leaves)
+    ]
+
+
+def sum_squares(selection: Selection, factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
+    """The sum of (gradient * factor) ** 2 over all elements of all `grads`."""
+    backend = next(each for each in selection.backends if each.supports_squares([factor, *grads]))
+    sum_on = _with_plain_twin(selection, backend, lambda on, *arrays: on.sum_squares(*arrays))
+    return sum_on(factor, grads)
+
+
+def gram(selection: Selection, x: jax.Array) -> jax.Array:
+    """X·Xᵀ."""
+    return next(each for each in selection.backends if each.supports_gram(x)).gram(x)

@@ -1,0 +1,104 @@
+"""The back end of Pallas GPU kernels. Without a GPU it interprets them, slowly, for tests."""
+
+import dataclasses
+import importlib.util
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_opt._backends import sharding, trial
+from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited
+from kernels_pallas.elementwise import launch
+from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.elementwise.printer import fits_a_kernel
+from kernels_pallas.gram import product
+
+# The smallest leaves that `auto` gives to Pallas, from `bench/kernels.py`. A ragged tail costs
+# further launches.
+MIN_SIZE = 2**16
+_RAGGED_MIN_SIZE = 2**22
+
+_GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
+_HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+_HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
+_BLACKWELL = re.compile(r"\bG?B[123]00\b")
+
+
+def _launcher_for(device: DeviceKind) -> Launcher:
+    if device.platform != "gpu":
+        return Launcher("mosaic" if _HAS_MOSAIC else "triton", interpret=True)
+    if _HAS_MOSAIC and (_HOPPER.search(device.model) or _BLACKWELL.search(device.model)):
+        return Launcher("mosaic")
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+        raise Unsuited(
+            f"backend='pallas' has no compiler for the {device.model} in jax {jax.__version__}; "
+            "use backend='xla' or 'auto'"
+        )
+    return Launcher("triton")
+
+
+def _local_devices(kind: DeviceKind) -> list[Any]:
+    return [device for device in jax.local_devices() if device.device_kind == kind.model]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pallas(Backend):
+    launcher: Launcher
+    automatic: bool = False
+    has_wgmma: bool = True  # Mosaic's Gram kernel needs this instruction, which only Hopper has
+
+    name = "pallas"
+    platform = "cuda"
+    purpose = "it runs `step` on large leaves, and XLA runs the rest"
+
+    @classmethod
+    def open(cls, device: DeviceKind, automatic: bool) -> Self:
+        is_hopper = device.platform == "gpu" and bool(_HOPPER.search(device.model))
+        if automatic and not (is_hopper and _HAS_MOSAIC):
+            raise Unsuited("auto takes Pallas only on Hopper GPUs with jax 0.11.2 or later")
+        launcher = _launcher_for(device)
+        try:
+            # There is none when compiling ahead of time for a card that is not here.
+            for local in _local_devices(device)[:1] if automatic else ():
+                trial.check_in_jax(launcher, local)
+        except Exception as error:  # the compilers raise many types
+            raise Broken(f"the Pallas kernel failed its check: {error}") from error
+        return cls(launcher, automatic, has_wgmma=is_hopper or launcher.interpret)
+
+    def supports(self, body: Body, leaf: Operands) -> bool:
+        size = leaf.source.size
+        if not size or any(x.dtype == jnp.float64 for x in leaf.flat) or not fits_a_kernel(body):
+            return False
+        # XLA fuses an update with `apply_updates`, and a rounding with its producer.
+        least = _RAGGED_MIN_SIZE if size % self.launcher.block else MIN_SIZE
+        return not self.automatic or (body.overwrites_weight and size >= least)
+
+    def runs_per_shard(self, arrays: object) -> bool:
+        if sharding.varying_axes(arrays):
+            raise ValueError(
+                "backend='pallas' cannot take arrays that vary along the axes of a shard_map that "
+                "checks them; use backend='auto', or pass check_vma=False to shard_map"
+            )
+        # The callbacks of Mosaic's interpreter cannot be partitioned.
+        return not (self.launcher.interpret and self.launcher.compiler == "mosaic")
+
+    def run(
+        self,
+        bodies: Sequence[Body],
+        wholes: Sequence[tuple[int, ...]],
+        scalars: jax.Array,
+        keys: jax.Array,
+        leaves: Sequence[Operands],
+    ) -> list[Results]:
+        return launch.run(self.launcher, bodies, wholes, scalars, keys, leaves)
+
+    def supports_gram(self, x: jax.Array) -> bool:
+        return not self.automatic and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
+
+    def gram(self, x: jax.Array) -> jax.Array:
+        through_triton = dataclasses.replace(self.launcher, compiler="triton")
+        return product.gram(self.launcher if self.has_wgmma else through_triton, x)

@@ -1,0 +1,110 @@
+"""Runs a custom kernel on each device's shard: left alone, XLA would gather the whole array.
+
+A shard's elements keep the noise of their place in the whole, so the bits do not depend on
+the sharding.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+
+from jax_opt._backends.backend import Backend
+from jax_opt._backends.sharding import mesh_of
+from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.indexing import Index, strides
+from kernels_pallas.elementwise.noise import starting_at
+
+
+def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
+    """The index in the whole array of this device's first element."""
+    origin = Index(jnp.uint32(0), jnp.uint32(0))
+    for axes, size, stride in zip(spec, shard, strides(whole), strict=False):
+        if axes:
+            place = lax.axis_index(axes).astype(jnp.uint32)
+            origin = origin.plus_multiple(place, Index.of(size * stride))
+    return origin
+
+
+def _even_spec(mesh: Any, shape: Sequence[int], spec: Any) -> Any:
+    """`spec` without the axes that the compiler would have to pad."""
+
+    def divides(size: int, axes: Any) -> bool:
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        return size % math.prod(mesh.shape[name] for name in names) == 0
+
+    return jax.P(
+        *(axes if divides(n, axes) else None for n, axes in zip(shape, spec, strict=False))
+    )
+
+
+def per_shard(
+    backend: Backend,
+    bodies: Sequence[Body],
+    scalars: jax.Array,
+    keys: jax.Array,
+    leaves: Sequence[Operands],
+) -> list[Results]:
+    """Runs `backend` on each device's shards of `leaves`, however those are sharded."""
+    wholes = [leaf.source.shape for leaf in leaves]
+    run = functools.partial(backend.run, bodies, wholes)
+    # `leaves` holds tracers, which the functions below outlive.
+    forms = [leaf.map(lambda _: 0) for leaf in leaves]
+
+    def for_operands(values: Sequence[Any]) -> list[Operands]:
+        return [form.map(lambda _, x=x: x) for form, x in zip(forms, values, strict=True)]
+
+    def for_results(values: Sequence[Any]) -> list[Results]:
+        return [Results(each.model, each.moments) for each in for_operands(values)]
+
+    def on_shards(specs: Any, scalars: jax.Array, keys: jax.Array, shards: Any) -> list[Results]:
+        origins = map(_origin, (shard.source.shape for shard in shards), wholes, specs)
+        origin = Index(*map(jnp.stack, zip(*origins, strict=True)))
+        return run(scalars, starting_at(keys, origin), shards)
+
+    mesh = mesh_of(leaves)
+    if not (mesh.empty or mesh.are_all_axes_auto):
+        # Automatic axes among others cannot be seen from here, and are gathered.
+        specs = [jax.typeof(leaf.model).sharding.spec for leaf in leaves]
+        return jax.shard_map(
+            functools.partial(on_shards, specs),
+            mesh=mesh,
+            in_specs=(jax.P(), jax.P(), specs),
+            out_specs=specs,
+            axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+            check_vma=False,
+        )(scalars, keys, list(leaves))
+
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        specs = [_even_spec(mesh, x.model.shape, x.model.sharding.spec) for x in operands[2]]
+        splits = [jax.NamedSharding(mesh, spec) for spec in specs]
+        everywhere = jax.NamedSharding(mesh, jax.P())
+
+        def local(*args: Any) -> list[Results]:
+            # This is traced at compile time, under the caller's mesh, which must not reach it.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return on_shards(specs, *args)
+
+        shardings = everywhere, everywhere, for_operands(splits)
+        return mesh, local, for_results(splits), shardings
+
+    call = custom_partitioning(lambda scalars, keys, leaves: run(scalars, keys, leaves))
+    axes = [
+        ArrayMapping(*(f"leaf{row}axis{i}" for i in range(len(whole))))
+        for row, whole in enumerate(wholes)
+    ]
+    shared = ArrayMapping("scalar"), ArrayMapping("leaf", "word")
+    call.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *args: partition(*args)[2],
+        sharding_rule=SdyShardingRule(
+            (*shared, *(x for each in for_operands(axes) for x in each.flat)),
+            tuple(x for each in for_results(axes) for x in each.flat),
+        ),
+    )
+    return call(scalars, keys, list(leaves))

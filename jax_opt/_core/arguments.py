@@ -1,0 +1,174 @@
+"""Checks of the optimizers' arguments, and the ones that they all share."""
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_opt._backends.selection import BACKEND_NAMES
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.plain import DTYPES, Plain
+from kernels_pallas.rules.rule import Hyper, Range, Rule
+
+Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
+Mask = Any | Callable[[Any], Any] | None
+
+
+def is_zero(value: Any) -> bool:
+    """True for a plain zero. Never for an array, which is traced in some calls and not others."""
+    return isinstance(value, numbers.Real) and value == 0
+
+
+def check_number(
+    name: str, value: Any, *, below: float = math.inf, positive: bool = False, signed: bool = False
+) -> None:
+    """Requires a real scalar of at least 32 bits that, unless traced, lies in [0, `below`)."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    if (
+        not (is_array or isinstance(value, numbers.Real))
+        or np.ndim(value)
+        or np.iscomplexobj(value)
+    ):
+        raise TypeError(f"{name} must be one real number, got {value!r}")
+    if is_array and jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} arrived as {value.dtype}, which is too coarse (0.999 is 1.0 in bfloat16). "
+            "Pass it as a Python float or float32; with optax.inject_hyperparams, pass "
+            "hyperparam_dtype=jnp.float32."
+        )
+    if isinstance(value, jax.core.Tracer):
+        return
+    number = float(value)
+    too_low = number <= 0 if positive else number < 0 and not signed
+    if too_low or not number < below or (below == 1 and np.float32(number) == 1):
+        low = "(0" if positive else "(-inf" if signed else "[0"
+        raise ValueError(f"{name} must lie in {low}, {below}), got {number}")
+
+
+def _known(hyper: Hyper) -> dict[str, float]:
+    return {name: float(x) for name, x in hyper.items() if not isinstance(x, jax.core.Tracer)}
+
+
+def check_hyper(rule: Rule, hyper: Hyper, spelled: Mapping[str, str] | None = None) -> None:
+    """Checks a rule's hyperparameters and the weight decay, by their names or those `spelled`."""
+    for name, (limit, closed) in {**rule.hyperparameters, "weight_decay": Range()}.items():
+        label, value = (spelled or {}).get(name, name), hyper[name]
+        check_number(label, value, below=math.inf if closed else limit, signed=closed)
+        if closed and not 0 <= _known({name: value}).get(name, 0) <= limit:
+            raise ValueError(f"{label} must lie in [0, {limit}], got {value}")
+    if conflict := rule.conflict(_known(hyper)):
+        raise ValueError(conflict)
+
+
+def check_rate(learning_rate: Rate) -> None:
+    if not callable(learning_rate):
+        # An injected schedule may end a rounding error below zero.
+        check_number("learning_rate", learning_rate, signed=isinstance(learning_rate, jax.Array))
+
+
+def rate_at(learning_rate: Rate, count: jax.Array) -> ArrayLike:
+    if not callable(learning_rate):
+        return learning_rate
+    rate = learning_rate(count)
+    check_number("the value of the learning_rate schedule", rate, signed=True)
+    return rate
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKEND_NAMES:
+        names = ", ".join(map(repr, BACKEND_NAMES))
+        raise ValueError(f"backend must be one of {names}, got {backend!r}")
+
+
+def _injection_hint(name: str) -> str:
+    return f"optax.inject_hyperparams calls it as a schedule unless given static_args=({name!r},)"
+
+
+def check_mask(mask: Mask, name: str = "mask") -> None:
+    if isinstance(mask, bool | np.bool_ | np.ndarray | jax.Array):
+        raise TypeError(
+            f"{name} must be a tree of booleans like the parameters, or a function that returns "
+            f"one, got {mask!r}. If you passed a function: {_injection_hint(name)}."
+        )
+
+
+def parse_dtype(name: str, value: Any, allowed: tuple[np.dtype, ...]) -> np.dtype:
+    choices = ", ".join(map(str, allowed))
+    if isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(
+            f"{name} must be a dtype or its name ({choices}), got an array. "
+            f"If you passed a dtype: {_injection_hint(name)}."
+        )
+    try:
+        if value is not None and jnp.dtype(value) in allowed:
+            return jnp.dtype(value)
+    except TypeError:
+        pass
+    raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def seed_words(seed: Any) -> Any:
+    """A seed's low and high 32 bits, as uint32."""
+    dtype = getattr(seed, "dtype", np.dtype(int) if isinstance(seed, int) else np.dtype(object))
+    if np.ndim(seed) or not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(f"seed must be one integer (not a PRNG key), got {seed!r}")
+    if isinstance(seed, jax.core.Tracer):
+        value: Any = seed
+        high = value >> 32 if dtype.itemsize == 8 else jnp.zeros_like(value)
+        return jnp.stack([value, high]).astype(jnp.uint32)
+    if not 0 <= int(seed) < 2**64:
+        raise ValueError(f"seed must lie in [0, 2**64), got {seed}")
+    return np.array([int(seed) % 2**32, int(seed) >> 32], np.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedOptions:
+    """The keyword arguments of every optimizer, checked."""
+
+    state_dtype: DTypeLike | None
+    seed: ArrayLike
+    backend: str
+    max_grad_norm: ArrayLike | None
+    skip_nonfinite: bool
+    # optax's arguments for the dtype of one buffer, as (the argument, the buffer, its value).
+    own_dtypes: tuple[tuple[str, str, DTypeLike | None], ...] = ()
+
+    def format_of(self, buffer: Buffer, weight_dtype: np.dtype) -> Plain:
+        own = [x for _, name, x in self.own_dtypes if name == buffer.jax_name and x is not None]
+        return buffer.format(weight_dtype, own[0] if own else self.state_dtype)
+
+    def __post_init__(self) -> None:
+        for argument, _, dtype in self.own_dtypes:
+            if dtype is not None:
+                parse_dtype(argument, dtype, DTYPES)
+        if self.state_dtype is not None:
+            parse_dtype("state_dtype", self.state_dtype, DTYPES)
+        seed_words(self.seed)
+        check_backend(self.backend)
+        unlimited = isinstance(self.max_grad_norm, float) and self.max_grad_norm == math.inf
+        if self.max_grad_norm is not None and not unlimited:
+            check_number("max_grad_norm", self.max_grad_norm, positive=True)
+        check_flag("skip_nonfinite", self.skip_nonfinite)
+
+
+def warn_of_formats(
+    rule: Rule, hyper: Hyper, options: SharedOptions, weight_dtypes: Iterable[np.dtype]
+) -> None:
+    """Warns if the rule's moments for such weights will not train as float32 ones do."""
+    for dtype in weight_dtypes:
+        formats = [options.format_of(buffer, dtype) for buffer in rule.buffers]
+        if caution := rule.caution(_known(hyper), formats):
+            warnings.warn(caution, stacklevel=2)
+            return

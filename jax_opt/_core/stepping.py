@@ -1,0 +1,75 @@
+"""From a step's numbers to the kernels: its scalars, its keys, and the call."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_opt._backends import dispatch
+from jax_opt._backends.selection import Selection
+from jax_opt._core.guard import opaque
+from kernels_pallas.elementwise.body import Operands, Results, SharedScalars, Step, guarded_product
+from kernels_pallas.elementwise.noise import derive_key, step_words
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.rules.rule import Hyper
+from kernels_pallas.rules.sgd import Sgd
+
+MOVE = Step(Sgd("decoupled"))
+"""weight - rate * source - decay * weight. With other scalars it is also a running average."""
+
+
+def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
+    """A key for each leaf at this step."""
+    return derive_key(step_words(seed, count, positions, stream))
+
+
+def _stack(scalars: Sequence[Any], dtype: np.dtype) -> jax.Array:
+    values = [jnp.asarray(x, dtype) for x in scalars]
+    # Stacking fails if only some values are under a vmap over a sharded batch. This puts all
+    # of them there, and compiles to nothing.
+    anchor = sum(values)
+    return jnp.stack([jnp.where(False, anchor, x) for x in values])
+
+
+@jax.jit(static_argnums=(0, 4))
+def step_scalars(
+    body: Step, hyper: Hyper, count: jax.Array, verdict: Verdict, dtype: np.dtype
+) -> jax.Array:
+    """The vector of scalars that `body` takes."""
+    # A negative zero that depends on the count, which is never negative, stays out of sight.
+    times = guarded_product(opaque(jnp.where(count < 0, 1.0, -0.0), dtype))
+    return _stack(body.scalars(opaque(hyper, dtype), count, *verdict, times), dtype)
+
+
+def move_scalars(rate: ArrayLike, decay: ArrayLike, verdict: Verdict, dtype: np.dtype) -> jax.Array:
+    """The vector of scalars that `MOVE` takes."""
+    return _stack([*SharedScalars(rate, decay, *verdict), *Sgd.Scalars()], dtype)
+
+
+def run_steps(
+    selection: Selection,
+    body: Step,
+    decaying: Sequence[bool],
+    scalars_in: Callable[[np.dtype], jax.Array],
+    keys: jax.Array,
+    leaves: Sequence[Operands],
+) -> list[Results]:
+    """Steps each leaf, with scalars in the precision that its weight is stepped in."""
+    dtypes = [compute_dtype(leaf.weight.dtype) for leaf in leaves]
+    results: dict[int, Results] = {}
+    for dtype in dict.fromkeys(dtypes):
+        rows = [row for row in range(len(leaves)) if dtypes[row] == dtype]
+        stepped = dispatch.run(
+            selection,
+            [dataclasses.replace(body, decays=decaying[row]) for row in rows],
+            scalars_in(dtype),
+            keys[np.array(rows)],
+            [leaves[row] for row in rows],
+        )
+        results.update(zip(rows, stepped, strict=True))
+    return [results[row] for row in range(len(leaves))]

@@ -1,0 +1,40 @@
+"""All that `torch_bridge` may use of this package besides its public names."""
+
+from jax_opt import _loss_checks as loss_checks
+from jax_opt._backends import dispatch
+from jax_opt._backends.backend import Broken, DeviceKind, Unsuited
+from jax_opt._backends.cpu import backend as cpu_kernel
+from jax_opt._backends.pallas import Pallas
+from jax_opt._backends.selection import ONLY_XLA, Selection, check_not_forked, select
+from jax_opt._core import arguments
+from jax_opt._core.elementwise import make_state, state_type_of
+from jax_opt._core.stepping import leaf_keys, step_scalars
+from jax_opt._core.transform import check_state
+from jax_opt._psgd import _for_torch as psgd
+from jax_opt._round import parse_formats, round_array
+from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
+
+__all__ = [
+    "LARGEST_SLOPE",
+    "ONLY_XLA",
+    "Broken",
+    "DeviceKind",
+    "Pallas",
+    "Selection",
+    "Unsuited",
+    "arguments",
+    "check_not_forked",
+    "check_state",
+    "classes_per_chunk",
+    "cpu_kernel",
+    "dispatch",
+    "leaf_keys",
+    "loss_checks",
+    "make_state",
+    "parse_formats",
+    "psgd",
+    "round_array",
+    "select",
+    "state_type_of",
+    "step_scalars",
+]

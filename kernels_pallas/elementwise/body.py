@@ -1,0 +1,227 @@
+"""Bodies: pure functions from an element as it is stored to the element as it will be.
+
+XLA runs a body on whole arrays, Pallas runs it on blocks, and the printer writes it out for other
+compilers. Bodies are hashable, and their fields are all that a kernel is specialised on besides
+shapes and dtypes.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from kernels_pallas.elementwise.noise import buffer_noise
+from kernels_pallas.formats import rounding
+from kernels_pallas.formats.plain import Plain, compute_dtype
+from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
+
+
+class Operands(NamedTuple):
+    """One parameter's arrays, or something about each of them, such as its dtype."""
+
+    source: Any  # only read: the gradient, or the values to be rounded
+    weight: Any = None  # None for a rounding
+    moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
+
+    @property
+    def model(self) -> Any:
+        """The array whose shape, sharding and precision the work follows."""
+        return self.source if self.weight is None else self.weight
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        return (self.source,) if self.weight is None else (self.source, self.weight, *self.moments)
+
+    def like(self, flat: Iterable[Any]) -> "Operands":
+        """The inverse of `flat`."""
+        source, *others = flat
+        return (
+            Operands(source) if self.weight is None else Operands(source, others[0], (*others[1:],))
+        )
+
+    def map(self, function: Any) -> "Operands":
+        return self.like(map(function, self.flat))
+
+
+class Results(NamedTuple):
+    """What a body returns. The moments take the memory of the old ones."""
+
+    value: Any  # the new weight, its update, or the rounded values
+    moments: tuple[Any, ...] = ()
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        return self.value, *self.moments
+
+    def map(self, function: Any) -> "Results":
+        return Results(function(self.value), tuple(map(function, self.moments)))
+
+
+class SharedScalars(NamedTuple):
+    """What every rule's step needs. Kernels get one vector: these, then the rule's own."""
+
+    rate: ArrayLike  # multiplies the direction
+    decay: ArrayLike = 0.0  # multiplies the weight, in the gradient or in the change
+    grad_factor: ArrayLike = 1.0  # undoes the loss scale, and clips
+    active: ArrayLike = 1.0  # 0 on a skipped step
+    zero: ArrayLike = -0.0  # for `guarded_product`
+
+
+def guarded_product(zero: ArrayLike) -> Product:
+    """A `Product` for compilers that cannot be told not to fuse. Adding a negative zero that they
+    cannot see gives the same bits, fused or not."""
+    return lambda x, y: x * y + zero
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One step of a rule.
+
+    Attributes:
+      decays: False spares the work of a weight decay that is known to be zero.
+      emits_update: whether to return the change of the weight, as optax expects, or the weight.
+      skippable: whether to heed `SharedScalars.active`.
+    """
+
+    rule: Rule
+    decays: bool = True
+    emits_update: bool = False
+    skippable: bool = False
+
+    @property
+    def overwrites_weight(self) -> bool:
+        return not self.emits_update
+
+    @property
+    def hyperparameters(self) -> tuple[str, ...]:
+        return "learning_rate", "weight_decay", *self.rule.hyperparameters
+
+    @property
+    def scalar_count(self) -> int:
+        return len(SharedScalars._fields) + len(self.rule.Scalars._fields)
+
+    def value_dtype(self, dtypes: Operands) -> np.dtype:
+        return dtypes.weight
+
+    def scalars(
+        self, hyper: Hyper, count: jax.Array, grad_factor: Any, active: Any, times: Product
+    ) -> list[Any]:
+        """All that is the same for every element, in the step after `count` others."""
+        rate, own = self.rule.scalars(hyper, count, times)
+        decay = hyper["weight_decay"]
+        if self.rule.decay == "decoupled":
+            decay = decay * hyper["learning_rate"]
+        return [*SharedScalars(rate, decay, grad_factor, active), *own]
+
+    def _split(self, scalars: Sequence[Any]) -> tuple[SharedScalars, Any]:
+        shared = len(SharedScalars._fields)
+        return SharedScalars(*scalars[:shared]), self.rule.Scalars(*scalars[shared:])
+
+    def _add_decay(self, x: Any, weight: Any, decay: Any, times: Product) -> jax.Array:
+        # Without decay an infinite weight must stay so. Mosaic broadcasts no scalar condition.
+        return jnp.where(jnp.full_like(weight, decay) != 0, x + times(weight, decay), x)
+
+    def direction(
+        self, scalars: Sequence[Any], values: Operands, times: Product
+    ) -> tuple[jax.Array, Moments]:
+        """The first half of the arithmetic, on decoded values."""
+        shared, own = self._split(scalars)
+        grad = times(values.source, shared.grad_factor)
+        if self.decays and self.rule.decay == "l2":
+            grad = self._add_decay(grad, values.weight, shared.decay, times)
+        return self.rule.direction(own, grad, values.moments, times)
+
+    def descent(
+        self, scalars: Sequence[Any], weight: jax.Array, direction: jax.Array, times: Product
+    ) -> jax.Array:
+        """The second half: what to take from the weight."""
+        shared, _ = self._split(scalars)
+        descent = times(direction, shared.rate)
+        if self.decays and self.rule.decay == "decoupled":
+            descent = self._add_decay(descent, weight, shared.decay, times)
+        return descent
+
+    def __call__(
+        self,
+        scalars: Sequence[Any],
+        hashed: jax.Array,
+        stored: Operands,
+        *,
+        differentiable: bool = False,
+        times: Product | None = None,
+    ) -> Results:
+        shared, _ = self._split(scalars)
+        times = times or guarded_product(shared.zero)
+        wide = compute_dtype(stored.weight.dtype)
+        formats = stored.map(lambda x: Plain(x.dtype, differentiable))
+        values = stored.map(lambda x: Plain(x.dtype).decode(x, wide))
+
+        direction, moments = self.direction(scalars, values, times)
+        descent = self.descent(scalars, values.weight, direction, times)
+        new = Results(
+            formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0)),
+            tuple(
+                format.encode(moment, buffer_noise(hashed, number))
+                for number, (format, moment) in enumerate(
+                    zip(formats.moments, moments, strict=True), start=1
+                )
+            ),
+        )
+        unchanged = Results(stored.weight, stored.moments)
+        if self.emits_update:
+            exact = stored.weight.dtype == wide
+            update = -descent if exact else formats.weight.decode(new.value, wide) - values.weight
+            new = new._replace(value=formats.weight.encode(update, rounding.HALFWAY))
+            unchanged = unchanged._replace(value=jnp.zeros_like(stored.weight))
+        if self.skippable:
+            active = jnp.full_like(values.weight, shared.active) != 0
+            new = jax.tree.map(lambda *pair: jnp.where(active, *pair), new, unchanged)
+        return new
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """Rounds float32 values to `dtype`. It takes no scalars."""
+
+    dtype: np.dtype
+    overwrites_weight = False
+
+    def value_dtype(self, dtypes: Operands) -> np.dtype:
+        return self.dtype
+
+    def __call__(
+        self,
+        scalars: Sequence[Any],
+        hashed: jax.Array,
+        stored: Operands,
+        *,
+        differentiable: bool = False,
+    ) -> Results:
+        values, noise = rounding.quiet_nans(stored.source), buffer_noise(hashed, 0)
+        return Results(Plain(self.dtype, differentiable).encode(values, noise))
+
+
+Body = Step | Round
+
+
+def dtypes_of(operands: Operands) -> Operands:
+    return operands.map(lambda x: x.dtype)
+
+
+def result_dtypes(body: Body, operands: Operands) -> Results:
+    dtypes = dtypes_of(operands)
+    return Results(body.value_dtype(dtypes), dtypes.moments)
+
+
+def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> dict[int, int]:
+    """From flattened operands, numbered from `first`, to the flattened results that take them."""
+    numbers = iter(range(first, first + sum(len(leaf.flat) for leaf in leaves)))
+    taken: list[int | None] = []
+    for body, leaf in zip(bodies, leaves, strict=True):
+        numbered = leaf.map(lambda _: next(numbers))
+        taken += [numbered.weight if body.overwrites_weight else None, *numbered.moments]
+    return {operand: result for result, operand in enumerate(taken) if operand is not None}

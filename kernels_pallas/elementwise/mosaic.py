@@ -1,0 +1,60 @@
+"""The elementwise kernel for Mosaic GPU (jax 0.11.2 and later)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+
+from kernels_pallas.elementwise.block import Kernel, Refs, run_block
+from kernels_pallas.elementwise.body import Operands, Results, result_dtypes
+
+plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
+
+
+def run_blocks(
+    kernel: Kernel,
+    block: int,
+    interpret: bool,
+    scalars: jax.Array,
+    keys: jax.Array,
+    rows: jax.Array,
+    leaves: tuple[Operands, ...],
+) -> tuple[Results, ...]:
+    size, in_place = leaves[0].source.size, kernel.body.overwrites_weight
+    # Eight elements a thread make 128-bit loads; the default layout makes 32-bit ones.
+    layout = plgpu.Layout.WG_STRIDED((block,), vec_size=8)
+
+    def load(ref: Any, window: Any) -> jax.Array:
+        return plgpu.load(ref.at[window], layout=layout, optimized=False)
+
+    def halfstep_elementwise(scalars: Any, keys: Any, rows: Any, read: Any, written: Any) -> None:
+        operands = [
+            Operands(source, results.value if in_place else weight, results.moments)
+            for (source, weight), results in zip(read, written, strict=True)
+        ]
+        lanes = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (block,), 0), layout)
+        refs = Refs(scalars, keys, rows, operands, written)
+        run_block(kernel, refs, lax.axis_index("program"), lanes, load)
+
+    launch = plgpu.kernel(
+        halfstep_elementwise,
+        grid=(len(leaves) * (size // block),),
+        grid_names=("program",),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )
+    dtype = result_dtypes(kernel.body, leaves[0]).value
+    only_read = [(leaf.source, None if in_place else leaf.weight) for leaf in leaves]
+    to_write = tuple(
+        Results(leaf.weight if in_place else lax.empty((size,), dtype), leaf.moments)
+        for leaf in leaves
+    )
+
+    # `jax.new_ref` would leak an effect that custom_jvp and custom_vmap cannot discharge.
+    @pl.run_state
+    def write(refs: Any) -> None:
+        launch(scalars, keys, rows, only_read, refs)
+
+    return write(to_write)

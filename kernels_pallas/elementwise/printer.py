@@ -1,0 +1,181 @@
+"""Writes a `jnp` function of scalars out in another language.
+
+The function is traced into a list of operations, and a `Language` has a template for each. That
+starts no JAX client and runs no program.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from kernels_pallas.elementwise.body import Body, Operands, Step
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import cycled_count, key_word, step_words
+
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
+    **{"shift_left": "<<", "shift_right_logical": ">>"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+"""The operations that C++ and Python spell alike."""
+
+SPELLED_OUT = (
+    *("div", "neg", "abs", "sqrt", "max", "min", "select_n"),
+    *("convert_element_type", "bitcast_convert_type"),
+)
+"""The operations for which each language gives its own text."""
+
+_CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_IDENTITIES = ("copy", "broadcast_in_dim", "stop_gradient")
+
+
+class Unprintable(NotImplementedError):
+    """The function uses an operation that kernels do not have."""
+
+
+class Value(NamedTuple):
+    """A variable, or a constant if it has no name."""
+
+    dtype: np.dtype
+    name: str = ""
+    constant: Any = None
+
+
+class Operation(NamedTuple):
+    primitive: str
+    operands: tuple[Value, ...]
+    result: Value
+
+
+class Program(NamedTuple):
+    inputs: list[Value]
+    operations: list[Operation]
+    outputs: list[Value]
+
+
+def _constant(value: Any, dtype: np.dtype) -> Value:
+    if np.ndim(value):
+        raise Unprintable("it uses a constant array")
+    return Value(dtype, constant=np.asarray(value).astype(dtype)[()])
+
+
+def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -> list[Value]:
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+        known[variable] = _constant(value, variable.aval.dtype)
+
+    def read(atom: Any) -> Value:
+        is_literal = isinstance(atom, core.Literal)
+        return _constant(atom.val, atom.aval.dtype) if is_literal else known[atom]
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, tuple(map(read, equation.invars))
+        dtype = equation.outvars[0].aval.dtype
+        if any(variable.aval.shape for variable in equation.outvars):
+            raise Unprintable(f"its {name} is not elementwise")
+        if name in _CALLS:
+            results = _inline(equation.params[_CALLS[name]], operands, operations)
+        elif name in _IDENTITIES or ("convert" in name and operands[0].dtype == dtype):
+            results = list(operands)
+        elif name == "convert_element_type" and not operands[0].name:
+            results = [_constant(operands[0].constant, dtype)]
+        elif name in INFIX or name in SPELLED_OUT:
+            results = [Value(dtype, f"v{len(operations)}")]
+            operations.append(Operation(name, operands, results[0]))
+        else:
+            raise Unprintable(f"it uses {name}")
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
+    """`function` takes scalars in trees like `dtypes`. The program's lists are flat."""
+    # Whatever the caller is tracing or has set must not reach the text.
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+    ):
+        closed = jax.make_jaxpr(function)(
+            *jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((), dtype), dtypes)
+        )
+    inputs = [Value(aval.dtype, f"x{i}") for i, aval in enumerate(closed.in_avals)]
+    operations: list[Operation] = []
+    outputs = _inline(closed, inputs, operations)
+    return Program(inputs, operations, outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Language:
+    """Its compiler must not fuse a product into a sum, so that a `Product` is a plain one."""
+
+    constant: Callable[[Value], str]
+    # A template with a field for each operand, for the operations in `SPELLED_OUT`.
+    template: Callable[[Operation], str]
+    statement: Callable[[Value, str], str]
+
+    def text(self, value: Value) -> str:
+        return value.name or self.constant(value)
+
+    def statements(self, program: Program) -> list[str]:
+        lines = []
+        for operation in program.operations:
+            symbol = INFIX.get(operation.primitive)
+            template = f"{{0}} {symbol} {{1}}" if symbol else self.template(operation)
+            expression = template.format(*map(self.text, operation.operands))
+            lines.append(self.statement(operation.result, expression))
+        return lines
+
+
+def trace_preparation(body: Step) -> Program:
+    """What a kernel derives for each tensor before it steps the elements.
+
+    The inputs are the body's hyperparameters, the gradients' factor, the two words of the seed and
+    of the count, and the tensor's position. The outputs are the scalars and the key's two words.
+    """
+
+    def prepare(hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any) -> Any:
+        named: Mapping[str, Any] = dict(zip(body.hyperparameters, hyper, strict=True))
+        steps = cycled_count(count)
+        scalars = body.scalars(named, steps, grad_factor, 1.0, operator.mul)
+        words = step_words(seed, steps.astype(jnp.uint32), position, jnp.uint32(0))
+        return (
+            [jnp.asarray(x, jnp.float32) for x in scalars],
+            key_word(words, 0),
+            key_word(words, 1),
+        )
+
+    number, word = jnp.float32, jnp.uint32
+    hyper = [number] * len(body.hyperparameters)
+    return trace(prepare, hyper, number, [word] * 2, Index(word, word), word)
+
+
+def trace_halves(body: Step) -> tuple[Program, Program]:
+    """`body.direction` and `body.descent`. Each takes the scalars first."""
+    number = jnp.float32
+    scalars = [number] * body.scalar_count
+    values = Operands(number, number, (number,) * len(body.rule.buffers))
+    return (
+        trace(functools.partial(body.direction, times=operator.mul), scalars, values),
+        trace(functools.partial(body.descent, times=operator.mul), scalars, number, number),
+    )
+
+
+@functools.cache
+def fits_a_kernel(body: Body) -> bool:
+    """Whether the body keeps to the operations that every kernel has."""
+    try:
+        if isinstance(body, Step):
+            trace_preparation(body)
+            trace_halves(body)
+    except Unprintable:
+        return False
+    return True

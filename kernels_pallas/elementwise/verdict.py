@@ -1,0 +1,37 @@
+"""Loss scaling, clipping and skipping: decided once, over all leaves, before any is written.
+
+`xp` is `jax.numpy` or, on the host, `numpy`, which gives the same bits without a JAX program.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+# Squares are summed in units of max_grad_norm / _HEADROOM, so that float32 covers norms from
+# far below the limit to 1e25 times it.
+_HEADROOM = 2.0**-20
+
+
+class Limits(NamedTuple):
+    grad_scale: Any
+    max_grad_norm: Any  # None for no clipping
+
+
+class Verdict(NamedTuple):
+    grad_factor: Any  # multiplies every gradient
+    active: Any  # false if the step is skipped
+
+
+def norm_unit(limits: Limits, xp: Any = jnp) -> Any:
+    """What to multiply gradients by before summing their squares for `judge`."""
+    if limits.max_grad_norm is None:
+        # The sum is then 0, or NaN if a gradient is not finite.
+        return xp.zeros_like(limits.grad_scale)
+    return _HEADROOM / (limits.grad_scale * limits.max_grad_norm)
+
+
+def judge(limits: Limits, skip_nonfinite: bool, squares: Any, xp: Any = jnp) -> Verdict:
+    divisor = limits.grad_scale
+    if limits.max_grad_norm is not None:
+        divisor = divisor * xp.maximum(xp.sqrt(squares) * (1 / _HEADROOM), 1)
+    return Verdict(1 / divisor, squares < xp.inf if skip_nonfinite else xp.asarray(True))

@@ -1,0 +1,1 @@
+"""How buffers are stored. A format decodes what is stored for a step, and encodes the result."""

@@ -1,0 +1,101 @@
+"""Stochastic rounding, on the bits: add noise below the last kept place, then truncate.
+
+Integer arithmetic gives the same result on every device, keeps the subnormals that a CPU
+would flush, and cannot be optimised away as a pair of casts can.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+NARROW_DTYPES = tuple(
+    jnp.dtype(name) for name in ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+)
+
+HALFWAY = np.uint32(1 << 31)
+"""The noise that rounds to nearest, ties away from zero."""
+
+_SIGN = np.uint32(0x80000000)
+_MAGNITUDE = np.uint32(0x7FFFFFFF)
+_INFINITY = np.uint32(0x7F800000)
+_QUIET = np.uint32(0x00400000)
+_MANTISSA_BITS = 23
+_FLOAT32 = np.finfo(np.float32)
+
+Noise = jax.Array | np.uint32
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def _code(value: float, dtype: np.dtype) -> np.uint32:
+    """The bit pattern of a constant."""
+    return np.uint32(np.array(value).astype(dtype).view(f"uint{8 * dtype.itemsize}"))
+
+
+def _bfloat16_code(x: jax.Array, noise: Noise) -> jax.Array:
+    # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
+    in_range = jnp.abs(x) < np.float32(jnp.finfo(jnp.bfloat16).max)
+    bits = _bits(x)
+    return jnp.where(in_range, bits + (noise >> 16), bits) >> 16
+
+
+def _short_exponent_code(x: jax.Array, noise: Noise, dtype: np.dtype) -> jax.Array:
+    info = jnp.finfo(dtype)
+    dropped = _MANTISSA_BITS - info.nmant
+    smallest_normal = np.float32(info.smallest_normal)
+    magnitude = jnp.abs(x)
+    clamped = jnp.minimum(magnitude, np.float32(info.max))
+    # This doubles a normal value and lifts a subnormal one into the binade below those,
+    # so that one subtraction turns either into the target's code, with `dropped` more bits.
+    lifted = clamped + jnp.maximum(clamped, smallest_normal)
+    code = (_bits(lifted) - smallest_normal.view(np.uint32) + (noise >> (32 - dropped))) >> dropped
+    code = jnp.where(magnitude == np.inf, _code(np.inf, dtype), code)
+    code = jnp.where(magnitude <= np.inf, code, _code(np.nan, dtype))
+    return code | ((_bits(x) & _SIGN) >> (32 - info.bits))
+
+
+def round_with_noise(x: jax.Array, noise: Noise, dtype: DTypeLike) -> jax.Array:
+    """Rounds float32 `x` to one of `NARROW_DTYPES` with the high bits of uint32 `noise`.
+
+    NaNs must be quiet, as every result of arithmetic is: see `quiet_nans`.
+    """
+    dtype = jnp.dtype(dtype)
+    if dtype == jnp.bfloat16:
+        code = _bfloat16_code(x, noise)
+    else:
+        code = _short_exponent_code(x, noise, dtype)
+    return lax.bitcast_convert_type(code.astype(f"uint{8 * dtype.itemsize}"), dtype)
+
+
+def quiet_nans(x: jax.Array) -> jax.Array:
+    """Sets the top payload bit of each float32 NaN, so that truncation cannot make it inf."""
+    bits = _bits(x)
+    quiet = jnp.where((bits & _MAGNITUDE) > _INFINITY, bits | _QUIET, bits)
+    return lax.bitcast_convert_type(quiet, jnp.float32)
+
+
+def to_float32(x: jax.Array) -> jax.Array:
+    """Like a cast, but a finite float64 stays finite and is never flushed to zero."""
+    if x.dtype != jnp.float64:
+        return x.astype(jnp.float32)
+    magnitude = jnp.abs(x)
+    subnormal = magnitude < float(_FLOAT32.smallest_normal)
+    lifted = jnp.where(subnormal, magnitude + float(_FLOAT32.smallest_normal), magnitude)
+    lifted = jnp.where(lifted < np.inf, jnp.minimum(lifted, float(_FLOAT32.max)), lifted)
+    bits = _bits(lifted.astype(jnp.float32))
+    bits = jnp.where(subnormal, bits - np.uint32(1 << _MANTISSA_BITS), bits)
+    return lax.bitcast_convert_type(jnp.where(jnp.signbit(x), bits | _SIGN, bits), jnp.float32)
+
+
+def widen(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Like a cast to a wider type, but bfloat16 subnormals reach float64 unflushed."""
+    if x.dtype != jnp.bfloat16 or jnp.dtype(dtype) != jnp.float64:
+        return x.astype(dtype)
+    code = lax.bitcast_convert_type(x, jnp.uint16)
+    subnormal = (code & 0x7F).astype(dtype) * float(jnp.finfo(x.dtype).smallest_subnormal)
+    subnormal = jnp.where(code >> 15 == 1, -subnormal, subnormal)
+    return jnp.where(code & 0x7F80 == 0, subnormal, x.astype(dtype))

@@ -1,0 +1,1 @@
+"""A file for each optimizer's rule. `rule.py` says what a rule is."""

@@ -1,0 +1,73 @@
+"""Adam, AdamW and AMSGrad, as torch.optim defines them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.plain import Plain
+from kernels_pallas.rules.powers import one_minus_power
+from kernels_pallas.rules.rule import Hyper, Moments, Product, Range, Rule
+
+_MEAN = Buffer("mu", "exp_avg", "exp_avg")
+# A root needs half the exponent range of the second moment itself.
+_RMS = Buffer("nu_sqrt", "exp_avg_sq_sqrt", "exp_avg_sq", is_root=True)
+_PEAK_RMS = Buffer("max_nu_sqrt", "max_exp_avg_sq_sqrt", "max_exp_avg_sq", is_root=True)
+
+# Up to this b2, the RMS itself varies far more than the noise of rounding it does.
+_NOISE_MATTERS_ABOVE = 0.951
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(Rule):
+    amsgrad: bool = False
+
+    hyperparameters: ClassVar = {"b1": Range(1), "b2": Range(1), "eps": Range()}
+
+    class Scalars(NamedTuple):
+        b1: ArrayLike
+        one_minus_b1: ArrayLike
+        b2: ArrayLike
+        one_minus_b2: ArrayLike
+        rms_correction: ArrayLike  # undoes the bias toward its start at zero
+        eps: ArrayLike
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (_MEAN, _RMS, _PEAK_RMS) if self.amsgrad else (_MEAN, _RMS)
+
+    def scalars(self, hyper: Hyper, count: jax.Array, times: Product) -> tuple[ArrayLike, Scalars]:
+        b1, b2 = hyper["b1"], hyper["b2"]
+        steps = count.astype(b1.dtype) + 1
+        # XLA would turn 1 / sqrt into an approximate instruction.
+        correction = jnp.sqrt(1 / one_minus_power(b2, steps, times))
+        # A gradient below this adds nothing to the RMS, because its square is flushed to zero.
+        # Only eps then keeps its step from being huge.
+        flushed = jnp.sqrt(jnp.finfo(b2.dtype).tiny / (1 - b2))
+        eps = jnp.maximum(hyper["eps"], flushed)
+        rate = hyper["learning_rate"] / one_minus_power(b1, steps, times)
+        return rate, self.Scalars(b1, 1 - b1, b2, 1 - b2, correction, eps)
+
+    def direction(
+        self, s: Scalars, grad: jax.Array, moments: Moments, times: Product
+    ) -> tuple[jax.Array, Moments]:
+        mean, rms, *peak = moments
+        mean = times(mean, s.b1) + times(grad, s.one_minus_b1)
+        rms = jnp.sqrt(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
+        peak = [jnp.maximum(old, rms) for old in peak]
+        denominator = times(peak[0] if self.amsgrad else rms, s.rms_correction) + s.eps
+        return mean / denominator, (mean, rms, *peak)
+
+    def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:
+        rms = formats[self.buffers.index(_RMS)]
+        if self.amsgrad and rms.is_narrow and known.get("b2", 1) > _NOISE_MATTERS_ABOVE:
+            return (
+                f"AMSGrad keeps the largest second moment so far, and so the largest noise of "
+                f"rounding it to {rms.dtype}: in a long run steps become several percent too "
+                "small. Pass state_dtype='float32'."
+            )
+        return None

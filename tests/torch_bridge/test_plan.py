@@ -1,0 +1,126 @@
+"""The cached plan: what it saves, and that it never goes stale."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from jax_opt._for_torch import cpu_kernel
+from tests.helpers import assert_same_bits, run_python
+from tests.kernels_pallas.test_rules import Squashing
+from tests.torch_bridge.helpers import MAKERS, parameters, set_grads, snapshot, train
+from torch_bridge import SRSGD, SRAdamW
+from torch_bridge._step import checks
+from torch_bridge._step.elementwise import ElementwiseOptimizer
+
+
+def counted(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
+def test_a_step_on_the_cpu_kernel_never_starts_jax():
+    program = """
+import torch, torch_bridge
+param = torch.nn.Parameter(torch.ones(3, dtype=torch.float16))
+optimizer = torch_bridge.SRAdamW([param], lr=0.5, weight_decay=0, max_grad_norm=1.0)
+scaler = torch.amp.GradScaler("cpu", init_scale=8)
+scaler.scale(param.sum()).backward()
+scaler.step(optimizer)
+print(round(param[0].item(), 2))
+"""
+    assert run_python("-c", program, JAX_PLATFORMS="there_is_none").stdout == "0.5\n"
+
+
+def test_groups_and_step_counts_share_one_launch_and_keep_their_own_values(monkeypatch):
+    def build():
+        params = parameters([(5, 7)] * 6)
+        groups = [
+            {"params": [p], "lr": 0.1 / (1 + i), "weight_decay": i % 2, "betas": (0.1 * i, 0.9)}
+            | {"seed": i, "maximize": i == 3}
+            for i, p in enumerate(params)
+        ]
+        optimizer = SRAdamW(groups)
+        for i, p in enumerate(params):
+            optimizer.state[p]["step"] = 3 * i
+        return optimizer, params
+
+    launches = counted(monkeypatch, cpu_kernel.runtime(), "halfstep_step_at")
+    together = train(build()[0], [0])
+    assert len(launches) == 1
+    in_turn, params = build()
+    for p in params:
+        set_grads(params, 0)
+        for other in params:
+            other.grad = other.grad if other is p else None
+        in_turn.step()
+    assert_same_bits(snapshot(together), snapshot(in_turn))
+
+
+def test_only_what_changed_is_checked_again(monkeypatch):
+    optimizer = train(SRAdamW(params := parameters([(3,)] * 5)), [0])
+    checked = counted(monkeypatch, checks, "check_gradient")
+    optimizer.param_groups[0].update(lr=0.5, betas=(0.5, 0.6))
+    train(optimizer, [1])  # with gradients at new addresses
+    params[0].grad = None
+    optimizer.step()
+    assert not checked
+    params[3].data = params[3].data.clone()
+    train(optimizer, [2])
+    assert [name for _, _, name in checked] == ["parameter 3 of group 0"]
+
+
+def test_a_plan_can_run_some_of_its_parameters():
+    optimizer, expected = SRAdamW(params := parameters()), SRAdamW(others := parameters())
+    set_grads(params, 0)
+    set_grads(others, 0)
+    others[0].grad = None
+    expected.step()
+    settings = optimizer._settings.read_all(optimizer.param_groups)
+    with torch.no_grad():
+        optimizer._prepare(settings, positions=[1]).run([1e-3], 1.0)
+    assert_same_bits(snapshot(optimizer), snapshot(expected))
+
+
+@pytest.mark.parametrize("name", ["adamw", "kron"])
+def test_no_replaced_tensor_is_kept_alive(route, name):
+    optimizer = train(MAKERS[name](params := parameters(), backend=route, max_grad_norm=1.0), [0])
+    state = optimizer.state[params[0]]
+    old = [weakref.ref(state["exp_avg"]), weakref.ref(params[0].grad)]
+    state["exp_avg"], params[0].grad = state["exp_avg"].clone(), None
+    gc.collect()
+    assert [ref() for ref in old] == [None, None]
+
+
+def test_settings_that_change_in_place_are_followed():
+    param = torch.nn.Parameter(torch.zeros(1))
+    rate, decay = torch.tensor(1.0), torch.tensor(0.0)
+    optimizer, param.grad = SRSGD([param], rate, weight_decay=decay), torch.ones(1)
+    optimizer.step()
+    rate.fill_(2)
+    decay.fill_(3)
+    optimizer.step()
+    assert param.item() == -1 - 2 * (1 - 3)
+    optimizer.param_groups[0]["momentum"] = 1.5
+    with pytest.raises(ValueError, match="momentum must lie"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("by_tanh", [False, True])
+def test_an_unknown_rule_runs_as_itself(route, by_tanh):
+    rule = Squashing("l2", by_tanh)
+
+    class Squashed(ElementwiseOptimizer):
+        _kind, _setting_names, _rule = (
+            "Squashed",
+            ("bound", "weight_decay"),
+            staticmethod(lambda _: rule),
+        )
+
+    (param,) = parameters([(40,)], "float32")
+    start, defaults = param.detach().clone(), SRSGD([param], 0.1, backend=route).defaults
+    train(Squashed([param], {**defaults, "bound": 0.5}), [0, 0])
+    steps = sum(torch.tensor(rule.squash(n * param.grad.cpu().numpy())) for n in (1, 2))
+    torch.testing.assert_close(param.detach(), start - 0.1 * steps)

@@ -1,0 +1,1 @@
+"""DTensors: where a shard lies, and turns at whole tensors."""

@@ -1,0 +1,134 @@
+"""DTensors, as FSDP2 and tensor parallelism make them: where a shard lies, and moving shards."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from kernels_pallas.elementwise.indexing import Gaps, is_huge, shard_gaps, strides
+
+
+def is_sharded(tensor: Any) -> bool:
+    # The module is slow to import, and there can be no DTensor until someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def spread(tensor: Any) -> tuple[Any, ...] | None:
+    """How a tensor lies over its ranks; None for a plain one."""
+    return (tensor.device_mesh, tensor.placements, tensor.shape) if is_sharded(tensor) else None
+
+
+def _reachable(mesh: Any, tensor: Any) -> Any:
+    """The tensor where the mesh's collectives can reach it. FSDP2's CPU offload keeps shards on
+    the host, where NCCL cannot."""
+    return tensor if tensor.device.type == mesh.device_type else tensor.to(mesh.device_type)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """Every rank must call this."""
+    if not is_sharded(tensor):
+        return tensor
+    return _reachable(tensor.device_mesh, tensor).full_tensor().to(tensor.device)
+
+
+class Place(NamedTuple):
+    """This rank's box in the whole tensor."""
+
+    box: tuple[slice, ...]
+    origin: int = 0  # the row-major index of its first element
+    gaps: Gaps = ()
+    huge: bool = False  # whether indices in the whole tensor need a high word
+
+
+def locate(tensor: Any, name: str = "a parameter") -> Place:
+    if not is_sharded(tensor):
+        return Place((), huge=is_huge(tensor.shape))
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    refusal = TypeError(
+        f"{name} is a DTensor with placements {placements}, which halfstep cannot step on this "
+        "rank; use Shard and Replicate, as fully_shard and parallelize_module do"
+    )
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise refusal
+    splits: list[int] = []  # of mesh axes, in the order in which they cut the tensor
+    for axis in reversed(range(mesh.ndim)):
+        placement = placements[axis]
+        if hasattr(placement, "split_factor"):
+            # FSDP2 marks so an axis that cuts what tensor parallelism, on later axes, has cut.
+            earlier = math.prod(mesh.size(a) for a in splits if placements[a].dim == placement.dim)
+            if placement.split_factor != earlier:
+                raise refusal
+            splits.append(axis)
+        elif type(placement) is Shard:
+            splits.insert(0, axis)
+        elif type(placement) is not Replicate:
+            raise refusal
+
+    spans = [range(n) for n in tensor.shape]
+    for axis in splits:
+        dim = placements[axis].dim
+        size = -(-len(spans[dim]) // mesh.size(axis))
+        spans[dim] = spans[dim][coordinate[axis] * size : (coordinate[axis] + 1) * size]
+    shape = tuple(map(len, spans))
+    if shape != tensor.to_local().shape:
+        raise refusal
+    origin = sum(
+        span.start * stride for span, stride in zip(spans, strides(tensor.shape), strict=True)
+    )
+    gaps = shard_gaps(shape, tensor.shape) if all(shape) else ()
+    if any(run >= 2**31 for run, _ in gaps):  # kernels count within a run in 32 bits
+        raise ValueError(f"one row of this rank's shard of {name} is too long; shard it by rows")
+    box = tuple(slice(span.start, span.stop) for span in spans)
+    return Place(box, origin, gaps, is_huge(tensor.shape))
+
+
+def placed_like(value: Any, param: Any) -> torch.Tensor:
+    """`value`, of the parameter's shape, sharded as that is. It may share memory with `value`."""
+    if not is_sharded(param):
+        return whole(value)
+    if is_sharded(value) and value.device_mesh == param.device_mesh:
+        if value.placements == param.placements:
+            return value
+        moved = _reachable(value.device_mesh, value).redistribute(placements=param.placements)
+        return moved.to(value.device)
+    result = torch.empty_like(param, dtype=value.dtype)
+    with torch.no_grad():
+        local(result).copy_(whole(value)[locate(param).box])
+    return result
+
+
+def replicas(tensor: Any) -> int:
+    """How many ranks of the tensor's mesh hold each of its elements."""
+    pairs = enumerate(tensor.placements) if is_sharded(tensor) else ()
+    return math.prod(tensor.device_mesh.size(axis) for axis, p in pairs if p.is_replicate())
+
+
+def meshes_of(tensors: Iterable[Any]) -> list[Any]:
+    """In an order on which all ranks agree."""
+    return list(dict.fromkeys(x.device_mesh for x in tensors if is_sharded(x)))
+
+
+def sum_over(mesh: Any, values: torch.Tensor) -> torch.Tensor:
+    """The sum over the mesh's ranks, on the mesh's device. It may overwrite `values`."""
+    total = _reachable(mesh, values)
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(total, group=group)
+    return total
+
+
+def broadcast(mesh: Any, source: list[int], tensor: torch.Tensor) -> None:
+    """From the rank at the coordinate `source`, along one mesh axis after another."""
+    sent = _reachable(mesh, tensor)
+    for group, index in zip(mesh.get_all_groups(), source, strict=True):
+        torch.distributed.broadcast(sent, group=group, group_src=index)
+    if sent is not tensor:
+        tensor.copy_(sent)

@@ -1,0 +1,8 @@
+"""The ways from torch's memory to a kernel: the back ends, as torch sees them.
+
+route      what a route is
+selection  their one ordered list
+cpu        the CPU kernel, on the tensors' own memory, which `table` describes
+pallas     the Mosaic kernel, on the tensors' own memory
+dlpack     any back end of JAX, on buckets that `exchange` moves and `devices` places
+"""

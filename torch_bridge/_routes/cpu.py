@@ -1,0 +1,72 @@
+"""Runs the CPU kernel on the tensors' own memory, with no JAX program."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+
+from jax_opt._for_torch import DeviceKind, cpu_kernel, select
+from torch_bridge._routes.route import Launch, Member, Route, StepValues, SumSquares, Tensors, Work
+from torch_bridge._routes.table import Table
+from torch_bridge._tensors import jax_dtype
+
+_IMPORTED_IN = os.getpid()
+
+
+def _threads() -> int:
+    """Negative for threads of the kernel's own: torch's do not survive a fork."""
+    return torch.get_num_threads() * (1 if os.getpid() == _IMPORTED_IN else -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu(Route):
+    automatic: bool
+
+    names = ("cpu",)
+
+    @classmethod
+    def open(cls, backend: str, device: torch.device) -> Self | None:
+        if device.type != "cpu":
+            if backend == "auto":
+                return None
+            raise ValueError(f"backend='cpu' cannot step tensors on {device}; use backend='auto'")
+        is_built = select(backend, DeviceKind("cpu", "cpu")).name == "cpu"
+        return cls(backend == "auto") if is_built else None
+
+    def supports(self, work: Work) -> bool:
+        return cpu_kernel.has_kernel(work.body, work.dtypes.map(jax_dtype), self.automatic)
+
+    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+        kernel, table = cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype)), Table(members)
+        step_at = cpu_kernel.runtime().halfstep_step_at
+
+        def launch(step: StepValues, tensors: Tensors) -> None:
+            table.refresh(step, tensors)
+            arrays = table.values, step.numbers.astype(np.float32), step.seeds
+            args = kernel, *(x.ctypes.data for x in arrays), len(table.rows), table.gap_count
+            threads = _threads()
+            # A signal's handler runs as the call returns, before any line that comes after it.
+            step.written[table.rows] = True
+            if step_at(*args, threads):
+                step.written[table.rows] = False
+                raise MemoryError("the CPU kernel has no memory for its list of tensors")
+
+        return launch
+
+    def prepare_squares(
+        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+    ) -> SumSquares | None:
+        if dtype != np.float32:
+            return None
+        codes = [cpu_kernel.DTYPES.index(jax_dtype(grad.dtype)) for grad in grads]
+        table, where = np.array([codes, [g.numel() for g in grads], rows], np.int64), np.array(rows)
+        sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
+
+        def sum_squares(unit: np.floating, tensors: Tensors) -> float:
+            table[-1] = tensors.addresses[where]
+            return sum_at(unit, table.ctypes.data, len(where), _threads())
+
+        return sum_squares

@@ -1,0 +1,82 @@
+"""A route: whether it supports a piece of work, and the launch that does it.
+
+A route sees only addressable tensors that have been checked. What it prepares is kept from step to
+step, so that holds numbers and never a tensor of the user's.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from kernels_pallas.elementwise.body import Operands, Step
+from torch_bridge._distributed.dtensor import Place
+
+
+class Work(NamedTuple):
+    """What the tensors of one launch have in common."""
+
+    body: Step
+    device: torch.device
+    dtypes: Operands  # of torch
+
+
+class Member(NamedTuple):
+    """One parameter in a launch."""
+
+    row: int  # among the parameters of this step
+    position: int  # among all of the optimizer's, which is what its noise depends on
+    group: int
+    size: int  # on this rank
+    place: Place
+    operands: Operands  # where each of its tensors stands in `Tensors`
+
+
+class Tensors(NamedTuple):
+    """This rank's part of every tensor of one step."""
+
+    flat: list[torch.Tensor]
+    addresses: np.ndarray
+
+    def of(self, member: Member) -> Operands:
+        return member.operands.map(self.flat.__getitem__)
+
+
+class StepValues(NamedTuple):
+    """What changes from step to step."""
+
+    # For each group, the body's hyperparameters and then the factor of its gradients.
+    numbers: np.ndarray
+    seeds: np.ndarray  # two words for each group
+    counts: np.ndarray  # the steps that each row has taken
+    written: np.ndarray  # a launch sets a row's flag as it first changes that row's tensors
+
+
+Launch = Callable[[StepValues, Tensors], None]
+
+SumSquares = Callable[[np.floating, Tensors], float]
+"""The sum of (gradient * unit) ** 2 over some of the tensors."""
+
+
+class Route(abc.ABC):
+    names: ClassVar[tuple[str, ...]]  # the values of `backend`, besides "auto", that take it
+
+    @classmethod
+    @abc.abstractmethod
+    def open(cls, backend: str, device: torch.device) -> Self | None:
+        """None if the route is not for this device. Raises if it was named and cannot be had."""
+
+    @abc.abstractmethod
+    def supports(self, work: Work) -> bool:
+        """Whether it runs this work. If not, the next route is asked."""
+
+    @abc.abstractmethod
+    def prepare(self, work: Work, members: Sequence[Member]) -> Launch: ...
+
+    @abc.abstractmethod
+    def prepare_squares(
+        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+    ) -> SumSquares | None:
+        """For gradients like `grads`, at `rows` of the tensors. None leaves it to the next."""

@@ -1,0 +1,39 @@
+"""From a `backend=` argument and a device to the route that takes a piece of work."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from torch_bridge._routes.cpu import Cpu
+from torch_bridge._routes.dlpack import DLPack
+from torch_bridge._routes.pallas import InPlacePallas
+from torch_bridge._routes.route import Route, SumSquares, Work
+
+ROUTES: tuple[type[Route], ...] = (Cpu, InPlacePallas, DLPack)
+"""In the order in which `auto` prefers them."""
+
+
+@functools.cache
+def _opened(route: type[Route], backend: str, device: torch.device) -> Route | None:
+    return route.open(backend, device) if backend in ("auto", *route.names) else None
+
+
+def routes(backend: str, device: torch.device) -> Iterator[Route]:
+    """Opens each only when it is reached, as the later ones start JAX."""
+    return filter(None, (_opened(route, backend, device) for route in ROUTES))
+
+
+def route_for(backend: str, work: Work) -> Route:
+    return next(route for route in routes(backend, work.device) if route.supports(work))
+
+
+def prepare_squares(
+    backend: str, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+) -> SumSquares:
+    """For gradients on one device."""
+    offers = (
+        route.prepare_squares(rows, grads, dtype) for route in routes(backend, grads[0].device)
+    )
+    return next(filter(None, offers))

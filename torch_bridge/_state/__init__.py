@@ -1,0 +1,1 @@
+"""A parameter's state: its layout, its checkpoints, and its form in torch.optim."""

@@ -1,0 +1,90 @@
+"""The checkpoint format, and reading it.
+
+Each group names the optimizer and the format's version: torch.distributed.checkpoint keeps
+nothing but groups and states.
+"""
+
+from typing import Any, Protocol
+
+import torch
+
+from torch_bridge._state.layout import Group, State, param_name
+
+FORMAT = 1
+STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
+
+# How a step is run belongs to this machine, not to the checkpoint.
+_LOCAL_KEYS = ("params", "backend", "capturable")
+
+
+class Reader(Protocol):
+    """What an optimizer says about the checkpoints that it loads."""
+
+    _kind: str
+    param_groups: list[Group]
+
+    def _check_group(self, group: Group) -> None: ...
+
+    def _is_counterpart(self, group: Group, saved: Group) -> bool:
+        """Whether `saved` is a group of this optimizer's counterpart in torch.optim."""
+
+    def _read_state(
+        self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
+    ) -> State | None:
+        """A checked copy of `saved`, which may be empty; None if the parameter needs no state."""
+
+
+def stamp(kind: str) -> Group:
+    return dict(zip(STAMP_KEYS, (kind, FORMAT), strict=True))
+
+
+def _check_structure(groups: list[Group], saved: Any) -> None:
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            "state_dict lacks 'state' or 'param_groups'; pass an optimizer's state_dict()"
+        )
+    ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved["param_groups"]))
+    if ours != theirs:
+        raise ValueError(
+            f"the checkpoint has groups of {theirs} parameters, and this optimizer of {ours}; "
+            "build it with the groups that were saved"
+        )
+
+
+def _check_stamp(kind: str, saved: Group) -> None:
+    saved_kind, version = (saved[key] for key in STAMP_KEYS)
+    if version > FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {version}, newer than {FORMAT}; upgrade halfstep"
+        )
+    if saved_kind != kind:
+        raise ValueError(
+            f"the checkpoint is from {saved_kind}, not {kind}; load it into a {saved_kind}"
+        )
+
+
+def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch.Tensor, State]]:
+    """Checks a checkpoint, and returns its groups and copies of its states."""
+    _check_structure(reader.param_groups, saved)
+    groups, states = [], {}
+    pairs = zip(reader.param_groups, saved["param_groups"], strict=True)
+    for group_index, (live, saved_group) in enumerate(pairs):
+        is_foreign = STAMP_KEYS[0] not in saved_group
+        if not is_foreign:
+            _check_stamp(reader._kind, saved_group)
+        elif not reader._is_counterpart(live, saved_group):
+            raise ValueError(
+                f"the checkpoint is not from {reader._kind} or its counterpart in torch.optim; "
+                "load it into the optimizer that saved it"
+            )
+        local = {key: live[key] for key in _LOCAL_KEYS if key in live}
+        group = {**live, **saved_group, **local, **stamp(reader._kind)}
+        reader._check_group({**group, "lr": abs(group["lr"])})
+
+        keys = saved_group["params"]
+        for index, (param, key) in enumerate(zip(live["params"], keys, strict=True)):
+            name, state = param_name(live, group_index, index), saved["state"].get(key) or {}
+            if (copy := reader._read_state(group, param, name, state, is_foreign)) is not None:
+                states[param] = copy
+        groups.append({**group, "params": keys})
+    return groups, states

@@ -1,0 +1,138 @@
+"""The optimizers that are a rule: their step, and exchange of checkpoints with torch.optim."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.rules.rule import Rule
+from torch_bridge._routes.route import StepValues, Tensors
+from torch_bridge._state import counterpart
+from torch_bridge._state.checkpoint import STAMP_KEYS
+from torch_bridge._state.layout import Group, Layout, State, layout_of
+from torch_bridge._step.norm import Norm
+from torch_bridge._step.optimizer import HalfstepOptimizer
+from torch_bridge._step.plan import Checker, Planner, Rows, with_copies
+from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Settings
+from torch_bridge._tensors import jax_dtype
+
+_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps")
+_BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
+
+
+class _PlannedStep:
+    def __init__(self, rows: Rows, settings: Sequence[Settings]) -> None:
+        self._rows, self._settings = rows, settings
+        self.params, self.meshes = rows.params, rows.plan.meshes
+
+    def norm(self) -> Norm:
+        plan = self._rows.plan
+        if plan.norm is None:
+            grads = {row: self._rows.grads[row] for row in plan.distinct_rows}
+            plan.norm = Norm(self._settings[0].options.backend, grads, plan.meshes)
+        return plan.norm
+
+    def gradients(self) -> Tensors:
+        return with_copies(self._rows.tensors, self._rows.plan.odd_grads)
+
+    def run(self, rates: list[float], factor: float) -> None:
+        rows, pairs = self._rows, zip(rates, self._settings, strict=True)
+        step = StepValues(
+            np.array([(rate, *each.hyper.values(), each.sign * factor) for rate, each in pairs]),
+            np.array([each.seed for each in self._settings], np.uint32),
+            rows.counts,
+            np.zeros(len(rows.counts), bool),
+        )
+        counts = (rows.counts + 1).tolist()
+        try:
+            for launch in rows.plan.launches:
+                launch(step, rows.tensors)
+            step.written[:] = True  # also those with no element on this rank
+            for state, count in zip(rows.states, counts, strict=True):
+                state["step"] = count
+        except BaseException:
+            for row in np.flatnonzero(step.written):
+                rows.states[row]["step"] = counts[row]
+            raise
+
+
+class ElementwiseOptimizer(HalfstepOptimizer):
+    """A subclass names its settings, and makes a rule of them."""
+
+    _counterpart_counts_steps: ClassVar[bool] = True
+
+    @staticmethod
+    def _rule(group: Group) -> Rule:
+        """From the plain values of `_setting_names`."""
+        raise NotImplementedError
+
+    @classmethod
+    def _parse(cls, group: Group) -> Algorithm:
+        if "betas" in group:
+            if not isinstance(betas := group["betas"], tuple) or len(betas) != len(_BETAS):
+                raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
+            group = {**group, **dict(zip(_BETAS, betas, strict=True))}
+        rule = cls._rule(group)
+        hyper = {
+            name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
+        }
+        arguments.check_hyper(rule, hyper, _BETAS)
+        return Algorithm(hyper, rule)
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        settings = self._settings.read(group)
+        return layout_of(settings.rule.buffers, param, settings.options.state_dtype)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group and creates its state."""
+        super().add_param_group(param_group)
+        settings = self._settings.read(group := self.param_groups[-1])
+        dtypes = {jax_dtype(param.dtype) for param in group["params"]}
+        arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner()
+
+    def _prepare(
+        self, settings: list[Settings], positions: list[int] | None = None
+    ) -> _PlannedStep:
+        checker = Checker(self._follow_swaps, self._check_entry)
+        rows = self._planner.rows(self.param_groups, settings, self.state, checker, positions)
+        return _PlannedStep(rows, settings)
+
+    def _is_counterpart(self, group: Group, saved: Group) -> bool:
+        return set(self._setting_names) <= saved.keys()
+
+    def _read_state(
+        self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
+    ) -> State | None:
+        if saved and is_foreign:
+            buffers, layout = (
+                self._settings.read(group).rule.buffers,
+                self._layout(group, param, name),
+            )
+            saved = counterpart.from_torch_optim(name, saved, buffers, layout, param)
+        return super()._read_state(group, param, name, saved, is_foreign)
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state that this optimizer's counterpart in torch.optim can load."""
+        saved, groups, states = self.state_dict(), [], {}
+        for group in saved["param_groups"]:
+            groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
+            buffers = self._settings.read(group).rule.buffers
+            for key in group["params"]:
+                # torch.optim has no state for a parameter before its first step.
+                if (state := saved["state"].get(key)) and state["step"]:
+                    states[key] = counterpart.to_torch_optim(
+                        state, buffers, self._counterpart_counts_steps
+                    )
+        return {
+            "state": {key: state for key, state in states.items() if state},
+            "param_groups": copy.deepcopy(groups),
+        }

@@ -1,0 +1,250 @@
+"""What all the optimizers share: groups, state and checkpoints."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.verdict import Limits
+from kernels_pallas.formats.plain import DTYPES
+from torch_bridge._routes.route import Tensors
+from torch_bridge._state import checkpoint, layout
+from torch_bridge._state.layout import Group, Layout, State, param_name
+from torch_bridge._step import checks
+from torch_bridge._step.interrupts import DeferredInterrupt
+from torch_bridge._step.norm import Norm, grad_factor
+from torch_bridge._step.settings import Algorithm, Settings, SettingsReader, learning_rates, plain
+from torch_bridge._step.swaps import ParameterList
+from torch_bridge._tensors import dtype_name
+
+
+class PreparedStep(Protocol):
+    """A step whose every input has been checked, and that has written nothing yet."""
+
+    params: list[torch.Tensor]  # those with gradients
+    meshes: list[Any]  # of all the optimizer's parameters
+
+    def norm(self) -> Norm: ...
+
+    def gradients(self) -> Tensors:
+        """Addressable, at the rows that the norm expects."""
+
+    def run(self, rates: list[float], factor: float) -> None:
+        """Steps and counts. If it raises, each parameter's count agrees with its weights."""
+
+
+class HalfstepOptimizer(torch.optim.Optimizer):
+    """Subclasses say what their settings mean, what state a parameter has, and how to step."""
+
+    # GradScaler then leaves unscaling and skipping to `step`, and so accepts fp16 gradients.
+    _step_supports_amp_scaling = True
+    _kind: str  # names the optimizer in checkpoints
+    _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        defaults = {**defaults, **checkpoint.stamp(self._kind), "skipped_steps": 0}
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["params"] = ParameterList(group["params"], self)
+
+    @classmethod
+    def _parse(cls, group: Group) -> Algorithm:
+        return Algorithm({})
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        raise NotImplementedError
+
+    def _prepare(self, settings: list[Settings]) -> PreparedStep:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _settings(self) -> SettingsReader:
+        return SettingsReader(self._setting_names, self._parse)
+
+    # Groups
+
+    def _check_group(self, group: Group) -> None:
+        for name in ("capturable", "differentiable"):
+            if group.get(name):
+                raise ValueError(
+                    f"{name}=True is not supported, as the step runs outside torch; leave it out"
+                )
+        if group["state_dtype"] is not None:  # a name, so that a state_dict holds plain values
+            group["state_dtype"] = arguments.parse_dtype(
+                "state_dtype", dtype_name(group["state_dtype"]), DTYPES
+            ).name
+        arguments.check_number("lr", plain(group["lr"]))
+        self._settings.read(group)
+
+    def _check_param(self, param: torch.Tensor, name: str) -> None:
+        checks.check_param(param, name)
+
+    def _named(self, group_index: int) -> Iterator[tuple[torch.Tensor, str]]:
+        group = self.param_groups[group_index]
+        for index, param in enumerate(group["params"]):
+            yield param, param_name(group, group_index, index)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group and creates its state."""
+        super().add_param_group(param_group)
+        group, group_index = self.param_groups[-1], len(self.param_groups) - 1
+        try:
+            self._check_group(group)
+            self._settings.read_all([self.param_groups[0], group])
+            for param, name in self._named(group_index):
+                self._check_param(param, name)
+            # Given no state, torch.distributed.checkpoint would make it by taking a real step.
+            self.state.update(self._new_states(group_index))
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        group["params"] = ParameterList(group["params"], self)
+
+    # State
+
+    def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
+        return layout.zeros(self._layout(group, param, name), param)
+
+    def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:
+        """For the group's trained parameters that have taken no step and lack their buffers."""
+        return {
+            param: self._new_state(self.param_groups[group_index], param, name)
+            for param, name in self._named(group_index)
+            if param.requires_grad and self.state.get(param, {}) in ({}, {"step": 0})
+        }
+
+    def _strays(self) -> list[Any]:
+        """The parameters that have state, and are no longer in any group."""
+        members = {id(param) for group in self.param_groups for param in group["params"]}
+        return [param for param in self.state if id(param) not in members]
+
+    def _follow_swaps(self) -> None:
+        """Gives state to parameters that took others' places, and drops what was never used.
+
+        Used state stays: some trainers take parameters out of a group and put them back.
+        """
+        for param in self._strays():
+            if not self.state[param].get("step"):
+                del self.state[param]
+        for group_index in range(len(self.param_groups)):
+            self.state.update(self._new_states(group_index))
+
+    def _ready_state(self, group: Group, param: torch.Tensor, name: str) -> State:
+        """Follows a parameter that was unfrozen, moved or cast, or a setting that was changed."""
+        old, expected = self.state.get(param) or {"step": 0}, self._layout(group, param, name)
+        count = layout.step_count(name, old)
+        if param in self.state and layout.is_ready(old, expected, param):
+            return old
+        new = self._new_state(group, param, name)
+        if count:
+            for key in expected.keys() & old.keys():
+                layout.check_buffer(name, key, old[key], expected[key])
+            new |= layout.own_copy(name, old, expected, param)
+        self.state[param] = new
+        return new
+
+    def _check_entry(self, group_index: int, index: int, grad: torch.Tensor) -> State:
+        """Checks all about a parameter and its settled gradient, and returns its state."""
+        group = self.param_groups[group_index]
+        param, name = group["params"][index], param_name(group, group_index, index)
+        self._check_param(param, name)
+        checks.check_gradient(grad, param, name)
+        return self._ready_state(group, param, name)
+
+    # The step
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, after calling `closure`, if given, for the loss that it returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._take_step()
+        return loss
+
+    def _take_step(self) -> None:
+        settings = self._settings.read_all(self.param_groups)
+        rates, prepared = learning_rates(self.param_groups), self._prepare(settings)
+        if not (prepared.params or prepared.meshes):
+            return
+        factor = self._grad_factor(settings[0].options, prepared)
+        if factor is None:
+            for group in self.param_groups:
+                group["skipped_steps"] += 1
+            return
+        # Autograd cannot see a write through a pointer.
+        torch.autograd.graph.increment_version(prepared.params)
+        with DeferredInterrupt():
+            prepared.run(rates, factor)
+
+    def _grad_factor(self, options: arguments.SharedOptions, step: PreparedStep) -> float | None:
+        skips = bool(options.skip_nonfinite)
+        if hasattr(self, "found_inf"):  # this and grad_scale are set by GradScaler
+            if step.meshes:
+                skips = True  # it may have seen only this rank's shards
+            elif self.found_inf:
+                return None
+        scale = getattr(self, "grad_scale", None)
+        needs_norm = skips or options.max_grad_norm is not None
+        if scale is None and not needs_norm:
+            return 1.0
+        limits = Limits(1.0 if scale is None else float(scale), options.max_grad_norm)
+        return grad_factor(limits, skips, step.norm(), step.gradients() if needs_norm else None)
+
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch.optim. It holds only tensors and plain values."""
+        self._follow_swaps()
+        strays = {
+            param: self.state.pop(param) for param in self._strays() if torch.is_tensor(param)
+        }
+        try:
+            saved = super().state_dict()
+        finally:
+            self.state.update(strays)
+        for group in saved["param_groups"]:
+            for name, value in group.items():  # a scheduler may leave NumPy numbers here
+                if not (torch.is_tensor(value) or name in ("params", "param_names")):
+                    group[name] = plain(value)
+        return saved
+
+    def _is_counterpart(self, group: Group, saved: Group) -> bool:
+        return False
+
+    def _read_state(
+        self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
+    ) -> State | None:
+        if not saved:
+            return self._new_state(group, param, name) if param in self.state else None
+        expected = self._layout(group, param, name)
+        for key, stored in expected.items():
+            layout.check_buffer(name, key, saved.get(key), stored)
+        return layout.own_copy(name, saved, expected, param)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a copy of a checkpoint with its dtypes kept, or raises and changes nothing."""
+        states: dict[torch.Tensor, State] = {}
+
+        # torch would cast every buffer to its parameter's dtype, so it gets only the groups.
+        def take_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, copies = checkpoint.read(self, saved)
+            states.update(copies)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(states), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)

@@ -1,0 +1,316 @@
+"""A plan: which tensors go by which route in which launch.
+
+Checking a parameter fully takes longer than stepping a small one. So a plan remembers the facts
+that the checks and launches rest on, and each step only reads those again, one fact at a time over
+all tensors. If any differs, the parameters that changed are checked and the launches are rebuilt.
+
+A plan holds no tensor, so whatever the user frees or offloads is really gone.
+"""
+
+import array
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
+from torch_bridge import _tensors
+from torch_bridge._distributed import dtensor
+from torch_bridge._routes import selection
+from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
+from torch_bridge._state.layout import Group, State
+from torch_bridge._step import checks, overlap
+from torch_bridge._step.norm import Norm
+from torch_bridge._step.settings import Settings
+
+_STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
+
+_PARAMS, _STEP = operator.itemgetter("params"), operator.itemgetter("step")
+_GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_STRUCTURE = operator.attrgetter("structure")
+_PLAIN = {torch.Tensor}
+# What reading a fact raises if a state or tensor is not of the usual kind.
+_UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
+
+
+class _Seen(NamedTuple):
+    """Some parameters' tensors on this rank: the gradients, the weights, and each one's moments."""
+
+    flat: list[torch.Tensor]
+    facts: list[Any]
+    grad_addresses: list[int]  # these change whenever gradients are set to None
+    kept_addresses: list[int]
+
+
+def _see(
+    grads: list[Any],
+    params: list[Any],
+    states: list[State],
+    names: Sequence[Sequence[str]],
+    sharded: bool,
+) -> _Seen:
+    moments = [state[name] for state, keys in zip(states, names, strict=True) for name in keys]
+    flat = grads + params + moments
+    facts: list[Any] = []
+    if sharded:
+        facts.append(list(map(dtensor.spread, flat)))
+        flat = list(map(dtensor.local, flat))
+    count, addresses = len(grads), list(map(torch.Tensor.data_ptr, flat))
+    facts += (
+        list(map(_DTYPE, flat)),
+        list(map(torch.Tensor.numel, flat)),
+        list(map(torch.Tensor.is_contiguous, flat)),
+        list(map(torch.Tensor.is_neg, flat[:count])),
+    )
+    return _Seen(flat, facts, addresses[:count], addresses[count:])
+
+
+def _see_memory(seen: _Seen) -> list[Any]:
+    """Further facts of the gradients, which hold for as long as their addresses do."""
+    grads = seen.flat[: len(seen.grad_addresses)]
+    return [
+        list(map(torch.Tensor.get_device, grads)),
+        list(map(bool, seen.grad_addresses)),
+        list(map(_tensors.fits_its_storage, grads)),
+    ]
+
+
+class _Checked(NamedTuple):
+    """What is known of one parameter, for as long as `facts` hold."""
+
+    facts: Any
+    launch: tuple[str, Work]  # the `backend` and the work
+    size: int
+    place: dtensor.Place
+    odd: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
+
+
+def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
+    """The same tensors, with addressable copies of some."""
+    if not indices:
+        return tensors
+    flat, addresses = list(tensors.flat), tensors.addresses.copy()
+    for index in indices:
+        flat[index] = _tensors.fresh_copy(flat[index])
+        addresses[index] = flat[index].data_ptr()
+    return Tensors(flat, addresses)
+
+
+def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any]) -> Launch:
+    """Noise follows the row-major index, so tensors of other layouts are stepped as copies."""
+    grads = [x.operands.source for x in members if odd[x.row][0]]
+    weights = {x.row: x.operands.weight for x in members if odd[x.row][1]}
+
+    def staged(step: StepValues, tensors: Tensors) -> None:
+        copies = with_copies(tensors, [*grads, *weights.values()])
+        try:
+            launch(step, copies)
+        finally:
+            for row, index in weights.items():
+                if step.written[row]:
+                    tensors.flat[index].copy_(copies.flat[index])
+
+    return staged
+
+
+def _launches(members: Sequence[Member], checked: Sequence[_Checked], seen: _Seen) -> list[Launch]:
+    turns = overlap.turns([seen.flat[member.operands.weight] for member in members])
+    alike, staged = collections.defaultdict(list), 0
+    for member, turn in zip(members, turns, strict=True):
+        known, stage = checked[member.row], None
+        if any(known.odd):
+            stage, staged = staged // _STAGED_ELEMENTS, staged + member.size
+        alike[turn, known.launch, stage].append(member)
+    launches, odd = [], [known.odd for known in checked]
+    for (_, (backend, work), stage), same in sorted(alike.items(), key=lambda item: item[0][0]):
+        launch = selection.route_for(backend, work).prepare(work, same)
+        launches.append(launch if stage is None else _through_copies(launch, same, odd))
+    return launches
+
+
+class _Outline(NamedTuple):
+    positions: list[int]  # of the parameters that take this step, among all
+    group_sizes: list[int]
+    structures: list[Any]  # of each group's settings
+    sharded: bool
+
+
+@dataclasses.dataclass
+class Plan:
+    """For one set of parameters with gradients, which are its rows."""
+
+    outline: _Outline
+    names: list[list[str]]  # of each row's moments
+    facts: list[Any]
+    kept_addresses: list[int]
+    grad_addresses: list[int]
+    grad_memory: list[Any]
+    addresses: np.ndarray
+    launches: list[Launch]
+    distinct_rows: list[int]  # a parameter that is listed twice takes one step
+    odd_grads: list[int]
+    meshes: list[Any]
+    norm: Norm | None = None
+
+    def still_fits(self, seen: _Seen) -> bool:
+        """If so, it also takes up the gradients' new addresses."""
+        if seen.kept_addresses != self.kept_addresses or seen.facts != self.facts:
+            return False
+        if seen.grad_addresses != self.grad_addresses:
+            if _see_memory(seen) != self.grad_memory:
+                return False
+            self.grad_addresses = seen.grad_addresses
+            self.addresses[: len(seen.grad_addresses)] = seen.grad_addresses
+        return True
+
+
+class Rows(NamedTuple):
+    """The parameters of one step, with the plan that fits them."""
+
+    plan: Plan
+    params: list[torch.Tensor]
+    grads: list[torch.Tensor]
+    states: list[State]
+    counts: np.ndarray
+    tensors: Tensors
+
+
+class Checker(NamedTuple):
+    """What a planner asks of its optimizer when the facts have changed."""
+
+    follow_swaps: Callable[[], None]
+    check_entry: Callable[[int, int, torch.Tensor], State]
+
+
+def _counts(states: list[State]) -> np.ndarray:
+    # Negative numbers and floats, which only an edit can put there, are refused here.
+    return np.frombuffer(array.array("Q", map(_STEP, states)), np.int64)
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._checked: dict[int, _Checked] = {}  # by position
+
+    def rows(
+        self,
+        groups: Sequence[Group],
+        settings: Sequence[Settings],
+        state: dict[Any, State],
+        checker: Checker,
+        positions: list[int] | None = None,
+    ) -> Rows:
+        """The parameters at `positions` or, by default, all that have gradients."""
+        lists = list(map(_PARAMS, groups))
+        params = list(itertools.chain.from_iterable(lists))
+        grads = list(map(_GRAD, params))
+        if positions is None:
+            positions = [position for position, grad in enumerate(grads) if grad is not None]
+        if len(positions) < len(params):
+            params, grads = ([each[i] for i in positions] for each in (params, grads))
+        if sharded := not set(map(type, grads)) <= _PLAIN:
+            grads = list(map(checks.settled, grads, params))
+
+        plan = self._plan
+        outline = _Outline(
+            positions, list(map(len, lists)), list(map(_STRUCTURE, settings)), sharded
+        )
+        if plan is not None and plan.outline == outline:
+            try:
+                states: list[Any] = list(map(state.get, params))
+                seen, counts = _see(grads, params, states, plan.names, sharded), _counts(states)
+                if plan.still_fits(seen):
+                    return Rows(
+                        plan, params, grads, states, counts, Tensors(seen.flat, plan.addresses)
+                    )
+            except _UNUSUAL:
+                pass
+        self._plan = None
+        rows = self._replan(outline, groups, settings, state, checker, params, grads)
+        self._plan = rows.plan
+        return rows
+
+    def _check(
+        self,
+        position: int,
+        setting: Settings,
+        grad: torch.Tensor,
+        param: torch.Tensor,
+        states: dict[Any, State],
+        check_entry: Callable[[], State],
+    ) -> _Checked:
+        names = [[buffer.torch_name for buffer in setting.rule.buffers]]
+
+        def look(state: Any) -> tuple[_Seen, Any]:
+            _counts([state])
+            seen = _see([grad], [param], [state], names, type(grad) is not torch.Tensor)
+            return seen, (setting.structure, seen.facts, seen.kept_addresses, _see_memory(seen))
+
+        with contextlib.suppress(*_UNUSUAL):
+            if (known := self._checked[position]).facts == look(states.get(param))[1]:
+                return known
+        seen, facts = look(check_entry())
+        shard, weight, *moments = seen.flat
+        dtypes = dtypes_of(Operands(shard, weight, tuple(moments)))
+        self._checked[position] = known = _Checked(
+            facts,
+            (setting.options.backend, Work(Step(setting.rule), weight.device, dtypes)),
+            weight.numel(),
+            dtensor.locate(param),
+            (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
+        )
+        return known
+
+    def _replan(
+        self,
+        outline: _Outline,
+        groups: Sequence[Group],
+        settings: Sequence[Settings],
+        state: dict[Any, State],
+        checker: Checker,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor],
+    ) -> Rows:
+        checker.follow_swaps()
+        places = [(g, index) for g, size in enumerate(outline.group_sizes) for index in range(size)]
+        checked, names, members = [], [], []
+        distinct: dict[int, int] = {}
+        moments_at = 2 * len(params)
+        for row, (position, param, grad) in enumerate(
+            zip(outline.positions, params, grads, strict=True)
+        ):
+            group, index = places[position]
+            check_entry = functools.partial(checker.check_entry, group, index, grad)
+            known = self._check(position, settings[group], grad, param, state, check_entry)
+            checked.append(known)
+            names.append([buffer.torch_name for buffer in settings[group].rule.buffers])
+            moments = tuple(range(moments_at, moments_at := moments_at + len(names[-1])))
+            if distinct.setdefault(id(param), row) == row and known.size:
+                operands = Operands(row, len(params) + row, moments)
+                members.append(Member(row, position, group, known.size, known.place, operands))
+
+        states = [state[param] for param in params]
+        seen = _see(grads, params, states, names, outline.sharded)
+        plan = Plan(
+            outline,
+            names,
+            seen.facts,
+            seen.kept_addresses,
+            seen.grad_addresses,
+            _see_memory(seen),
+            np.array(seen.grad_addresses + seen.kept_addresses, np.int64),
+            _launches(members, checked, seen),
+            list(distinct.values()),
+            [row for row, known in enumerate(checked) if known.odd[0]],
+            dtensor.meshes_of(param for group in groups for param in group["params"]),
+        )
+        return Rows(
+            plan, params, grads, states, _counts(states), Tensors(seen.flat, plan.addresses)
+        )

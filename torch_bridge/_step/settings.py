@@ -1,0 +1,112 @@
+"""A parameter group's settings. They may change at any step, and are checked only when they do."""
+
+import dataclasses
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jax_opt._for_torch import arguments
+from kernels_pallas.rules.rule import Rule
+from torch_bridge._state.layout import Group
+from torch_bridge._tensors import dtype_name
+
+FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
+SHARED_OPTIONS = ("state_dtype", "seed", "backend", *FOR_ALL_GROUPS)
+
+_RATE = operator.itemgetter("lr")
+_MOST_REMEMBERED = 4096
+
+
+def plain(value: Any) -> Any:
+    """A setting as Python's own numbers and tuples. torch allows tensors, and configuration
+    libraries bring NumPy numbers and sequences of their own."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(map(plain, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, int):
+        return float(value)
+    return dtype_name(value)
+
+
+def learning_rates(groups: Sequence[Group]) -> list[float]:
+    try:
+        rates = list(map(float, map(_RATE, groups)))
+        if math.isfinite(sum(rates)):
+            return rates
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    for group in groups:  # a scheduler may end a rounding error below zero
+        arguments.check_number("lr", plain(group["lr"]), signed=True)
+    raise ValueError("lr must be finite in every group")
+
+
+def constructor_arguments(constructor_locals: dict[str, Any]) -> Group:
+    """A constructor's arguments, as the defaults of its groups."""
+    return {k: v for k, v in constructor_locals.items() if k not in ("self", "params", "__class__")}
+
+
+class Algorithm(NamedTuple):
+    """What an optimizer makes of the settings that are its own."""
+
+    hyper: dict[str, Any]  # checked, under their names in `jax_opt`
+    rule: Rule | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
+    """All of a group's settings but its rate."""
+
+    options: arguments.SharedOptions
+    hyper: dict[str, Any]
+    rule: Any
+    sign: float  # -1 to maximize
+    seed: tuple[int, int]
+    structure: tuple[Any, ...]  # those on which a plan depends
+
+
+class SettingsReader:
+    def __init__(self, names: Sequence[str], parse: Callable[[Group], Algorithm]) -> None:
+        """`parse` gets the plain values of `names`."""
+        self._names = (*SHARED_OPTIONS, "maximize", *names)
+        self._values, self._parse = operator.itemgetter(*self._names), parse
+        self._known: dict[tuple[Any, ...], Settings] = {}
+
+    def _check(self, group: Group) -> Settings:
+        options = arguments.SharedOptions(*(group[name] for name in SHARED_OPTIONS))
+        hyper, rule = self._parse(group)
+        low, high = map(int, arguments.seed_words(options.seed))
+        structure = rule, options.state_dtype, options.backend
+        return Settings(
+            options, hyper, rule, -1 if group["maximize"] else 1, (low, high), structure
+        )
+
+    def read(self, group: Group) -> Settings:
+        values = self._values(group)
+        try:
+            return self._known[values]
+        except (KeyError, TypeError):  # only plain values are kept, as they cannot change in place
+            values = tuple(map(plain, values))
+        try:
+            return self._known[values]
+        except (KeyError, TypeError):
+            settings = self._check(dict(zip(self._names, values, strict=True)))
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        self._known[values] = settings
+        return settings
+
+    def read_all(self, groups: Sequence[Group]) -> list[Settings]:
+        settings = list(map(self.read, groups))
+        if len(distinct := set(settings)) > 1:
+            for name in FOR_ALL_GROUPS:
+                if len({getattr(each.options, name) for each in distinct}) > 1:
+                    raise ValueError(
+                        f"{name} applies to all groups at once; give them all one value"
+                    )
+        return settings

@@ -1,0 +1,33 @@
+"""Notices a parameter being replaced in its group.
+
+Accelerate does that before it shards a model, so that the whole weights can be freed. An
+optimizer's state would keep them alive, and their whole moments too, into the first backward pass.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+class ParameterList(list[torch.Tensor]):
+    """A group's "params". A replaced parameter that never took a step loses its state at once."""
+
+    def __init__(self, params: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(params)
+        self._optimizer = weakref.ref(optimizer)
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        old = self[index]
+        super().__setitem__(index, new)
+        optimizer = self._optimizer()
+        if optimizer is None or isinstance(index, slice) or new is old:
+            return
+        if old in optimizer.state and not optimizer.state[old].get("step"):
+            del optimizer.state[old]
+            # Given no state at all, torch.distributed.checkpoint would make it by taking a step.
+            optimizer.state.setdefault(new, {"step": 0})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)

@@ -1,0 +1,79 @@
+"""The optimizers that need whole tensors, and so run a JAX program on each group's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_bridge import _tensors
+from torch_bridge._distributed import dtensor, turns
+from torch_bridge._routes.devices import selection_for
+from torch_bridge._routes.route import Tensors
+from torch_bridge._state.layout import Entry, Group, param_name
+from torch_bridge._step import checks
+from torch_bridge._step.norm import Norm
+from torch_bridge._step.optimizer import HalfstepOptimizer
+from torch_bridge._step.settings import Settings
+
+
+class WholeTensorOptimizer(HalfstepOptimizer):
+    def _step_group(
+        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
+    ) -> None:
+        """Steps the entries, and counts each one's step as it is written."""
+        raise NotImplementedError
+
+    def _prepare(self, settings: list[Settings]) -> "_WholeStep":
+        self._follow_swaps()
+        members = [
+            (group_index, index, param)
+            for group_index, group in enumerate(self.param_groups)
+            for index, param in enumerate(group["params"])
+        ]
+        params = [param for _, _, param in members]
+        if (position := turns.disputed_gradient(params)) is not None:
+            group_index, index, _ = members[position]
+            raise ValueError(
+                f"{param_name(self.param_groups[group_index], group_index, index)} has a gradient "
+                "on some ranks and none on others, but this optimizer needs whole tensors; give it "
+                "a gradient of zeros where it has none"
+            )
+        entries: list[list[Entry]] = [[] for _ in self.param_groups]
+        seen = set()
+        for position, (group_index, index, param) in enumerate(members):
+            if param.grad is not None and id(param) not in seen:
+                seen.add(id(param))
+                grad = checks.settled(param.grad, param)
+                state = self._check_entry(group_index, index, grad)
+                selection_for(settings[group_index].options.backend, param.device)
+                entries[group_index].append(Entry(position, param, grad, state))
+        return _WholeStep(self, settings, entries, dtensor.meshes_of(params))
+
+
+class _WholeStep:
+    def __init__(
+        self,
+        optimizer: WholeTensorOptimizer,
+        settings: list[Settings],
+        entries: list[list[Entry]],
+        meshes: list[Any],
+    ) -> None:
+        self._optimizer, self._settings, self._entries = optimizer, settings, entries
+        self._grads = [entry.grad for group in entries for entry in group]
+        self.params, self.meshes = [entry.param for group in entries for entry in group], meshes
+
+    def norm(self) -> Norm:
+        return Norm(self._settings[0].options.backend, dict(enumerate(self._grads)), self.meshes)
+
+    def gradients(self) -> Tensors:
+        flat = [_tensors.addressable(dtensor.local(grad)) for grad in self._grads]
+        return Tensors(flat, np.array(list(map(torch.Tensor.data_ptr, flat)), np.int64))
+
+    def run(self, rates: list[float], factor: float) -> None:
+        groups = zip(
+            self._optimizer.param_groups, self._settings, rates, self._entries, strict=True
+        )
+        for group, settings, rate, entries in groups:
+            if entries:
+                hyper = {**settings.hyper, "learning_rate": rate}
+                self._optimizer._step_group(group, hyper, entries, settings.sign * factor)
