@@ -3,6 +3,7 @@
 from jax_opt import losses
 from jax_opt._adam import sr_adam, sr_adamw
 from jax_opt._core.transform import step
+from jax_opt._lion import sr_lion
 from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
 from jax_opt._round import stochastic_round
@@ -20,6 +21,7 @@ __all__ = [
     "scale_by_psgd_kron",
     "sr_adam",
     "sr_adamw",
+    "sr_lion",
     "sr_sgd",
     "state_shardings",
     "step",

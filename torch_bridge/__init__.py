@@ -11,6 +11,7 @@ if _util.find_spec("torch") is None:
 from torch_bridge import losses
 from torch_bridge._adam import SRAdam, SRAdamW
 from torch_bridge._convert import load_optax_state, to_optax_state
+from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
@@ -24,6 +25,7 @@ __all__ = [
     "PSGDPro",
     "SRAdam",
     "SRAdamW",
+    "SRLion",
     "load_optax_state",
     "losses",
     "reduced_precision_reduction",

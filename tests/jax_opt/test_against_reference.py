@@ -24,6 +24,8 @@ OPTIMIZERS = {
     "adam_l2": ("adam", {"weight_decay": 0.1, "b1": 0.8, "eps": 1e-3}),
     "adamw": ("adamw", {"weight_decay": 0.3}),
     "amsgrad": ("adamw", {"weight_decay": 0.1, "amsgrad": True, "b2": 0.5}),
+    # These betas are exact in float32, so that a blend near zero has one sign in any precision.
+    "lion": ("lion", {"weight_decay": 0.2, "b1": 0.75, "b2": 0.875}),
 }
 MIXED = [
     ((41, 53), "bfloat16"),
@@ -163,14 +165,25 @@ def test_back_ends_differ_in_few_elements(backend):
         assert distance.mean() < 2e-3
 
 
-def test_float32_follows_optax():
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+def test_float32_follows_optax(name):
     params, mask = {"w": normal(0, (20, 5)), "b": normal(1, 5)}, {"w": True, "b": False}
     rate = optax.cosine_decay_schedule(0.1, 10)
     results = []
-    for make in (jax_opt.sr_adamw, optax.adamw):
+    for make in (getattr(jax_opt, f"sr_{name}"), getattr(optax, name)):
         tx = make(rate, weight_decay=0.5, mask=mask)
         p, state = params, tx.init(params)
         for _ in range(10):
             p, state = update_then_apply(tx, jax.tree.map(jnp.sin, p), state, p)
         results.append(p)
     chex.assert_trees_all_close(*results, atol=1e-5)
+
+
+def test_lion_rests_without_a_gradient_and_passes_a_nan_on(backend):
+    tx, params = (
+        jax_opt.sr_lion(0.5, weight_decay=0, mu_dtype="float32", backend=backend),
+        jnp.ones(1024, "bfloat16"),
+    )
+    new, state = jax_opt.step(tx, (0 * params).at[0].set(jnp.nan), tx.init(params), params)
+    np.testing.assert_array_equal(wide(new), [np.nan, *[1] * 1023])
+    assert state.mu.dtype == jnp.float32

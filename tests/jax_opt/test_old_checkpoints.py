@@ -44,3 +44,8 @@ def test_pickles_of_format_1(name):
     tx, stored = OPTIMIZERS[name], pickle.loads((DATA / "pickles_jax_1.pkl").read_bytes())[name]
     chex.assert_trees_all_equal_shapes_and_dtypes(stored["saved"], (PARAMS, tx.init(PARAMS)))
     assert_continues(tx, *stored["saved"], stored["next"])
+
+
+def test_lion_of_format_1():
+    stored = pickle.loads((DATA / "lion_jax_1.pkl").read_bytes())
+    assert_continues(jax_opt.sr_lion(0.1), *stored["saved"], stored["next"])

@@ -11,6 +11,7 @@ from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
+from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.sgd import Sgd
 from tests import h100
 from tests.helpers import assert_same_bits, bits, normal
@@ -22,6 +23,7 @@ KERNELS = {
     "adamw-fp16-skip": (Step(ADAMW, skippable=True), [F16, F16, BF16, BF16]),
     "amsgrad-update": (Step(Adam("l2", True), True, True, True), [F32, BF16, F16, F16, F16]),
     "adam-fp32": (Step(ADAMW, decays=False), [F32] * 4),
+    "lion": (Step(Lion("decoupled")), [BF16] * 3),
     "sgd": (Step(Sgd("l2"), decays=False), [BF16] * 2),
     "sgd-decoupled": (Step(Sgd("decoupled")), [F32, BF16]),
     "nesterov-update": (Step(Sgd("l2", True, True), emits_update=True), [F16, F16, BF16]),

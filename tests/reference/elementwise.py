@@ -1,6 +1,7 @@
-"""SGD and Adam as torch.optim defines them. Each returns (weight, *moments) after one step.
+"""SGD and Adam as torch.optim defines them, and Lion as optax does.
 
-`t` counts the steps already taken. Adam's second moments go in and out as square roots.
+Each returns (weight, *moments) after one step. `t` counts the steps already taken. Adam's second
+moments go in and out as square roots.
 """
 
 import numpy as np
@@ -35,3 +36,7 @@ def adamw(
     m_hat, v_hat = m / (1 - b1 ** (t + 1)), second[-1] / (1 - b2 ** (t + 1))
     p = p * (1 - lr * weight_decay) - lr * m_hat / (np.sqrt(v_hat) + eps)
     return p, m, *map(np.sqrt, second)
+
+
+def lion(t, g, p, m, *, lr, weight_decay, b1=0.9, b2=0.99):
+    return p - lr * (np.sign(b1 * m + (1 - b1) * g) + weight_decay * p), b2 * m + (1 - b2) * g

@@ -60,6 +60,7 @@ def rounded_lion(rate):
 MAKERS = {
     "sgd": lambda params, **options: torch_bridge.SRSGD(params, 0.01, 0.9, **options),
     "adamw": lambda params, **options: torch_bridge.SRAdamW(params, 0.01, **options),
+    "lion": lambda params, **options: torch_bridge.SRLion(params, 0.01, **options),
     "kron": lambda params, **options: torch_bridge.PSGDKron(params, 0.01, **options),
     "optax": lambda params, **options: torch_bridge.OptaxOptimizer(
         params, rounded_lion, 0.01, **options

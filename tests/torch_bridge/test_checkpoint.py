@@ -88,6 +88,16 @@ def test_a_float32_torch_checkpoint_is_narrowed_for_16_bit_weights():
     assert_same_tensors(optimizer.state[params[0]]["exp_avg_sq_sqrt"], root)
 
 
+def test_lion_exchanges_checkpoints_with_other_lions_and_refuses_adams():
+    ours = train(MAKERS["lion"](parameters()), [0])
+    theirs, other = ours.torch_state_dict(), torch_bridge.SRLion(copies(ours))
+    assert theirs["state"][0].keys() == {"exp_avg"}
+    other.load_state_dict(theirs)
+    assert_same_bits(snapshot(other), snapshot(ours))
+    with pytest.raises(ValueError, match="not from SRLion"):
+        other.load_state_dict(train(torch.optim.AdamW(parameters()), [0]).state_dict())
+
+
 def newer_format():
     saved = SRAdamW(parameters()).state_dict()
     saved["param_groups"][0]["halfstep_format"] += 1

@@ -20,6 +20,7 @@ from torch_bridge import SRAdamW, load_optax_state, to_optax_state
 TWINS = {
     "sgd": jax_opt.sr_sgd(0.01, 0.9),
     "adamw": jax_opt.sr_adamw(0.01, weight_decay=0.01),
+    "lion": jax_opt.sr_lion(0.01, weight_decay=0),
     "kron": jax_opt.psgd_kron(0.01),
 }
 SHAPES = [(5, 7), (3,), (5, 7)]

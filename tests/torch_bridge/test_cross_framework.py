@@ -30,8 +30,8 @@ def torch_twin(name, params, **common):
     options = dict(options)
     if rule != "sgd":
         options["betas"] = options.pop("b1", 0.9), options.pop("b2", 0.999)
-    cls = {"sgd": torch_bridge.SRSGD, "adam": torch_bridge.SRAdam, "adamw": torch_bridge.SRAdamW}
-    return cls[rule](params, LR, **options, **common)
+    (cls,) = (name for name in torch_bridge.__all__ if name.lower() == f"sr{rule}")
+    return getattr(torch_bridge, cls)(params, LR, **options, **common)
 
 
 def buffers(optimizer, param):

@@ -42,9 +42,10 @@ def test_format_1(name):
     torch.testing.assert_close(param, stored["next"], rtol=2**-7, atol=5e-3)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "SRLion"])
 def test_pickles_of_format_1(name):
-    stored = pickle.loads((DATA / "pickles_torch_1.pkl").read_bytes())[name]
+    file = "lion_torch_1.pkl" if name == "SRLion" else "pickles_torch_1.pkl"
+    stored = pickle.loads((DATA / file).read_bytes())[name]
     optimizer, expected = pickle.loads(stored["pickle"]), stored["state_dict"]
     assert type(optimizer) is getattr(torch_bridge, name)
     saved = optimizer.state_dict()
