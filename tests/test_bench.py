@@ -12,6 +12,7 @@ from bench._timing import Contender, race
 from tests.helpers import QUICK_COMPILE, ROOT, run_python
 
 
+@pytest.mark.slow
 def test_each_suite_measures_something(tmp_path):
     suites = [suite for suite in SUITES if suite not in gpu._SUITES]
     run_python("-m", "bench", "--small", "--out", tmp_path, *suites, **QUICK_COMPILE)
@@ -21,6 +22,7 @@ def test_each_suite_measures_something(tmp_path):
         assert any(isinstance(value, float) for value in table["rows"][-1].values()), table
 
 
+@pytest.mark.slow
 def test_the_visit_to_a_gpu(tmp_path):
     run_python("-m", "bench.gpu", "--small", "--out", tmp_path, **QUICK_COMPILE)
     assert "X·Xᵀ" in (tmp_path / "gpu.md").read_text("utf-8")

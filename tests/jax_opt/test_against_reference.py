@@ -110,6 +110,7 @@ def test_scaled_fp16_gradients_with_clipping(backend, name, max_grad_norm):
 
 
 @pytest.mark.parametrize("name", ["nesterov", "adamw"])
+@pytest.mark.slow
 def test_leaves_large_enough_for_threads_and_ordering(name):
     for backend in ("auto", "xla"):
         check_steps(

@@ -43,6 +43,7 @@ on_cpu = functools.partial(run_python, JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.slow
 def test_the_cpu_kernel_gives_the_same_bits_on_any_x86_and_one_thread():
     one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     digests = {
@@ -59,6 +60,7 @@ def test_the_cpu_kernel_gives_the_same_bits_on_any_x86_and_one_thread():
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+@pytest.mark.slow
 def test_without_a_working_compiler_auto_warns_once_and_cpu_raises(tmp_path, compiler):
     automatic = on_cpu("-c", ROUND_TWICE, "auto", CXX=compiler, HALFSTEP_CACHE_DIR=tmp_path)
     assert automatic.stdout == "[1]\n[1 1]\n"
@@ -68,6 +70,7 @@ def test_without_a_working_compiler_auto_warns_once_and_cpu_raises(tmp_path, com
     assert "set CXX" in named.stderr
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_share_one_cached_kernel(tmp_path):
     run = functools.partial(on_cpu, "-c", ROUND_TWICE, "cpu", HALFSTEP_CACHE_DIR=tmp_path)
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -77,6 +80,7 @@ def test_ranks_that_start_together_share_one_cached_kernel(tmp_path):
     assert run(CXX="no-such-compiler").stdout == "[1]\n[1 1]\n"
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
     result = on_cpu("-c", ROUND_TWICE, "cpu", HALFSTEP_CACHE_DIR=tmp_path / "file" / "cache")
@@ -92,6 +96,7 @@ print(build.library('extern "C" __attribute__((visibility("default"))) int f() {
 
 
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "writable"])
+@pytest.mark.slow
 def test_a_damaged_library_is_rebuilt(tmp_path, damage):
     on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path)
     (path,) = tmp_path.iterdir()
@@ -107,6 +112,7 @@ def test_a_damaged_library_is_rebuilt(tmp_path, damage):
 
 
 @pytest.mark.parametrize("mode", [0o777, 0o775], ids=oct)
+@pytest.mark.slow
 def test_a_cache_that_others_can_write_is_not_loaded(tmp_path, mode):
     on_cpu("-c", LOAD, HALFSTEP_CACHE_DIR=tmp_path)
     tmp_path.chmod(mode)

@@ -63,6 +63,7 @@ def test_partition_and_masked_keep_each_leafs_noise(make):
 
 
 @pytest.mark.parametrize("grad_dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_multi_steps_and_apply_if_finite_under_scan(make, grad_dtype):
     grads = optax.tree.cast(GRADS, grad_dtype)
     expected = weights_after(make(0.01), 2, grads)
@@ -82,6 +83,7 @@ def test_multi_steps_recovers_from_an_overflow_as_the_manual_says():
     assert repeat(tx, weight + 1, weight, 4, state)[0].tolist() == [-2, -2]
 
 
+@pytest.mark.slow
 def test_inject_hyperparams(make):
     injected = optax.inject_hyperparams(make, hyperparam_dtype=jnp.float32)
     rate = optax.linear_schedule(0.02, 0.0, 4)
@@ -110,8 +112,7 @@ def test_an_injected_momentum_of_zero_ignores_dampening():
 @pytest.mark.parametrize(
     ("make", "backend"),
     [
-        # CI runs what is slow with the newest jax only, where PSGD with Pallas would be skipped.
-        pytest.param(*case, marks=() if case == ("psgd", "pallas") else pytest.mark.slow)
+        pytest.param(*case, marks=() if case[0] == "adamw" else pytest.mark.slow)
         for case in itertools.product(MAKERS, ["xla", "cpu", "pallas"])
     ],
     indirect=True,
@@ -197,6 +198,7 @@ def test_flax_train_state(make):
     assert_same_bits(state.params, usual_weights(make))
 
 
+@pytest.mark.slow
 def test_nnx_optimizer(make):
     model = nnx.Linear(4, 3, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, make(0.01), wrt=nnx.Param)

@@ -80,7 +80,7 @@ def check_steps(kron, method, leaves, backend="auto", tolerance=2e-5):
     state = skewed(tx.init(params))
 
     def own_factors(state):
-        plans = tx.init.make_plans(Leaves(params, backend))
+        plans = tx.init.make_plans(Leaves(params))
         return {
             row: jax.tree.map(operator.itemgetter(i), jax.device_get(stacked))
             for batch, stacked in zip(batches(plans), state.preconditioners, strict=True)
@@ -120,6 +120,7 @@ def test_each_back_end(backend):
 
 
 @pytest.mark.parametrize("case", ["vector", "matrix", "matrix_l2", "matrix_clipped", "tensor"])
+@pytest.mark.slow
 def test_psgd_pro_follows_nvidias(case):
     with np.load(DATA / "psgd_pro_trajectories.npz") as file:
         data = {name.split("/")[1]: file[name] for name in file if name.startswith(f"{case}/")}
@@ -139,6 +140,7 @@ def test_psgd_pro_follows_nvidias(case):
         assert relative_error(q[0], data[f"Q{axis}"]) < 2e-3
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_float32_and_float64(x64):
     def five_steps(dtype):
         tx, draw = (

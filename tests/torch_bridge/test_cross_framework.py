@@ -56,6 +56,7 @@ def test_elementwise_against_the_reference(route, name):
 
 
 @pytest.mark.parametrize("kron", [True, False])
+@pytest.mark.slow
 def test_psgd_against_the_reference(route, kron):
     with jax.enable_x64(True):
         dtypes = ["bfloat16", "bfloat16", "float64", *(["float16"] if kron else ["float32"])]
@@ -124,10 +125,10 @@ def test_scalars_derived_in_a_kernel_have_the_bits_of_xlas():
     param.grad, optimizer = to_torch(normal(3, 64)), torch_bridge.SRAdamW([param], 1.0)
 
     @jax.jit
-    def in_xla(b1, b2, count):
+    def in_xla(b1, b2, count, grad, weight, moments):
         tx = jax_opt.sr_adamw(1.0, b1, b2, weight_decay=0.01, backend="xla")
         state = tx.init(weight)._replace(count=count, **moments)
-        return jax_opt.step(tx, normal(3, 64), state, weight)[0]
+        return jax_opt.step(tx, grad, state, weight)[0]
 
     for _ in range(300):
         betas, count = 1 - 10 ** random.uniform(-6, 0, 2), int(2 ** random.uniform(0, 20)) - 1
@@ -139,7 +140,7 @@ def test_scalars_derived_in_a_kernel_have_the_bits_of_xlas():
         param.detach().copy_(to_torch(weight))
         optimizer.step()
         with jax_on_torchs_device():
-            assert_same_bits(to_numpy(param), in_xla(*betas, count))
+            assert_same_bits(to_numpy(param), in_xla(*betas, count, normal(3, 64), weight, moments))
 
 
 def test_the_same_bits_as_jax_with_clipping(route):
@@ -208,6 +209,7 @@ def test_arguments_and_defaults_match(ours, model):
     ],
     ids=["muon", "coupled-and-keyed"],
 )
+@pytest.mark.slow
 def test_an_optax_transformation_runs_as_in_jax(make_tx):
     params = parameters(dtype="float32")
     arrays, tx = list(map(to_numpy, params)), make_tx(0.1)

@@ -119,6 +119,7 @@ def test_psgd_learns_after_a_rest(cls):
     assert (param - target).float().square().mean().sqrt() < 0.1
 
 
+@pytest.mark.slow
 def test_psgd_shapes():
     shapes = [(), (1,), (0, 4), (1, 50), (256, 128, 4, 4)]
     train(PSGDKron(params := parameters(shapes), lr=0.5), [0])

@@ -37,6 +37,7 @@ def test_against_the_reference(name, dtype):
 
 
 @pytest.mark.parametrize("name", loss_cases.ONE_OF_EACH)
+@pytest.mark.slow
 def test_compiled_without_a_graph_break(name):
     torch.compiler.reset()
     check(name, "bfloat16", lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))

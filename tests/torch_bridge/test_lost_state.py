@@ -43,6 +43,7 @@ def test_a_parameter_that_leaves_its_group_for_a_while_keeps_its_state():
     assert_same_bits(snapshot(train(optimizer, [1])), snapshot(train(expected, [1])))
 
 
+@pytest.mark.slow
 def test_a_forked_child_steps_on_the_cpu_kernel_and_refuses_to_use_jax():
     program = """
 import os, signal, torch, torch_bridge
@@ -106,10 +107,16 @@ def interrupted(writer, monkeypatch, number, action, error):
     return assert_counts_agree_with_weights(optimizer, mixed())
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_ctrl_c_waits_for_the_step_to_end(writer, monkeypatch):
-    handler = signal.getsignal(signal.SIGINT)
+@pytest.fixture
+def handler():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, previous)
 
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_ctrl_c_waits_for_the_step_to_end(writer, monkeypatch, handler):
     def ctrl_c():
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -117,6 +124,7 @@ def test_ctrl_c_waits_for_the_step_to_end(writer, monkeypatch):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.usefixtures("handler")
 def test_a_second_ctrl_c_does_not_wait(monkeypatch):
     def twice():
         for _ in range(2):

@@ -298,6 +298,7 @@ def test_a_sparse_gradient_stops_the_step_before_any_change(make):
     assert_same_bits(snapshot(optimizer), before)
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting():
     program = """
 import os, jax, torch, torch._dynamo
