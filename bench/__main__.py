@@ -15,6 +15,7 @@ SUITES = (
     "psgd_time",
     "psgd_steps",
     "bridge",
+    "host",
     "losses",
     "matmul",
     "sharding",

@@ -13,16 +13,19 @@ import time
 from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
-_SUITES = ("kernels", "bridge", "gram", "matmul", "adamw")
+_SUITES = ("bridge", "kernels", "host", "gram", "matmul", "adamw")
 _VISIT_SECONDS = 470
 _TEST_SECONDS = 160
 _RESERVED_SECONDS = 35  # for each suite still to come
 _NEEDS_NO_GPU = (
-    "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu)"
+    "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu"
+    " or ampere or damaged or forked or billion)"
 )
 _TEST_FILES = [
+    "torch_bridge/test_triton",
     "kernels_pallas/test_launch",
     "kernels_pallas/test_gram",
+    "kernels_pallas/test_indexing",
     *(
         f"jax_opt/test_{name}"
         for name in ("against_reference", "round", "known_faults", "backends")
@@ -30,7 +33,7 @@ _TEST_FILES = [
     *(f"jax_opt/test_{name}" for name in ("psgd_reference", "losses", "matmul")),
     *(f"torch_bridge/test_{name}" for name in ("cross_framework", "optimizer", "checkpoint")),
     *(f"torch_bridge/test_{name}" for name in ("known_faults", "losses", "matmul")),
-    "torch_bridge/test_in_place",
+    *(f"torch_bridge/test_{name}" for name in ("in_place", "plan", "raw_memory")),
 ]
 
 
@@ -87,10 +90,10 @@ def main() -> None:
     ]
     with concurrent.futures.ThreadPoolExecutor(len(names) + 1) as pool:
         machine = pool.submit(_section, "machine", ["jax_opt.info"], _TEST_SECONDS)
-        tests = pool.map(_test, names[1:2] if args.small else names)
+        tests = pool.map(_test, ["kernels_pallas/test_gram"] if args.small else names)
         sections = [machine.result(), *tests]
     for suite in _SUITES:
-        if suite != "bridge" or importlib.util.find_spec("torch"):
+        if suite not in ("bridge", "host") or importlib.util.find_spec("torch"):
             options = [
                 "--out",
                 str(args.out.absolute() / suite),

@@ -2,7 +2,11 @@
 
 import collections
 import importlib.metadata
+import importlib.util
+import os
 import platform
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -16,7 +20,7 @@ __all__: list[str] = []
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in ("halfstep", "jax", "jaxlib", "optax", "numpy", "torch"):
+    for package in ("halfstep", "jax", "jaxlib", "optax", "numpy", "torch", "triton"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
@@ -25,6 +29,7 @@ def _versions() -> dict[str, str]:
 
 
 def _main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for torch
     for package, version in _versions().items():
         print(f"{package:<10}{version}")
     features = ", ".join(build.cpu_features()) or "baseline"
@@ -35,6 +40,9 @@ def _main() -> None:
             selection = select("auto", target)
         print(f'\n{count} x {target.model}: backend="auto" picks {selection.name}')
         print(f"  {selection.reason}")
+    if importlib.util.find_spec("torch"):  # in a process of its own: this package never imports it
+        sys.stdout.flush()
+        sys.exit(subprocess.run([sys.executable, "-m", "torch_bridge._info"]).returncode)
 
 
 if __name__ == "__main__":

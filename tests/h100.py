@@ -1,4 +1,4 @@
-"""Compiles for an H100 that need not be there, and reads the result."""
+"""Compiles for an H100, or an older card, that need not be there, and reads the result."""
 
 import contextlib
 import dataclasses
@@ -29,12 +29,24 @@ def _ptxas():
     return wheels[0] if wheels else shutil.which("ptxas")
 
 
+OLDER_CARDS = {
+    "sm_80": "NVIDIA A100-SXM4-80GB",
+    "sm_86": "NVIDIA RTX A6000",
+    "sm_89": "NVIDIA GeForce RTX 4090",
+}
+
+
 @functools.cache
-def devices(count=1):
+def devices(count=1, card=None):
     if not (importlib.util.find_spec("jax_cuda13_plugin") and _ptxas()):
         reason = "needs jax-cuda13-plugin and ptxas, which `make test` installs on Linux"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     config = (DATA / "h100.txtpb").read_text()
+    if card:  # the other figures do not reach a kernel that uses no shared memory
+        config = config.replace(
+            "major: 9 feature_extension: ACCELERATED_FEATURES", f"major: 8 minor: {card[-1]}"
+        )
+        config = config.replace("NVIDIA H100 80GB HBM3", OLDER_CARDS[card])
     return topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{count}"
     ).devices
@@ -93,10 +105,20 @@ def compile_for_h100(function, *args, donate=(), mesh=None):
     )
 
 
+def compile_for(card, function, *args, donate=()):
+    """For one of `OLDER_CARDS`. With no card to ask, Mosaic would assume an H100."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    owner = utils if hasattr(utils, "_infer_arch") else core  # it moved in jax 0.12
+    mesh = jax.sharding.Mesh(np.array(devices(card=card)), ("x",))
+    with mock.patch.object(owner, "_infer_arch", return_value=(8, int(card[-1]))):
+        return compile_for_h100(function, *args, donate=donate, mesh=mesh)
+
+
 def spilled_bytes(ptx):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [_ptxas(), "-arch=sm_90a", "-v", "kernel.ptx"]
+        command = [_ptxas(), "-arch", re.search(r"\.target (\w+)", ptx)[1], "-v", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     spills = re.findall(r"(\d+) bytes spill", report.stderr)
     assert spills, report.stderr

@@ -31,13 +31,15 @@ class SRAdamW(_Adam):
     """`torch.optim.AdamW`, with weights and moments rounded stochastically.
 
     It takes that class's arguments and defaults. `foreach` and `fused` are ignored, and
-    `capturable=True` and `differentiable=True` are refused.
+    `differentiable=True` is refused.
 
     Args:
+      capturable: keeps the counts of steps on the GPU, so that a step can be captured in a CUDA
+        graph after a warm-up step. For the rate to change between replays, make it a tensor there.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6.
       seed: of the rounding noise. torch's own generators are never used.
-      backend: "auto", "xla", "pallas" or "cpu".
+      backend: "auto", "triton", "cpu", "pallas" or "xla".
       max_grad_norm: clips the unscaled gradients of all groups together to this norm.
       skip_nonfinite: if a gradient is inf or NaN, changes nothing but each group's
         "skipped_steps". A `GradScaler` implies it.

@@ -95,7 +95,7 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
     """
     pairing = _Pairing(optimizer, params)
     states = [optimizer.state[p] for p in pairing.params]
-    if len(steps := {state["step"] for state in states}) > 1:
+    if len(steps := {int(state["step"]) for state in states}) > 1:
         raise ValueError(
             f"the parameters have taken {sorted(steps)} steps, and an optax state has one count; "
             "set each state's 'step' to the one to continue from"
@@ -108,7 +108,10 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
     }
     if pairing.state_type is psgd.PSGDState:
         fields["preconditioners"] = [_joined(batch, states) for batch in pairing.batches]
-    counts = count_for_jax(steps.pop()), min(optimizer.param_groups[0]["skipped_steps"], LAST_COUNT)
+    counts = (
+        count_for_jax(steps.pop()),
+        min(int(optimizer.param_groups[0]["skipped_steps"]), LAST_COUNT),
+    )
     return make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
 
 

@@ -28,6 +28,7 @@ class SRLion(ElementwiseOptimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
+        capturable: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",

@@ -7,21 +7,29 @@ import torch
 
 from jax_opt._for_torch import parse_formats, round_array
 from torch_bridge import _tensors
-from torch_bridge._routes import exchange
+from torch_bridge._routes import exchange, selection
 from torch_bridge._routes.devices import running_on, selection_for
+
+
+def _rounded(
+    tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, seed: torch.Tensor
+) -> torch.Tensor:
+    first = next(selection.routes("auto", tensor.device))
+    if (result := first.round(tensor, _tensors.torch_dtype(dtype), seed)) is not None:
+        return result.to(_tensors.torch_dtype(out_dtype))
+    backends, words = selection_for("auto", tensor.device), np.array(seed.tolist(), np.uint32)
+    with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
+        array = exchange.call(lambda x: round_array(backends, dtype, out_dtype, x, words), tensor)
+        return exchange.to_torch(array, tensor.device)
 
 
 class _Round(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, key: np.ndarray
+        ctx: Any, tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, seed: torch.Tensor
     ) -> torch.Tensor:
-        ctx.dtype, selection = tensor.dtype, selection_for("auto", tensor.device)
-        with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
-            rounded = exchange.call(
-                lambda x: round_array(selection, dtype, out_dtype, x, key), tensor
-            )
-            return exchange.to_torch(rounded, tensor.device)
+        ctx.dtype = tensor.dtype
+        return _rounded(tensor, dtype, out_dtype, seed)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
@@ -59,5 +67,5 @@ def stochastic_round(
     _tensors.check_plain("tensor", tensor)
     _tensors.check_memory("tensor", tensor)
     device = tensor.device if generator is None else generator.device
-    key = torch.randint(2**32, (2,), generator=generator, device=device)
-    return _Round.apply(tensor, *formats, np.array(key.tolist(), np.uint32))
+    seed = torch.randint(2**32, (2,), generator=generator, device=device)
+    return _Round.apply(tensor, *formats, seed)

@@ -25,20 +25,16 @@ _RAGGED_MIN_SIZE = 2**22
 _GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 _HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
-_BLACKWELL = re.compile(r"\bG?B[123]00\b")
+# Mosaic has NVIDIA's cards from Ampere on. A mesh tells no more of a card than its name.
+_NOT_FOR_MOSAIC = re.compile(r"AMD|Radeon|gfx|Tesla|Quadro|GTX|TITAN|RTX 20[678]0|\bT4|V100")
 
 
-def _launcher_for(device: DeviceKind) -> Launcher:
-    if device.platform != "gpu":
-        return Launcher("mosaic" if _HAS_MOSAIC else "triton", interpret=True)
-    if _HAS_MOSAIC and (_HOPPER.search(device.model) or _BLACKWELL.search(device.model)):
-        return Launcher("mosaic")
-    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
-        raise Unsuited(
-            f"backend='pallas' has no compiler for the {device.model} in jax {jax.__version__}; "
-            "use backend='xla' or 'auto'"
-        )
-    return Launcher("triton")
+def _has_pallas_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def _is_hopper(device: DeviceKind) -> bool:
+    return device.platform == "gpu" and bool(_HOPPER.search(device.model))
 
 
 def _local_devices(kind: DeviceKind) -> list[Any]:
@@ -55,19 +51,31 @@ class Pallas(Backend):
     platform = "cuda"
     purpose = "it runs `step` on large leaves, and XLA runs the rest"
 
+    @staticmethod
+    def launcher_for(device: DeviceKind, automatic: bool) -> Launcher:
+        if automatic and not (_is_hopper(device) and _HAS_MOSAIC):
+            raise Unsuited("auto takes Pallas only on Hopper GPUs with jax 0.11.2 or later")
+        if device.platform != "gpu":
+            return Launcher("mosaic" if _HAS_MOSAIC else "triton", interpret=True)
+        if _HAS_MOSAIC and not _NOT_FOR_MOSAIC.search(device.model):
+            return Launcher("mosaic")
+        if not _has_pallas_triton():
+            raise Unsuited(
+                f"backend='pallas' has no compiler for the {device.model} in jax "
+                f"{jax.__version__}; use backend='xla' or 'auto'"
+            )
+        return Launcher("triton")
+
     @classmethod
     def open(cls, device: DeviceKind, automatic: bool) -> Self:
-        is_hopper = device.platform == "gpu" and bool(_HOPPER.search(device.model))
-        if automatic and not (is_hopper and _HAS_MOSAIC):
-            raise Unsuited("auto takes Pallas only on Hopper GPUs with jax 0.11.2 or later")
-        launcher = _launcher_for(device)
+        launcher = cls.launcher_for(device, automatic)
         try:
             # There is none when compiling ahead of time for a card that is not here.
             for local in _local_devices(device)[:1] if automatic else ():
                 trial.check_in_jax(launcher, local)
         except Exception as error:  # the compilers raise many types
             raise Broken(f"the Pallas kernel failed its check: {error}") from error
-        return cls(launcher, automatic, has_wgmma=is_hopper or launcher.interpret)
+        return cls(launcher, automatic, has_wgmma=_is_hopper(device) or launcher.interpret)
 
     def supports(self, body: Body, leaf: Operands) -> bool:
         size = leaf.source.size
@@ -97,7 +105,8 @@ class Pallas(Backend):
         return launch.run(self.launcher, bodies, wholes, scalars, keys, leaves)
 
     def supports_gram(self, x: jax.Array) -> bool:
-        return not self.automatic and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
+        has_kernel = not self.automatic and (self.has_wgmma or _has_pallas_triton())
+        return has_kernel and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
 
     def gram(self, x: jax.Array) -> jax.Array:
         through_triton = dataclasses.replace(self.launcher, compiler="triton")

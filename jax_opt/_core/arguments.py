@@ -86,10 +86,9 @@ def check_flag(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
-def check_backend(backend: str) -> None:
-    if backend not in BACKEND_NAMES:
-        names = ", ".join(map(repr, BACKEND_NAMES))
-        raise ValueError(f"backend must be one of {names}, got {backend!r}")
+def check_backend(backend: str, more: tuple[str, ...] = ()) -> None:
+    if backend not in (names := (*BACKEND_NAMES, *more)):
+        raise ValueError(f"backend must be one of {', '.join(map(repr, names))}, got {backend!r}")
 
 
 def _injection_hint(name: str) -> str:

@@ -31,7 +31,7 @@ def reach_verdict(
     limits, squares = opaque(limits, dtype), jnp.zeros((), dtype)
     if grads and (skip_nonfinite or limits.max_grad_norm is not None):
         squares = dispatch.sum_squares(selection, norm_unit(limits), grads).astype(dtype)
-    return judge(limits, skip_nonfinite, squares)
+    return Verdict(*map(jnp.asarray, judge(limits, skip_nonfinite, squares)))
 
 
 def zero_count() -> jax.Array:

@@ -7,4 +7,5 @@ indexing  an element's index in the whole array, on which those depend
 xla       runs a body as plain JAX
 launch    runs it as a Pallas kernel, through `mosaic` or `triton`, which share `block`
 printer   writes it out in another language, for compilers that JAX does not drive
+evaluator runs what the printer traced in NumPy, to check those
 """

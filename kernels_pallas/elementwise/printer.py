@@ -16,8 +16,8 @@ import numpy as np
 from jax.extend import core
 
 from kernels_pallas.elementwise.body import Body, Operands, Step
-from kernels_pallas.elementwise.indexing import Index
-from kernels_pallas.elementwise.noise import cycled_count, key_word, step_words
+from kernels_pallas.elementwise.indexing import Index, spread
+from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
@@ -135,6 +135,7 @@ class Language:
         return lines
 
 
+@functools.cache
 def trace_preparation(body: Step) -> Program:
     """What a kernel derives for each tensor before it steps the elements.
 
@@ -167,6 +168,30 @@ def trace_halves(body: Step) -> tuple[Program, Program]:
         trace(functools.partial(body.direction, times=operator.mul), scalars, values),
         trace(functools.partial(body.descent, times=operator.mul), scalars, number, number),
     )
+
+
+def trace_element(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0) -> Program:
+    """The whole body, from stored values to stored values.
+
+    The inputs are the scalars, the four words of the key, each gap's run and two words, the
+    element's position after the key's origin, and its operands.
+    """
+
+    def element(scalars: Any, key: Key, gaps: Any, position: Any, stored: Operands) -> Any:
+        hashed = element_hash(key, spread(key.origin(huge), position, gaps))
+        if isinstance(body, Step):
+            return body(scalars, hashed, stored, times=operator.mul)
+        return body(scalars, hashed, Operands(stored.source.astype(jnp.float32)))
+
+    word = jnp.uint32
+    scalars = [jnp.float32] * body.scalar_count if isinstance(body, Step) else []
+    gaps = [(word, Index(word, word))] * gap_count
+    return trace(element, scalars, Key(*[word] * 4), gaps, word, dtypes)
+
+
+def trace_key() -> Program:
+    """From the two words of a rounding's seed to the two of its key."""
+    return trace(lambda *words: (key_word(words, 0), key_word(words, 1)), jnp.uint32, jnp.uint32)
 
 
 @functools.cache

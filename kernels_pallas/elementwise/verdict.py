@@ -1,6 +1,6 @@
 """Loss scaling, clipping and skipping: decided once, over all leaves, before any is written.
 
-`xp` is `jax.numpy` or, on the host, `numpy`, which gives the same bits without a JAX program.
+`xp` is `jax.numpy`, `numpy` or `torch`, which all give the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -33,5 +33,5 @@ def norm_unit(limits: Limits, xp: Any = jnp) -> Any:
 def judge(limits: Limits, skip_nonfinite: bool, squares: Any, xp: Any = jnp) -> Verdict:
     divisor = limits.grad_scale
     if limits.max_grad_norm is not None:
-        divisor = divisor * xp.maximum(xp.sqrt(squares) * (1 / _HEADROOM), 1)
-    return Verdict(1 / divisor, squares < xp.inf if skip_nonfinite else xp.asarray(True))
+        divisor = divisor * xp.clip(xp.sqrt(squares) * (1 / _HEADROOM), 1, None)
+    return Verdict(1 / divisor, squares < xp.inf if skip_nonfinite else True)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib.util
 import os
 import platform
 
@@ -165,17 +166,26 @@ def test_the_cache_is_keyed_by_cpu_features_and_jaxlib(monkeypatch):
     assert len(paths) == 3
 
 
+@pytest.mark.slow
 def test_info_says_what_auto_picks_and_why(tmp_path):
     assert 'backend="auto" picks cpu' in on_cpu("-m", "jax_opt.info").stdout
     report = on_cpu("-m", "jax_opt.info", CXX="missing", HALFSTEP_CACHE_DIR=tmp_path).stdout
     assert 'backend="auto" picks xla' in report
     assert "CXX=missing was not found" in report
+    if importlib.util.find_spec("torch"):
+        assert 'torch, CPU: backend="auto" picks xla' in report
 
 
 def test_choices_for_other_devices():
     a100, tpu = DeviceKind("gpu", "NVIDIA A100-SXM4-80GB"), DeviceKind("tpu", "TPU v5")
     assert select("auto", a100).name == select("auto", tpu).name == "xla"
-    assert select("pallas", a100).backends[0].launcher.compiler == "triton"
+    newer = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"
+    for model, compiler in [
+        (a100.model, newer),
+        ("NVIDIA L4", newer),
+        ("AMD Instinct MI300X", "triton"),
+    ]:
+        assert select("pallas", DeviceKind("gpu", model)).backends[0].launcher.compiler == compiler
     with pytest.raises(ValueError, match="backend='cpu' cannot run on the NVIDIA A100"):
         select("cpu", a100)
 
@@ -227,6 +237,23 @@ def test_a_donated_step_on_an_h100_copies_nothing(name):
     assert program.temporary_bytes < 0.1 * 2**26
     uses_pallas = name == "pallas" or (name == "auto" and jax.__version_info__ >= (0, 11, 2))
     assert bool(program.kernels) == uses_pallas
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
+@pytest.mark.parametrize("card", h100.OLDER_CARDS)
+@pytest.mark.parametrize(
+    ("make", "dtype"), [(jax_opt.sr_adamw, "bfloat16"), (jax_opt.sr_lion, "float16")]
+)
+def test_mosaic_compiles_for_ampere_and_ada(card, make, dtype):
+    step, args = abstract_step(
+        make(1e-3, backend="pallas", skip_nonfinite=True), [(999, 4099)], dtype
+    )
+    program = h100.compile_for(card, step, *args, donate=(0, 1))
+    (ptx,) = program.kernels
+    assert "mosaic" in program.hlo
+    assert f".target {card}" in ptx
+    assert h100.spilled_bytes(ptx) == 0
+    assert h100.load_widths(ptx).count(128) >= 3
 
 
 def test_update_and_rounding_reach_the_gpu_kernels():

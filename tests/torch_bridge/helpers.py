@@ -1,12 +1,21 @@
+import importlib.util
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 import torch
 
 import jax_opt
 import torch_bridge
 from tests.helpers import assert_same_bits, normal
+
+needs_interpreter = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"),
+    reason="needs triton, and TRITON_INTERPRET=1, which is set where there is no GPU",
+)
 
 
 def to_torch(array):

@@ -40,10 +40,10 @@ def buffers(optimizer, param):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_elementwise_against_the_reference(route, name):
+def test_elementwise_against_the_reference(any_route, name):
     with jax.enable_x64(True):
         params = [torch.nn.Parameter(to_torch(normal(i, *leaf))) for i, leaf in enumerate(MIXED)]
-    optimizer = torch_twin(name, params, backend=route)
+    optimizer = torch_twin(name, params, backend=any_route)
     for t in range(3):
         before = [buffers(optimizer, p) for p in params]
         train(optimizer, [t])
@@ -87,6 +87,7 @@ def test_psgd_against_the_reference(route, kron):
 
 
 def assert_same_as_jax(name, backend, leaves, **common):
+    backend = "xla" if backend == "auto" else backend  # on a GPU each framework has its own choice
     rule, options = OPTIMIZERS[name]
     tx = getattr(jax_opt, f"sr_{rule}")(LR, **options, backend=backend, seed=3, **common)
     with jax_on_torchs_device():
@@ -166,11 +167,11 @@ def test_the_same_bits_as_jax_through_pallas():
     ],
     ids=str,
 )
-def test_float32_follows_torch_optim(route, name, options):
+def test_float32_follows_torch_optim(any_route, name, options):
     results = []
     for cls, extra in (
         (getattr(torch.optim, name), {}),
-        (getattr(torch_bridge, f"SR{name}"), {"backend": route}),
+        (getattr(torch_bridge, f"SR{name}"), {"backend": any_route}),
     ):
         results.append(params := parameters(dtype="float32"))
         optimizer = cls(params, **{"lr": 0.05, **options, **extra})

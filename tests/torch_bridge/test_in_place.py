@@ -9,7 +9,7 @@ import torch
 
 import torch_bridge
 from jax_opt._backends.pallas import Pallas
-from jax_opt._backends.selection import ONLY_XLA, Selection, device_kind, select
+from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Operands, Step
 from kernels_pallas.elementwise.indexing import shard_gaps
@@ -42,10 +42,7 @@ def interpreted_kernel(launcher, kernel, device):
 def stepped(request, monkeypatch):
     """Sends tensors of SIZE elements or more in place, and collects the sizes that went so."""
     if request.param == "cpu":
-        interpreted = Selection((Pallas(Launcher("triton", interpret=True), automatic=True),))
-        monkeypatch.setattr(
-            pallas, "selection_for", lambda name, _: interpreted if name == "auto" else ONLY_XLA
-        )
+        monkeypatch.setattr(Pallas, "launcher_for", lambda *_: Launcher("triton", interpret=True))
         monkeypatch.setattr(pallas, "_runs_on_torchs_memory", lambda _: True)
         monkeypatch.setattr(pallas, "_compiled", interpreted_kernel)
     elif select("auto", device_kind()).name != "pallas":

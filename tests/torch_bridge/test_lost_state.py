@@ -5,6 +5,7 @@ import os
 import signal
 import weakref
 
+import jax
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from jax_opt._for_torch import cpu_kernel
 from tests.helpers import assert_same_bits, run_python
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
 from torch_bridge import SRAdamW, _psgd, _tensors
-from torch_bridge._routes import buckets, exchange
+from torch_bridge._routes import buckets, devices, exchange
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -184,3 +185,48 @@ def test_every_entry_to_jax_turns_its_preallocation_off(entry, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
     entry(params)
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+@pytest.mark.parametrize("name", ["adamw", "kron", "optax", "round"])
+def test_inputs_outlive_the_work_that_reads_them(name, monkeypatch):
+    """On a GPU, XLA does not hold an input, and torch would give its memory to the next one."""
+    unfinished, dropped, to_jax, wait = [], [], exchange.to_jax, jax.block_until_ready
+
+    def importing(tensor):
+        dropped.extend(ref for ref in unfinished if ref() is None)
+        array = to_jax(tensor)
+        unfinished.append(weakref.ref(array))
+        return array
+
+    def waiting(results):
+        dropped.extend(ref for ref in unfinished if ref() is None)
+        waited.extend(unfinished)
+        unfinished.clear()
+        return wait(results)
+
+    waited, params = [], parameters([(5, 7), (5, 7), (3,), (4, 4)])
+    monkeypatch.setattr(exchange, "to_jax", importing)
+    monkeypatch.setattr(jax, "block_until_ready", waiting)
+    if name == "round":
+        torch_bridge.stochastic_round(params[0].T, torch.float16)
+    else:
+        options = {} if name == "optax" else {"backend": "xla"}
+        train(MAKERS[name](params, max_grad_norm=1.0, **options), [0])
+    assert waited
+    assert (unfinished, dropped) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("device", "reserved", "visible"),
+    [("cuda:2", [], "2"), ("cuda:2", [3], "2,3"), ("cpu", [], "1")],
+)
+def test_jax_opens_only_the_cards_of_its_rank(monkeypatch, device, reserved, visible):
+    setting, updates = "jax_cuda_visible_devices", {}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda card: int(card in reserved))
+    monkeypatch.setattr(jax.config, "update", updates.__setitem__)
+    devices.before_using_jax(torch.device(device))
+    assert not updates  # one process may use them all
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    devices.before_using_jax(torch.device(device))
+    assert updates == {setting: visible}

@@ -67,13 +67,13 @@ def test_a_parameter_without_a_gradient_waits(make):
     assert (new_weights[0] != weights[0]).any()
 
 
-def test_a_frozen_parameter_has_no_state_until_it_thaws(route):
+def test_a_frozen_parameter_has_no_state_until_it_thaws(any_route):
     params, expected = parameters(), parameters()
     params[0].requires_grad_(False)
-    optimizer = SRAdamW(params, backend=route)
+    optimizer = SRAdamW(params, backend=any_route)
     assert params[0] not in optimizer.state
     train(optimizer, [0])
-    train(SRAdamW(expected, backend=route), [0])
+    train(SRAdamW(expected, backend=any_route), [0])
     assert_same_tensors(params, expected)
 
 
@@ -116,13 +116,13 @@ def test_any_layout_gives_the_contiguous_result_in_place(route, name, layout):
     assert (odd.data_ptr(), odd.stride()) == where
 
 
-def test_views_of_one_buffer_with_expanded_and_negated_gradients(route):
+def test_views_of_one_buffer_with_expanded_and_negated_gradients(any_route):
     buffer = torch.zeros(10, dtype=torch.float32)
     params = [torch.nn.Parameter(view) for view in (buffer[1:4], buffer[4:5])]
     params[0].grad = torch.ones(()).expand(3)
     params[1].grad = torch.tensor([2j]).conj().imag
     assert params[1].grad.is_neg()
-    SRSGD(params, lr=1.0, backend=route).step()
+    SRSGD(params, lr=1.0, backend=any_route).step()
     assert buffer.tolist() == [0, -1, -1, -1, 2, 0, 0, 0, 0, 0]
 
 
@@ -198,9 +198,9 @@ def test_new_rates_compile_nothing(name, options, caplog):
     assert "Compiling" in caplog.text
 
 
-def test_grad_scaler_unscales_clips_and_skips(route):
+def test_grad_scaler_unscales_clips_and_skips(any_route):
     param = torch.nn.Parameter(torch.zeros(4, dtype=torch.float16))
-    optimizer = SRSGD([param], lr=1.0, momentum=0.5, max_grad_norm=1.0, backend=route)
+    optimizer = SRSGD([param], lr=1.0, momentum=0.5, max_grad_norm=1.0, backend=any_route)
     scaler = torch.amp.GradScaler(param.device.type, init_scale=2048)
 
     def step(slope):
@@ -264,7 +264,7 @@ def test_the_dlpack_route_never_imports_more_than_a_bucket(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"capturable": True}, "capturable=True is not supported"),
+        ({"capturable": True, "backend": "xla"}, "capturable=True is not supported with"),
         ({"differentiable": True}, "differentiable=True is not supported"),
         ({"betas": (0.9, 1.0)}, r"betas\[1\] must lie"),
         ({"lr": -1}, "lr must lie"),

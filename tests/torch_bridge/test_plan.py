@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from jax_opt._for_torch import cpu_kernel
+from kernels_pallas.elementwise.verdict import Verdict
 from tests.helpers import assert_same_bits, run_python
 from tests.kernels_pallas.test_rules import Squashing
 from tests.torch_bridge.helpers import MAKERS, parameters, set_grads, snapshot, train
 from torch_bridge import SRSGD, SRAdamW
 from torch_bridge._step import checks
 from torch_bridge._step.elementwise import ElementwiseOptimizer
+from torch_bridge._step.settings import Rates
 
 
 def counted(monkeypatch, owner, name):
@@ -80,7 +82,7 @@ def test_a_plan_can_run_some_of_its_parameters():
     expected.step()
     settings = optimizer._settings.read_all(optimizer.param_groups)
     with torch.no_grad():
-        optimizer._prepare(settings, positions=[1]).run([1e-3], 1.0)
+        optimizer._prepare(settings, positions=[1]).run(Rates([1e-3]), Verdict(1.0, True))
     assert_same_bits(snapshot(optimizer), snapshot(expected))
 
 
@@ -109,7 +111,7 @@ def test_settings_that_change_in_place_are_followed():
 
 
 @pytest.mark.parametrize("by_tanh", [False, True])
-def test_an_unknown_rule_runs_as_itself(route, by_tanh):
+def test_an_unknown_rule_runs_as_itself(any_route, by_tanh):
     rule = Squashing("l2", by_tanh)
 
     class Squashed(ElementwiseOptimizer):
@@ -120,7 +122,7 @@ def test_an_unknown_rule_runs_as_itself(route, by_tanh):
         )
 
     (param,) = parameters([(40,)], "float32")
-    start, defaults = param.detach().clone(), SRSGD([param], 0.1, backend=route).defaults
+    start, defaults = param.detach().clone(), SRSGD([param], 0.1, backend=any_route).defaults
     train(Squashed([param], {**defaults, "bound": 0.5}), [0, 0])
     steps = sum(torch.tensor(rule.squash(n * param.grad.cpu().numpy())) for n in (1, 2))
     torch.testing.assert_close(param.detach(), start - 0.1 * steps)

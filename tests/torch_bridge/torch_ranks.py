@@ -1,5 +1,8 @@
 """One gloo rank: RANK COUNT FOLDER. Two ranks check, save and are killed; others resume."""
 
+import datetime
+import functools
+import importlib.util
 import os
 import signal
 import sys
@@ -23,9 +26,15 @@ from torch.distributed.tensor import (
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from jax_opt._for_torch import psgd
+from tests.torch_bridge.graphs import Recorder
 from tests.torch_bridge.helpers import MAKERS, assert_same_tensors, parameters, set_grads, train
 from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW
-from torch_bridge._distributed import dtensor
+from torch_bridge._distributed import agreement, dtensor
+from torch_bridge._routes import selection
+from torch_bridge._routes.triton import route as triton_route
+
+INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
+TRITON = ["triton"] if INTERPRETS else []
 
 
 def model(widths=(5, 7, 1)):
@@ -62,9 +71,9 @@ def check_against_unsharded(sharded, name, **options):
 
 
 def check_ddp(rank):
-    for name in ("adamw", "kron"):
+    for name, backend in [("adamw", "auto"), ("kron", "auto"), *(("adamw", x) for x in TRITON)]:
         replica = torch.nn.parallel.DistributedDataParallel(model(), gradient_as_bucket_view=True)
-        optimizer = MAKERS[name](replica.parameters())
+        optimizer = MAKERS[name](replica.parameters(), backend=backend)
         torch.manual_seed(rank)
         for _ in range(3):
             optimizer.zero_grad()
@@ -77,7 +86,7 @@ def check_ddp(rank):
 
 
 def check_placements(mesh):
-    for backend in ("cpu", "xla"):
+    for backend in ("cpu", "xla", *TRITON):
         layouts = [
             ((7, 5), Shard(0)),
             ((1, 5), Shard(0)),
@@ -97,12 +106,12 @@ def check_placements(mesh):
     assert len(stepped) == 2 * 1 + 2 * 2  # one of two tensors a step when sharded; both when not
 
 
-def check_guards(rank, mesh):
+def check_guards(rank, mesh, backend):
     params = [
         torch.nn.Parameter(distribute_tensor(torch.zeros(2), mesh, [how]))
         for how in (Shard(0), Replicate())
     ]
-    optimizer = SRSGD(params, lr=1.0, max_grad_norm=1.0, skip_nonfinite=True)
+    optimizer = SRSGD(params, lr=1.0, max_grad_norm=1.0, skip_nonfinite=True, backend=backend)
     params[0].grad = distribute_tensor(torch.tensor([1.0, 7.0]), mesh, [Shard(0)])
     params[1].grad = DTensor.from_local(torch.full((2,), 2.5), mesh, [Partial()])
     optimizer.step()  # a norm of 10
@@ -179,6 +188,40 @@ def check_collectives_stay_on_the_meshs_device(mesh):
     assert_matches("kron", sharded, plain)
 
 
+def check_a_sharded_norm_stays_on_the_device(mesh):
+    params = list(fully_shard(model(), mesh=mesh).parameters())
+    optimizer = SRAdamW(params, backend="triton", max_grad_norm=1.0)
+    train_sharded(optimizer, params, [0])
+    with Recorder().recording() as recorder:
+        optimizer.step()
+    assert (recorder.launches, recorder.waits) == (["halfstep_squares", "halfstep_kernel"], 0)
+
+
+def check_replicas_take_one_route(rank):
+    launch = triton_route.launch if rank == 0 else lambda *_, **__: None
+    with (
+        mock.patch.object(triton_route, "_why_unsuited", return_value=None),
+        mock.patch.object(triton_route, "launch", launch),
+        mock.patch.object(selection, "_opened", functools.cache(selection._opened.__wrapped__)),
+        pytest.warns(RuntimeWarning, match="on rank 1, its kernel failed its check"),
+    ):
+        assert next(selection.routes("auto", torch.device("cpu"))).name == "cpu"
+
+
+def check_a_late_rank(rank):
+    """The first rank neither waits for ever, nor lets the other take another route."""
+    if rank == 0:
+        with (
+            mock.patch.object(agreement, "_PATIENCE", datetime.timedelta(seconds=1)),
+            pytest.warns(RuntimeWarning, match="goes on without the others"),
+        ):
+            assert agreement.shared_fault("late", None) is None
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(RuntimeError, match="the other ranks are using backend='late'"):
+            agreement.shared_fault("late", "it is broken")
+
+
 def check_fsdp_over_tensor_parallelism():
     mesh, both = (
         init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor")),
@@ -188,7 +231,8 @@ def check_fsdp_over_tensor_parallelism():
     params = list(fully_shard(both, mesh=mesh["data"]).parameters())
     for p in params:
         assert torch.equal(p.full_tensor()[dtensor.locate(p).box], p.to_local())
-    check_against_unsharded(params, "sgd")
+    for backend in ("auto", *TRITON):
+        check_against_unsharded(params, "sgd", backend=backend)
     check_against_unsharded(params[:1], "kron")
 
 
@@ -228,7 +272,12 @@ if __name__ == "__main__":
     if count == 2:
         check_ddp(rank)
         check_placements(mesh)
-        check_guards(rank, mesh)
+        for backend in ("auto", *TRITON):
+            check_guards(rank, mesh, backend)
+        if TRITON:
+            check_a_sharded_norm_stays_on_the_device(mesh)
+            check_replicas_take_one_route(rank)
+        check_a_late_rank(rank)
         check_ranks_that_disagree(rank, mesh)
         check_collectives_stay_on_the_meshs_device(mesh)
     if count == 4:

@@ -2,7 +2,9 @@
 
 route      what a route is
 selection  their one ordered list
-cpu        the CPU kernel, on the tensors' own memory, which `table` describes
+triton     one GPU kernel over the tensors' own memory, which `table` describes
+cpu        the CPU kernel, likewise
 pallas     the Mosaic kernel, on the tensors' own memory
-dlpack     any back end of JAX, on buckets that `exchange` moves and `devices` places
+dlpack     any back end of JAX, on `buckets` that `exchange` moves and `devices` places
+trial      tries a GPU route before it is trusted
 """

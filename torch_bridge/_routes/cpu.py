@@ -9,7 +9,16 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import DeviceKind, cpu_kernel, select
-from torch_bridge._routes.route import Launch, Member, Route, StepValues, SumSquares, Tensors, Work
+from torch_bridge._routes.route import (
+    Launch,
+    Member,
+    Number,
+    Route,
+    StepValues,
+    SumSquares,
+    Tensors,
+    Work,
+)
 from torch_bridge._routes.table import Table
 from torch_bridge._tensors import jax_dtype
 
@@ -25,7 +34,9 @@ def _threads() -> int:
 class Cpu(Route):
     automatic: bool
 
-    names = ("cpu",)
+    name = "cpu"
+    backends = ("cpu",)
+    purpose = "the CPU kernel steps all tensors in place, on torch's threads"
 
     @classmethod
     def open(cls, backend: str, device: torch.device) -> Self | None:
@@ -65,8 +76,8 @@ class Cpu(Route):
         table, where = np.array([codes, [g.numel() for g in grads], rows], np.int64), np.array(rows)
         sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
 
-        def sum_squares(unit: np.floating, tensors: Tensors) -> float:
+        def sum_squares(unit: Number, tensors: Tensors) -> float:
             table[-1] = tensors.addresses[where]
-            return sum_at(unit, table.ctypes.data, len(where), _threads())
+            return sum_at(float(unit), table.ctypes.data, len(where), _threads())
 
         return sum_squares

@@ -20,7 +20,16 @@ from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge._routes import buckets, exchange
 from torch_bridge._routes.buckets import Piece
 from torch_bridge._routes.devices import running_on, selection_for
-from torch_bridge._routes.route import Launch, Member, Route, StepValues, SumSquares, Tensors, Work
+from torch_bridge._routes.route import (
+    Launch,
+    Member,
+    Number,
+    Route,
+    StepValues,
+    SumSquares,
+    Tensors,
+    Work,
+)
 from torch_bridge._tensors import jax_dtype
 
 
@@ -42,7 +51,8 @@ def _squares_of_each(unit: jax.Array, stacked: jax.Array) -> jax.Array:
     return jax.lax.map(lambda grad: dispatch.sum_squares(ONLY_XLA, unit, [grad]), stacked)
 
 
-def _sum_squares(rows: Sequence[int], unit: np.floating, tensors: Tensors) -> float:
+def _sum_squares(rows: Sequence[int], dtype: np.dtype, factor: Number, tensors: Tensors) -> float:
+    unit = dtype.type(float(factor))
     grads, alike = [tensors.flat[row] for row in rows], collections.defaultdict(list)
     for row, grad in enumerate(grads):
         alike[grad.dtype, grad.shape].append(row)
@@ -61,7 +71,9 @@ def _sum_squares(rows: Sequence[int], unit: np.floating, tensors: Tensors) -> fl
 class DLPack(Route):
     selection: Selection
 
-    names: ClassVar[tuple[str, ...]] = ("cpu", "pallas", "xla")
+    name: ClassVar[str] = "xla"
+    backends: ClassVar[tuple[str, ...]] = ("triton", "cpu", "pallas", "xla")
+    purpose: ClassVar[str] = "it reaches any device that JAX has, through DLPack"
 
     @classmethod
     def open(cls, backend: str, device: torch.device) -> Self | None:
@@ -108,7 +120,7 @@ class DLPack(Route):
     def prepare_squares(
         self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
     ) -> SumSquares | None:
-        return functools.partial(_sum_squares, rows)
+        return functools.partial(_sum_squares, rows, dtype)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from jax_opt._for_torch import Pallas
+from jax_opt._for_torch import Pallas, Unsuited
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.launch import SIZE_LIMIT, Launcher
@@ -18,7 +17,7 @@ from kernels_pallas.elementwise.printer import fits_a_kernel
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange, trial
 from torch_bridge._routes.buckets import Piece, key_words
-from torch_bridge._routes.devices import on_default_stream, selection_for
+from torch_bridge._routes.devices import kind_of, on_default_stream, selection_for
 from torch_bridge._routes.dlpack import DLPack
 from torch_bridge._routes.route import Work
 
@@ -88,24 +87,25 @@ class InPlacePallas(DLPack):
     launcher: Launcher
     least: int  # the smallest tensor that it steps in place
 
-    names = ("pallas",)
+    name = "pallas"
+    backends = ("pallas",)
+    purpose = "Mosaic steps large tensors in place, and the rest go through DLPack"
 
     @classmethod
     def open(cls, backend: str, device: torch.device) -> Self | None:
-        pallas = selection_for(backend, device).backends[0]
-        if not (isinstance(pallas, Pallas) and _runs_on_torchs_memory(pallas.launcher)):
+        automatic = backend == "auto"
+        try:
+            launcher = Pallas.launcher_for(kind_of(device), automatic)
+        except Unsuited:
             return None
-        for_the_rest = selection_for("xla" if pallas.automatic else backend, device)
-        route = cls(for_the_rest, pallas.launcher, pallas.launcher.block)
-        if fault := trial.fault_of(route, device):
-            warnings.warn(
-                "halfstep is using the slower route through DLPack (pass backend='xla' to silence "
-                f"this): the in-place kernel failed its check: {fault}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        if not _runs_on_torchs_memory(launcher):
             return None
-        return dataclasses.replace(route, least=MIN_SIZE) if pallas.automatic else route
+        route = cls(
+            selection_for("xla" if automatic else backend, device), launcher, launcher.block
+        )
+        if not trial.vetted(route, backend, device):
+            return None
+        return dataclasses.replace(route, least=MIN_SIZE) if automatic else route
 
     def supports(self, work: Work) -> bool:
         return torch.float64 not in work.dtypes.flat and fits_a_kernel(work.body)

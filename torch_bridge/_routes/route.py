@@ -44,6 +44,19 @@ class Tensors(NamedTuple):
         return member.operands.map(self.flat.__getitem__)
 
 
+Number = float | torch.Tensor
+"""A tensor is a scalar on a device, which the host would have to wait for."""
+
+
+class DeviceValues(NamedTuple):
+    """The values of a step that stay on a device, for routes that read them there."""
+
+    rates: Sequence[torch.Tensor | None] = ()  # float32; each replaces its group's
+    factor: torch.Tensor | None = None  # float32; multiplies every group's
+    active: torch.Tensor | None = None  # bool
+    counts_are_addresses: bool = False  # of int64 tensors
+
+
 class StepValues(NamedTuple):
     """What changes from step to step."""
 
@@ -52,16 +65,20 @@ class StepValues(NamedTuple):
     seeds: np.ndarray  # two words for each group
     counts: np.ndarray  # the steps that each row has taken
     written: np.ndarray  # a launch sets a row's flag as it first changes that row's tensors
+    on_device: DeviceValues = DeviceValues()
 
 
 Launch = Callable[[StepValues, Tensors], None]
 
-SumSquares = Callable[[np.floating, Tensors], float]
+SumSquares = Callable[[Number, Tensors], Number]
 """The sum of (gradient * unit) ** 2 over some of the tensors."""
 
 
 class Route(abc.ABC):
-    names: ClassVar[tuple[str, ...]]  # the values of `backend`, besides "auto", that take it
+    name: ClassVar[str]
+    backends: ClassVar[tuple[str, ...]]  # the values of `backend`, besides "auto", that take it
+    purpose: ClassVar[str]  # why `auto` takes it
+    reads_device_values: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod
@@ -80,3 +97,9 @@ class Route(abc.ABC):
         self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
     ) -> SumSquares | None:
         """For gradients like `grads`, at `rows` of the tensors. None leaves it to the next."""
+
+    def round(
+        self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor
+    ) -> torch.Tensor | None:
+        """`stochastic_round` with a seed of two words. None leaves it to JAX."""
+        return None

@@ -10,14 +10,15 @@ from torch_bridge._routes.cpu import Cpu
 from torch_bridge._routes.dlpack import DLPack
 from torch_bridge._routes.pallas import InPlacePallas
 from torch_bridge._routes.route import Route, SumSquares, Work
+from torch_bridge._routes.triton.route import Triton
 
-ROUTES: tuple[type[Route], ...] = (Cpu, InPlacePallas, DLPack)
+ROUTES: tuple[type[Route], ...] = (Triton, Cpu, InPlacePallas, DLPack)
 """In the order in which `auto` prefers them."""
 
 
 @functools.cache
 def _opened(route: type[Route], backend: str, device: torch.device) -> Route | None:
-    return route.open(backend, device) if backend in ("auto", *route.names) else None
+    return route.open(backend, device) if backend in ("auto", *route.backends) else None
 
 
 def routes(backend: str, device: torch.device) -> Iterator[Route]:

@@ -5,7 +5,7 @@ gradient, the weight and each moment, and a run and a gap for each of `gap_count
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -37,8 +37,14 @@ class Table:
             return [*fields, *member.operands.flat, *(n for pair in gaps for n in pair)]
 
         self.values = np.array(list(map(entries, members)), np.int64).T.copy()
-        self._addresses = self.values[_ADDRESSES : _ADDRESSES + len(self._operands)]
+
+    def moved_to(self, room: np.ndarray) -> Self:
+        """Keeps the values in `room`, a part of a larger array that already has them."""
+        self.values = room.reshape(self.values.shape)
+        return self
 
     def refresh(self, step: StepValues, tensors: Tensors) -> None:
         self.values[_STEPS] = step.counts[self.rows]
-        self._addresses[:] = tensors.addresses[self._operands]
+        self.values[_ADDRESSES : _ADDRESSES + len(self._operands)] = tensors.addresses[
+            self._operands
+        ]

@@ -1,4 +1,7 @@
-"""What a parameter's state holds: "step", an int, and a tensor for each buffer."""
+"""What a parameter's state holds: "step", and a tensor for each buffer.
+
+"step" is an int or, where a CUDA graph has to count its own steps, an int64 on the device.
+"""
 
 import math
 from collections.abc import Iterable
@@ -62,9 +65,23 @@ def zeros(layout: Layout, param: torch.Tensor) -> State:
     return {"step": 0, **buffers}
 
 
+def is_device_count(step: Any, param: torch.Tensor) -> bool:
+    return (
+        type(step) is torch.Tensor
+        and (step.dtype, step.shape, step.device) == (torch.int64, (), param.device)
+        and _tensors.fits_its_storage(step)
+    )
+
+
+def is_unused(state: State) -> bool:
+    """Whether no step has been taken. A count on a device is not read, and is taken to be used."""
+    return not (torch.is_tensor(step := state.get("step")) or step)
+
+
 def step_count(name: str, state: State) -> int:
     step = state.get("step")
     try:
+        step = step.item() if isinstance(step, torch.Tensor) else step
         if step is not None and 0 <= step < 2**63 and not math.fmod(step, 1):
             return int(step)
     except (TypeError, ValueError, RuntimeError):
@@ -90,15 +107,15 @@ def check_buffer(name: str, key: str, found: Any, stored: Stored) -> None:
     _tensors.check_memory(label, dtensor.local(found))
 
 
-def is_ready(state: State, layout: Layout, param: torch.Tensor) -> bool:
-    """Whether a kernel can step this state as it is."""
+def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> bool:
+    """Whether a kernel can step these buffers as they are, after `count` steps."""
 
     def fits(found: Any, stored: Stored) -> bool:
         if not isinstance(found, torch.Tensor) or found.layout != torch.strided:
             return False
         local = dtensor.local(found)
         # Until the first step, buffers follow a cast of the model or a change of `state_dtype`.
-        kept = state["step"] and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
+        kept = count and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
         return (
             found.shape == stored.shape
             and (kept or found.dtype == stored.dtype)
@@ -110,9 +127,7 @@ def is_ready(state: State, layout: Layout, param: torch.Tensor) -> bool:
             and _tensors.fits_its_storage(local)
         )
 
-    return type(state.get("step")) is int and all(
-        fits(state.get(key), stored) for key, stored in layout.items()
-    )
+    return all(fits(state.get(key), stored) for key, stored in layout.items())
 
 
 def own_copy(name: str, state: State, layout: Layout, param: torch.Tensor) -> State:

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,15 +11,17 @@ import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
-from torch_bridge._routes.route import StepValues, Tensors
+from torch_bridge._routes.route import DeviceValues, StepValues, Tensors
+from torch_bridge._routes.triton.route import count_steps
 from torch_bridge._state import counterpart
 from torch_bridge._state.checkpoint import STAMP_KEYS
 from torch_bridge._state.layout import Group, Layout, State, layout_of
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.optimizer import HalfstepOptimizer
 from torch_bridge._step.plan import Checker, Planner, Rows, with_copies
-from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Settings
+from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Rates, Settings
 from torch_bridge._tensors import jax_dtype
 
 _NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps")
@@ -29,42 +32,65 @@ class _PlannedStep:
     def __init__(self, rows: Rows, settings: Sequence[Settings]) -> None:
         self._rows, self._settings = rows, settings
         self.params, self.meshes = rows.params, rows.plan.meshes
+        self.devices: Collection[torch.device] = rows.plan.rows_by_device
+        self.counts_on_device = rows.plan.counts_on_device
 
     def norm(self) -> Norm:
         plan = self._rows.plan
         if plan.norm is None:
             grads = {row: self._rows.grads[row] for row in plan.distinct_rows}
-            plan.norm = Norm(self._settings[0].options.backend, grads, plan.meshes)
+            plan.norm = Norm(self._settings[0].backend, grads, plan.meshes)
         return plan.norm
 
     def gradients(self) -> Tensors:
         return with_copies(self._rows.tensors, self._rows.plan.odd_grads)
 
-    def run(self, rates: list[float], factor: float) -> None:
-        rows, pairs = self._rows, zip(rates, self._settings, strict=True)
+    def run(self, rates: Rates, verdict: Verdict) -> None:
+        rows, (factor, active) = self._rows, verdict
+        live = DeviceValues(
+            rates.on_device,
+            factor if torch.is_tensor(factor) else None,
+            active if torch.is_tensor(active) else None,
+            self.counts_on_device,
+        )
+        factor = factor if live.factor is None else 1.0
+        pairs = zip(rates.numbers, self._settings, strict=True)
         step = StepValues(
             np.array([(rate, *each.hyper.values(), each.sign * factor) for rate, each in pairs]),
             np.array([each.seed for each in self._settings], np.uint32),
             rows.counts,
             np.zeros(len(rows.counts), bool),
+            live,
         )
-        counts = (rows.counts + 1).tolist()
         try:
             for launch in rows.plan.launches:
                 launch(step, rows.tensors)
             step.written[:] = True  # also those with no element on this rank
-            for state, count in zip(rows.states, counts, strict=True):
+        finally:
+            self._count(step)
+
+    def _count(self, step: StepValues) -> None:
+        """Counts a step for each row that was written."""
+        rows = self._rows
+        if not self.counts_on_device:
+            counts = zip(rows.states, (rows.counts + 1).tolist(), strict=True)
+            for state, count in itertools.compress(counts, step.written.tolist()):
                 state["step"] = count
-        except BaseException:
-            for row in np.flatnonzero(step.written):
-                rows.states[row]["step"] = counts[row]
-            raise
+            return
+        for device, its_rows in rows.plan.rows_by_device.items():
+            if len(addresses := rows.counts[its_rows[step.written[its_rows]]]):
+                count_steps(addresses, step.on_device.active, device)
 
 
 class ElementwiseOptimizer(HalfstepOptimizer):
     """A subclass names its settings, and makes a rule of them."""
 
     _counterpart_counts_steps: ClassVar[bool] = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):  # older pickles lack it
+            group.setdefault("capturable", False)
 
     @staticmethod
     def _rule(group: Group) -> Rule:
@@ -82,7 +108,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
             name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
         }
         arguments.check_hyper(rule, hyper, _BETAS)
-        return Algorithm(hyper, rule)
+        return Algorithm(hyper, rule, more_backends=("triton",))
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings = self._settings.read(group)
@@ -90,6 +116,12 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""
+        if self.param_groups and isinstance(param_group, dict):
+            wanted = param_group.get("capturable", self.defaults["capturable"])
+            if bool(wanted) != self._is_capturable():
+                raise ValueError(
+                    "capturable applies to all groups at once; give them all one value"
+                )
         super().add_param_group(param_group)
         settings = self._settings.read(group := self.param_groups[-1])
         dtypes = {jax_dtype(param.dtype) for param in group["params"]}
@@ -102,7 +134,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
     def _prepare(
         self, settings: list[Settings], positions: list[int] | None = None
     ) -> _PlannedStep:
-        checker = Checker(self._follow_swaps, self._check_entry)
+        checker = Checker(self._follow_swaps, self._check_entry, self._is_capturable())
         rows = self._planner.rows(self.param_groups, settings, self.state, checker, positions)
         return _PlannedStep(rows, settings)
 

@@ -1,16 +1,30 @@
-"""Decides once, over all groups and ranks, how to scale the gradients and whether to step."""
+"""The gradients' norm over all groups, devices and ranks, and the verdict that follows from it.
+
+Whatever is computed on a GPU stays there, as a tensor, until the step needs it on the host.
+"""
 
 import collections
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise.verdict import Limits, judge, norm_unit
+from kernels_pallas.elementwise.verdict import Limits, Verdict, judge, norm_unit
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import selection
-from torch_bridge._routes.route import Tensors
+from torch_bridge._routes.route import Number, Tensors
+from torch_bridge._tensors import torch_dtype
+
+
+def _total(values: Sequence[Number]) -> Number:
+    """On the first device among them."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    numbers = [x for x in values if not isinstance(x, torch.Tensor)]
+    moved = [x.to(tensors[0].device) for x in tensors]
+    return functools.reduce(operator.add, [*moved, *numbers] or [0.0])
 
 
 class Norm:
@@ -33,22 +47,35 @@ class Norm:
             sum_squares = selection.prepare_squares(backend, rows, shards, self.dtype)
             self._parts.append((mesh, replicas, sum_squares))
 
-    def squares(self, unit: np.floating, tensors: Tensors) -> float:
-        totals = dict.fromkeys([None, *self._meshes], 0.0)
+    def squares(self, unit: Number, tensors: Tensors) -> Number:
+        sums: dict[Any, list[Number]] = {mesh: [] for mesh in (None, *self._meshes)}
         for mesh, replicas, sum_squares in self._parts:
-            totals[mesh] += sum_squares(unit, tensors) / replicas
+            squares = sum_squares(unit, tensors)
+            sums[mesh].append(squares if replicas == 1 else squares / replicas)
         for mesh in self._meshes:
-            ours = torch.tensor(totals[mesh], dtype=torch.float64, device="cpu")
-            totals[mesh] = dtensor.sum_over(mesh, ours).item()
-        return sum(totals.values())
+            if not isinstance(ours := _total(sums[mesh]), torch.Tensor):
+                ours = torch.full((), ours, dtype=torch.float64, device=mesh.device_type)
+            sums[None].append(dtensor.sum_over(mesh, ours))
+        return _total(sums[None])
 
 
-def grad_factor(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | None) -> float | None:
-    """What to multiply every gradient by, or None if the step is to be skipped. Without `tensors`,
-    the norm is not needed."""
-    number = norm.dtype.type
+def reach_verdict(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | None) -> Verdict:
+    """Without `tensors` the norm is not needed. The loss scale may be a tensor."""
+    number, dtype = norm.dtype.type, torch_dtype(norm.dtype)
+    scale, limit = limits
     with np.errstate(all="ignore"):
-        limits = Limits(*(None if limit is None else number(limit) for limit in limits))
-        squares = 0 if tensors is None else norm.squares(number(norm_unit(limits, np)), tensors)
-        factor, active = judge(limits, skips, number(squares), np)
-    return float(factor) if active else None
+        limit = None if limit is None else number(limit)
+        if isinstance(scale, torch.Tensor):
+            scale, limit = scale.to(dtype).reshape(()), limit and float(limit)
+            unit = norm_unit(Limits(scale, limit), torch) if limit else 0.0
+        else:
+            unit = float(norm_unit(Limits(number(scale), limit), np))
+        squares = 0.0 if tensors is None else norm.squares(unit, tensors)
+        if not (isinstance(squares, torch.Tensor) or isinstance(scale, torch.Tensor)):
+            factor, active = judge(Limits(number(scale), limit), skips, number(squares), np)
+            return Verdict(float(factor), bool(active))
+        if not isinstance(squares, torch.Tensor):
+            squares = scale.new_full((), number(squares).item())
+        elif isinstance(scale, torch.Tensor):
+            scale = scale.to(squares.device)
+        return judge(Limits(scale, limit), skips, squares.to(dtype), torch)

@@ -1,22 +1,30 @@
 """What all the optimizers share: groups, state and checkpoints."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.verdict import Limits
+from kernels_pallas.elementwise.verdict import Limits, Verdict
 from kernels_pallas.formats.plain import DTYPES
+from torch_bridge._routes.devices import is_capturing, refuse_in_capture
 from torch_bridge._routes.route import Tensors
 from torch_bridge._state import checkpoint, layout
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._step.norm import Norm, grad_factor
-from torch_bridge._step.settings import Algorithm, Settings, SettingsReader, learning_rates, plain
+from torch_bridge._step.norm import Norm, reach_verdict
+from torch_bridge._step.settings import (
+    Algorithm,
+    Rates,
+    Settings,
+    SettingsReader,
+    learning_rates,
+    plain,
+)
 from torch_bridge._step.swaps import ParameterList
 from torch_bridge._tensors import dtype_name
 
@@ -26,13 +34,15 @@ class PreparedStep(Protocol):
 
     params: list[torch.Tensor]  # those with gradients
     meshes: list[Any]  # of all the optimizer's parameters
+    devices: Collection[torch.device]  # where every launch can read a rate or a verdict
+    counts_on_device: bool
 
     def norm(self) -> Norm: ...
 
     def gradients(self) -> Tensors:
         """Addressable, at the rows that the norm expects."""
 
-    def run(self, rates: list[float], factor: float) -> None:
+    def run(self, rates: Rates, verdict: Verdict) -> None:
         """Steps and counts. If it raises, each parameter's count agrees with its weights."""
 
 
@@ -71,11 +81,14 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     # Groups
 
     def _check_group(self, group: Group) -> None:
-        for name in ("capturable", "differentiable"):
-            if group.get(name):
-                raise ValueError(
-                    f"{name}=True is not supported, as the step runs outside torch; leave it out"
-                )
+        if group.get("differentiable"):
+            raise ValueError(
+                "differentiable=True is not supported, as the step runs outside torch; leave it out"
+            )
+        if group.get("capturable") and group["backend"] not in ("auto", "triton"):
+            raise ValueError(
+                f"capturable=True is not supported with backend={group['backend']!r}; use 'auto'"
+            )
         if group["state_dtype"] is not None:  # a name, so that a state_dict holds plain values
             group["state_dtype"] = arguments.parse_dtype(
                 "state_dtype", dtype_name(group["state_dtype"]), DTYPES
@@ -110,6 +123,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     # State
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
+        refuse_in_capture("create state")
         return layout.zeros(self._layout(group, param, name), param)
 
     def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:
@@ -117,7 +131,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return {
             param: self._new_state(self.param_groups[group_index], param, name)
             for param, name in self._named(group_index)
-            if param.requires_grad and self.state.get(param, {}) in ({}, {"step": 0})
+            if param.requires_grad
+            and len(state := self.state.get(param, {})) <= 1
+            and layout.is_unused(state)
+            and (not state or self._layout(self.param_groups[group_index], param, name))
         }
 
     def _strays(self) -> list[Any]:
@@ -131,7 +148,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         Used state stays: some trainers take parameters out of a group and put them back.
         """
         for param in self._strays():
-            if not self.state[param].get("step"):
+            if layout.is_unused(self.state[param]):
                 del self.state[param]
         for group_index in range(len(self.param_groups)):
             self.state.update(self._new_states(group_index))
@@ -139,8 +156,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _ready_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         """Follows a parameter that was unfrozen, moved or cast, or a setting that was changed."""
         old, expected = self.state.get(param) or {"step": 0}, self._layout(group, param, name)
+        refuse_in_capture(f"check {name}, which is new or has changed,")
         count = layout.step_count(name, old)
-        if param in self.state and layout.is_ready(old, expected, param):
+        if self.state.get(param) and layout.is_ready(old, count, expected, param):
+            if not layout.is_device_count(old["step"], param):
+                old["step"] = count
             return old
         new = self._new_state(group, param, name)
         if count:
@@ -172,33 +192,67 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return loss
 
     def _take_step(self) -> None:
+        capturing = is_capturing()
+        if capturing and not self._is_capturable():
+            raise RuntimeError(
+                "a CUDA graph is being captured, and its replays would all repeat one step; step "
+                "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
+            )
         settings = self._settings.read_all(self.param_groups)
-        rates, prepared = learning_rates(self.param_groups), self._prepare(settings)
+        prepared = self._prepare(settings)
         if not (prepared.params or prepared.meshes):
             return
-        factor = self._grad_factor(settings[0].options, prepared)
-        if factor is None:
+        if capturing and not prepared.counts_on_device:
+            raise RuntimeError(
+                "only backend='triton' can be captured in a CUDA graph, and it does not step all "
+                "these tensors; keep them on the GPU in bfloat16, float16 or float32, and see "
+                "`python -m jax_opt.info`"
+            )
+        rates = learning_rates(self.param_groups, prepared.devices)
+        factor, active = self._verdict(settings[0].options, prepared)
+        if torch.is_tensor(active) and prepared.counts_on_device:
+            self._skipped_on_device(active.device).add_(~active)
+        elif active:  # a skippable step's one wait
+            active = True
+        else:
             for group in self.param_groups:
-                group["skipped_steps"] += 1
+                group["skipped_steps"] = int(group["skipped_steps"]) + 1
             return
+        if torch.is_tensor(factor) and factor.device not in prepared.devices:
+            factor = float(factor)
         # Autograd cannot see a write through a pointer.
         torch.autograd.graph.increment_version(prepared.params)
         with DeferredInterrupt():
-            prepared.run(rates, factor)
+            prepared.run(rates, Verdict(factor, active))
 
-    def _grad_factor(self, options: arguments.SharedOptions, step: PreparedStep) -> float | None:
+    def _is_capturable(self) -> bool:
+        return all(group.get("capturable") for group in self.param_groups)
+
+    def _skipped_on_device(self, device: torch.device) -> torch.Tensor:
+        """The count of skipped steps, as one tensor that all groups share."""
+        skipped = self.param_groups[0]["skipped_steps"]
+        if not (torch.is_tensor(skipped) and skipped.device == device):
+            refuse_in_capture("start counting skipped steps")
+            skipped = torch.full((), int(skipped), device=device)
+        for group in self.param_groups:
+            group["skipped_steps"] = skipped
+        return skipped
+
+    def _verdict(self, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
+        # GradScaler sets these two.
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         skips = bool(options.skip_nonfinite)
-        if hasattr(self, "found_inf"):  # this and grad_scale are set by GradScaler
-            if step.meshes:
-                skips = True  # it may have seen only this rank's shards
-            elif self.found_inf:
-                return None
-        scale = getattr(self, "grad_scale", None)
+        if found_inf is not None and step.meshes:  # it may have seen only this rank's shards
+            skips, found_inf = True, None
         needs_norm = skips or options.max_grad_norm is not None
-        if scale is None and not needs_norm:
-            return 1.0
-        limits = Limits(1.0 if scale is None else float(scale), options.max_grad_norm)
-        return grad_factor(limits, skips, step.norm(), step.gradients() if needs_norm else None)
+        factor, active = 1.0, True
+        if needs_norm or scale is not None:
+            limits = Limits(1.0 if scale is None else scale, options.max_grad_norm)
+            grads = step.gradients() if needs_norm else None
+            factor, active = reach_verdict(limits, skips, step.norm(), grads)
+        if found_inf is not None:
+            active = (found_inf == 0) & active
+        return Verdict(factor, active.reshape(()) if isinstance(active, torch.Tensor) else active)
 
     # Checkpoints
 
@@ -212,7 +266,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             saved = super().state_dict()
         finally:
             self.state.update(strays)
+        for key, state in saved["state"].items():
+            if isinstance(state, dict) and torch.is_tensor(state.get("step")):
+                saved["state"][key] = {**state, "step": int(state["step"])}
         for group in saved["param_groups"]:
+            group["skipped_steps"] = int(group["skipped_steps"])
             for name, value in group.items():  # a scheduler may leave NumPy numbers here
                 if not (torch.is_tensor(value) or name in ("params", "param_names")):
                     group[name] = plain(value)

@@ -24,8 +24,9 @@ from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import selection
+from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
-from torch_bridge._state.layout import Group, State
+from torch_bridge._state.layout import Group, State, is_device_count
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.settings import Settings
@@ -55,9 +56,12 @@ def _see(
     states: list[State],
     names: Sequence[Sequence[str]],
     sharded: bool,
+    with_counts: bool = False,
 ) -> _Seen:
     moments = [state[name] for state, keys in zip(states, names, strict=True) for name in keys]
     flat = grads + params + moments
+    if with_counts:
+        flat += map(_STEP, states)
     facts: list[Any] = []
     if sharded:
         facts.append(list(map(dtensor.spread, flat)))
@@ -120,19 +124,25 @@ def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any
     return staged
 
 
-def _launches(members: Sequence[Member], checked: Sequence[_Checked], seen: _Seen) -> list[Launch]:
-    turns = overlap.turns([seen.flat[member.operands.weight] for member in members])
+def _launches(
+    members: Sequence[Member], checked: Sequence[_Checked], weights: Sequence[torch.Tensor]
+) -> tuple[list[Launch], set[torch.device]]:
+    """The launches and, if they all read values on their devices, those devices."""
+    turns = overlap.turns(weights)
     alike, staged = collections.defaultdict(list), 0
     for member, turn in zip(members, turns, strict=True):
         known, stage = checked[member.row], None
         if any(known.odd):
             stage, staged = staged // _STAGED_ELEMENTS, staged + member.size
         alike[turn, known.launch, stage].append(member)
+    devices: set[Any] = set()
     launches, odd = [], [known.odd for known in checked]
     for (_, (backend, work), stage), same in sorted(alike.items(), key=lambda item: item[0][0]):
-        launch = selection.route_for(backend, work).prepare(work, same)
+        route = selection.route_for(backend, work)
+        devices.add(work.device if route.reads_device_values else None)
+        launch = route.prepare(work, same)
         launches.append(launch if stage is None else _through_copies(launch, same, odd))
-    return launches
+    return launches, set() if None in devices else devices
 
 
 class _Outline(NamedTuple):
@@ -140,6 +150,7 @@ class _Outline(NamedTuple):
     group_sizes: list[int]
     structures: list[Any]  # of each group's settings
     sharded: bool
+    capturable: bool
 
 
 @dataclasses.dataclass
@@ -157,7 +168,17 @@ class Plan:
     distinct_rows: list[int]  # a parameter that is listed twice takes one step
     odd_grads: list[int]
     meshes: list[Any]
+    # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
+    rows_by_device: dict[torch.device, np.ndarray]
+    counts_on_device: bool
     norm: Norm | None = None
+
+    def counts(self, states: list[State]) -> np.ndarray:
+        """Each row's count of steps or, if that is on its device, the count's address."""
+        if self.counts_on_device:
+            return self.addresses[-len(states) :]
+        # Negative numbers and floats, which only an edit can put there, are refused here.
+        return np.frombuffer(array.array("Q", map(_STEP, states)), np.int64)
 
     def still_fits(self, seen: _Seen) -> bool:
         """If so, it also takes up the gradients' new addresses."""
@@ -187,11 +208,15 @@ class Checker(NamedTuple):
 
     follow_swaps: Callable[[], None]
     check_entry: Callable[[int, int, torch.Tensor], State]
+    capturable: bool
 
 
-def _counts(states: list[State]) -> np.ndarray:
-    # Negative numbers and floats, which only an edit can put there, are refused here.
-    return np.frombuffer(array.array("Q", map(_STEP, states)), np.int64)
+def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bool) -> None:
+    for param, state in zip(params, states, strict=True):
+        if torch.is_tensor(state["step"]) != on_device:
+            refuse_in_capture("move its counts of steps")
+            count = int(state["step"])
+            state["step"] = torch.full((), count, device=param.device) if on_device else count
 
 
 class Planner:
@@ -220,13 +245,18 @@ class Planner:
 
         plan = self._plan
         outline = _Outline(
-            positions, list(map(len, lists)), list(map(_STRUCTURE, settings)), sharded
+            positions,
+            list(map(len, lists)),
+            list(map(_STRUCTURE, settings)),
+            sharded,
+            checker.capturable,
         )
         if plan is not None and plan.outline == outline:
             try:
                 states: list[Any] = list(map(state.get, params))
-                seen, counts = _see(grads, params, states, plan.names, sharded), _counts(states)
+                seen = _see(grads, params, states, plan.names, sharded, plan.counts_on_device)
                 if plan.still_fits(seen):
+                    counts = plan.counts(states)
                     return Rows(
                         plan, params, grads, states, counts, Tensors(seen.flat, plan.addresses)
                     )
@@ -249,19 +279,20 @@ class Planner:
         names = [[buffer.torch_name for buffer in setting.rule.buffers]]
 
         def look(state: Any) -> tuple[_Seen, Any]:
-            _counts([state])
             seen = _see([grad], [param], [state], names, type(grad) is not torch.Tensor)
             return seen, (setting.structure, seen.facts, seen.kept_addresses, _see_memory(seen))
 
         with contextlib.suppress(*_UNUSUAL):
-            if (known := self._checked[position]).facts == look(states.get(param))[1]:
+            step, known = (state := states.get(param, {}))["step"], self._checked[position]
+            is_count = step >= 0 if type(step) is int else is_device_count(step, param)
+            if is_count and known.facts == look(state)[1]:
                 return known
         seen, facts = look(check_entry())
         shard, weight, *moments = seen.flat
         dtypes = dtypes_of(Operands(shard, weight, tuple(moments)))
         self._checked[position] = known = _Checked(
             facts,
-            (setting.options.backend, Work(Step(setting.rule), weight.device, dtypes)),
+            (setting.backend, Work(Step(setting.rule), weight.device, dtypes)),
             weight.numel(),
             dtensor.locate(param),
             (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
@@ -297,7 +328,16 @@ class Planner:
                 members.append(Member(row, position, group, known.size, known.place, operands))
 
         states = [state[param] for param in params]
-        seen = _see(grads, params, states, names, outline.sharded)
+        weights = [dtensor.local(params[member.row]) for member in members]
+        launches, devices = _launches(members, checked, weights)
+        rows_by_device = collections.defaultdict(list)
+        for row in distinct.values():
+            rows_by_device[params[row].device].append(row)
+        if not rows_by_device.keys() <= devices:
+            rows_by_device.clear()
+        counts_on_device = outline.capturable and bool(rows_by_device)
+        _place_counts(params, states, counts_on_device)
+        seen = _see(grads, params, states, names, outline.sharded, counts_on_device)
         plan = Plan(
             outline,
             names,
@@ -306,11 +346,13 @@ class Planner:
             seen.grad_addresses,
             _see_memory(seen),
             np.array(seen.grad_addresses + seen.kept_addresses, np.int64),
-            _launches(members, checked, seen),
+            launches,
             list(distinct.values()),
             [row for row, known in enumerate(checked) if known.odd[0]],
             dtensor.meshes_of(param for group in groups for param in group["params"]),
+            {device: np.array(rows) for device, rows in rows_by_device.items()},
+            counts_on_device,
         )
         return Rows(
-            plan, params, grads, states, _counts(states), Tensors(seen.flat, plan.addresses)
+            plan, params, grads, states, plan.counts(states), Tensors(seen.flat, plan.addresses)
         )

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.rules.rule import Rule
+from torch_bridge._routes.devices import is_capturing
 from torch_bridge._state.layout import Group
 from torch_bridge._tensors import dtype_name
 
@@ -25,6 +26,8 @@ _MOST_REMEMBERED = 4096
 def plain(value: Any) -> Any:
     """A setting as Python's own numbers and tuples. torch allows tensors, and configuration
     libraries bring NumPy numbers and sequences of their own."""
+    if isinstance(value, torch.Tensor) and value.is_cuda and is_capturing():
+        raise RuntimeError("in a CUDA graph only lr may be a tensor on the GPU; pass numbers")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.item() if math.prod(value.shape) == 1 else value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -34,15 +37,30 @@ def plain(value: Any) -> Any:
     return dtype_name(value)
 
 
-def learning_rates(groups: Sequence[Group]) -> list[float]:
+class Rates(NamedTuple):
+    """Each group's learning rate."""
+
+    numbers: list[float]
+    on_device: Sequence[torch.Tensor | None] = ()  # where one of these is given, the number is 0
+
+
+def learning_rates(groups: Sequence[Group], devices: Collection[torch.device]) -> Rates:
+    """A tensor on one of `devices` is not read, which would make the host wait."""
+    rates = list(map(_RATE, groups))
+    tensors: list[torch.Tensor | None] = []
+    if devices and set(map(type, rates)) != {float}:
+        for i, rate in enumerate(rates):
+            stays = torch.is_tensor(rate) and rate.device in devices and rate.numel() == 1
+            tensors.append(rate.detach().float() if stays else None)
+            rates[i] = 0.0 if stays else rate
     try:
-        rates = list(map(float, map(_RATE, groups)))
-        if math.isfinite(sum(rates)):
-            return rates
+        numbers = list(map(float, rates))
+        if math.isfinite(sum(numbers)):
+            return Rates(numbers, tensors)
     except (TypeError, ValueError, RuntimeError):
         pass
-    for group in groups:  # a scheduler may end a rounding error below zero
-        arguments.check_number("lr", plain(group["lr"]), signed=True)
+    for rate in rates:  # a scheduler may end a rounding error below zero
+        arguments.check_number("lr", plain(rate), signed=True)
     raise ValueError("lr must be finite in every group")
 
 
@@ -56,6 +74,7 @@ class Algorithm(NamedTuple):
 
     hyper: dict[str, Any]  # checked, under their names in `jax_opt`
     rule: Rule | None = None
+    more_backends: tuple[str, ...] = ()  # than JAX has
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +84,7 @@ class Settings:
     options: arguments.SharedOptions
     hyper: dict[str, Any]
     rule: Any
+    backend: str  # `options` has only those that JAX knows
     sign: float  # -1 to maximize
     seed: tuple[int, int]
     structure: tuple[Any, ...]  # those on which a plan depends
@@ -78,13 +98,13 @@ class SettingsReader:
         self._known: dict[tuple[Any, ...], Settings] = {}
 
     def _check(self, group: Group) -> Settings:
-        options = arguments.SharedOptions(*(group[name] for name in SHARED_OPTIONS))
-        hyper, rule = self._parse(group)
+        hyper, rule, more_backends = self._parse(group)
+        arguments.check_backend(backend := group["backend"], more_backends)
+        for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
+        options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
         low, high = map(int, arguments.seed_words(options.seed))
-        structure = rule, options.state_dtype, options.backend
-        return Settings(
-            options, hyper, rule, -1 if group["maximize"] else 1, (low, high), structure
-        )
+        sign, structure = -1 if group["maximize"] else 1, (rule, options.state_dtype, backend)
+        return Settings(options, hyper, rule, backend, sign, (low, high), structure)
 
     def read(self, group: Group) -> Settings:
         values = self._values(group)

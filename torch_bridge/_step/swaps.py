@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from torch_bridge._state.layout import is_unused
+
 
 class ParameterList(list[torch.Tensor]):
     """A group's "params". A replaced parameter that never took a step loses its state at once."""
@@ -24,7 +26,7 @@ class ParameterList(list[torch.Tensor]):
         optimizer = self._optimizer()
         if optimizer is None or isinstance(index, slice) or new is old:
             return
-        if old in optimizer.state and not optimizer.state[old].get("step"):
+        if old in optimizer.state and is_unused(optimizer.state[old]):
             del optimizer.state[old]
             # Given no state at all, torch.distributed.checkpoint would make it by taking a step.
             optimizer.state.setdefault(new, {"step": 0})

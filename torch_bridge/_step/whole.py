@@ -1,10 +1,12 @@
 """The optimizers that need whole tensors, and so run a JAX program on each group's."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 
+from kernels_pallas.elementwise.verdict import Verdict
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, turns
 from torch_bridge._routes.devices import selection_for
@@ -13,7 +15,7 @@ from torch_bridge._state.layout import Entry, Group, param_name
 from torch_bridge._step import checks
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.optimizer import HalfstepOptimizer
-from torch_bridge._step.settings import Settings
+from torch_bridge._step.settings import Rates, Settings
 
 
 class WholeTensorOptimizer(HalfstepOptimizer):
@@ -51,6 +53,9 @@ class WholeTensorOptimizer(HalfstepOptimizer):
 
 
 class _WholeStep:
+    devices: Collection[torch.device] = ()
+    counts_on_device = False
+
     def __init__(
         self,
         optimizer: WholeTensorOptimizer,
@@ -69,11 +74,13 @@ class _WholeStep:
         flat = [_tensors.addressable(dtensor.local(grad)) for grad in self._grads]
         return Tensors(flat, np.array(list(map(torch.Tensor.data_ptr, flat)), np.int64))
 
-    def run(self, rates: list[float], factor: float) -> None:
+    def run(self, rates: Rates, verdict: Verdict) -> None:
         groups = zip(
-            self._optimizer.param_groups, self._settings, rates, self._entries, strict=True
+            self._optimizer.param_groups, self._settings, rates.numbers, self._entries, strict=True
         )
         for group, settings, rate, entries in groups:
             if entries:
                 hyper = {**settings.hyper, "learning_rate": rate}
-                self._optimizer._step_group(group, hyper, entries, settings.sign * factor)
+                self._optimizer._step_group(
+                    group, hyper, entries, settings.sign * verdict.grad_factor
+                )

@@ -1,0 +1,9 @@
+"""One Triton kernel over a table of pointers, on the `triton` package that torch ships for GPUs.
+
+    route     the host's side: tables, uploads and launches
+    layout    where things stand in a table
+    kernels   the walk over the tensors, the norm and the counts
+    source    prints each rule's arithmetic into a kernel that takes that walk
+
+Only `kernels` and the printed source import triton, and they are loaded at first use.
+"""

@@ -1,0 +1,40 @@
+"""The tables that the kernels read. Each is one array of int64, and so one upload.
+
+A table starts with a `Header`. Then come fields, each for all tensors. The first has the number of
+programs up to the tensor's last, which is how a program finds its tensor. In a step's table the
+others are those of `_routes/table.py`, and after them each group has a record of `GroupWords`
+followed by its numbers, as float32.
+"""
+
+from typing import NamedTuple
+
+BLOCK = 1024
+"""The elements that a program takes at once: 8 for each of 128 threads, in 128-bit accesses."""
+
+MASKED_BLOCK = 256
+"""For ragged or unaligned stretches. A whole block of masked accesses takes twice the registers."""
+
+STEP_STRETCH = 8 * BLOCK
+"""The elements of one program, enough that deriving its scalars is a small part of its work."""
+
+NORM_STRETCH = 32 * BLOCK
+"""As in the CPU kernel's squares.h, whose sums this kernel repeats."""
+
+
+class Header(NamedTuple):
+    tensors: int
+    factor: int = 0  # the address of a float32 that multiplies every gradient, or 0
+    active: int = 0  # the address of a bool that is false on a skipped step, or 0
+    counts_are_addresses: int = 0
+
+
+class GroupWords(NamedTuple):
+    """In units of 32 bits."""
+
+    rate_address: int = 0  # of a float32 that replaces the group's rate, or 0; two words
+    seed: int = 2
+    numbers: int = 4
+
+
+def group_words(number_count: int) -> int:
+    return GroupWords().numbers + number_count + number_count % 2

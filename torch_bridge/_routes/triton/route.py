@@ -1,0 +1,213 @@
+"""Launches the Triton kernels on the current stream of the tensors' device. Nothing here waits."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from kernels_pallas.elementwise.body import Body, Operands, Round
+from kernels_pallas.elementwise.printer import fits_a_kernel
+from torch_bridge import _tensors
+from torch_bridge._routes import trial
+from torch_bridge._routes.devices import is_capturing
+from torch_bridge._routes.route import (
+    Launch,
+    Member,
+    Number,
+    Route,
+    StepValues,
+    SumSquares,
+    Tensors,
+    Work,
+)
+from torch_bridge._routes.table import Table
+from torch_bridge._routes.triton import layout, source
+from torch_bridge._routes.triton.layout import Header
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the order of `halfstep_squares`
+_HEADER = len(Header._fields)
+
+# A graph reads its tables from these again at each replay, and no one tells us when it is dropped.
+_captured_tables: list[torch.Tensor] = []
+
+
+def _kernels() -> Any:
+    return importlib.import_module("torch_bridge._routes.triton.kernels")
+
+
+@functools.cache
+def _step_kernel(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> Any:
+    if isinstance(body, Round):
+        return source.load(source.round_source(body, dtypes.source))
+    return source.load(source.step_source(body, dtypes, huge, gap_count))
+
+
+@functools.cache
+def _options(device: torch.device, long_indices: bool) -> dict[str, Any]:
+    lanes = torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
+    return source.compiler_options(lanes, bool(torch.version.hip), long_indices)
+
+
+def _upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy on the device. From pinned memory the host does not wait for it, and torch's allocator
+    keeps that memory until it is done."""
+    if device.type != "cuda":
+        return torch.from_numpy(table.copy())
+    pinned = torch.from_numpy(table).pin_memory()
+    if is_capturing():
+        _captured_tables.append(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    table: np.ndarray,
+    device: torch.device,
+    *more: torch.Tensor,
+    long_indices: bool = False,
+) -> None:
+    # Triton launches on the current device, and the interpreter computes in NumPy, which warns.
+    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
+        kernel[(programs,)](_upload(table, device), *more, **_options(device, long_indices))
+
+
+def _program_ends(sizes: Sequence[int], stretch: int) -> np.ndarray:
+    return np.cumsum(-(-np.array(sizes, np.int64) // stretch))
+
+
+def _address(value: torch.Tensor | None, device: torch.device, held: list[torch.Tensor]) -> int:
+    """Of a value on `device`, or 0. A copy from another device is kept in `held`."""
+    if value is None:
+        return 0
+    held.append(value.to(device))
+    return held[-1].data_ptr()
+
+
+class _StepLaunch:
+    def __init__(self, work: Work, members: Sequence[Member]) -> None:
+        self._device, words = work.device, layout.group_words(len(work.body.hyperparameters) + 1)
+        ends = _program_ends([member.size for member in members], layout.STEP_STRETCH)
+        fields = Table(members)
+        groups = 1 + max(member.group for member in members)
+        records = np.zeros(groups * words // 2, np.int64)
+        self._table = np.concatenate([Header(len(members)), ends, fields.values.ravel(), records])
+        self._fields = fields.moved_to(self._table[_HEADER + len(ends) : -len(records)])
+        self._records = self._table[-len(records) :].reshape(groups, -1)
+        at = layout.GroupWords()
+        self._seeds = self._records.view(np.uint32)[:, at.seed : at.numbers]
+        self._numbers = self._records.view(np.float32)[:, at.numbers :]
+        self._programs = int(ends[-1])
+        huge = any(member.place.huge for member in members)
+        dtypes = work.dtypes.map(_tensors.jax_dtype)
+        self._kernel = _step_kernel(work.body, dtypes, huge, fields.gap_count)
+        self._long_indices = huge or fields.gap_count > 1
+
+    def __call__(self, step: StepValues, tensors: Tensors) -> None:
+        device, groups, live = self._device, len(self._records), step.on_device
+        held: list[torch.Tensor] = []
+        self._fields.refresh(step, tensors)
+        self._seeds[:] = step.seeds[:groups]
+        self._numbers[:, : step.numbers.shape[1]] = step.numbers[:groups]
+        self._records[:, 0] = [_address(x, device, held) for x in live.rates[:groups]] or 0
+        self._table[:_HEADER] = Header(
+            len(self._fields.rows),
+            _address(live.factor, device, held),
+            _address(live.active, device, held),
+            live.counts_are_addresses,
+        )
+        launch(self._kernel, self._programs, self._table, device, long_indices=self._long_indices)
+        step.written[self._fields.rows] = True
+
+
+class _Squares:
+    def __init__(self, rows: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
+        self._device, self._rows = grads[0].device, np.array(rows)
+        sizes, codes = [g.numel() for g in grads], [_DTYPES.index(g.dtype) for g in grads]
+        ends = _program_ends(sizes, layout.NORM_STRETCH)
+        self._table = np.concatenate([Header(len(rows)), ends, sizes, rows, codes, [0]])
+        self._addresses = self._table[_HEADER + 2 * len(rows) :][: len(rows)]
+        self._programs = int(ends[-1])
+
+    def __call__(self, unit: Number, tensors: Tensors) -> Number:
+        held: list[torch.Tensor] = []
+        self._addresses[:] = tensors.addresses[self._rows]
+        live = unit if isinstance(unit, torch.Tensor) else None
+        self._table[:_HEADER] = Header(len(self._rows), _address(live, self._device, held))
+        self._table[-1:].view(np.float32)[0] = unit if live is None else 0
+        totals = torch.empty(self._programs, dtype=torch.float64, device=self._device)
+        if self._programs:
+            launch(_kernels().halfstep_squares, self._programs, self._table, self._device, totals)
+        return totals.sum()
+
+
+def _why_unsuited(backend: str, device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return None
+    if backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    return f"backend='triton' needs CUDA or ROCm tensors, and these are on {device}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Triton(Route):
+    name = "triton"
+    backends = ("triton",)
+    purpose = "one launch steps all tensors, in place and without waiting"
+    reads_device_values = True
+
+    @classmethod
+    def open(cls, backend: str, device: torch.device) -> Self | None:
+        if reason := _why_unsuited(backend, device):
+            if backend == "auto":
+                return None
+            raise ValueError(f"{reason}; use backend='auto'")
+        missing = (
+            None
+            if importlib.util.find_spec("triton")
+            else ("the triton package, which GPU builds of torch for Linux bring, is not installed")
+        )
+        return trial.vetted(cls(), backend, device, missing)
+
+    def supports(self, work: Work) -> bool:
+        return set(work.dtypes.flat) <= set(_DTYPES) and fits_a_kernel(work.body)
+
+    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+        return _StepLaunch(work, members)
+
+    def prepare_squares(
+        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+    ) -> SumSquares | None:
+        return _Squares(rows, grads) if dtype == np.float32 else None
+
+    def round(
+        self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor
+    ) -> torch.Tensor | None:
+        if tensor.dtype == torch.float64:  # a finite value must stay finite
+            largest = torch.finfo(torch.float32).max
+            tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
+        tensor = _tensors.addressable(tensor if tensor.dtype in _DTYPES else tensor.float())
+        result = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+        if size := tensor.numel():
+            body, dtypes = (
+                Round(_tensors.jax_dtype(dtype)),
+                Operands(_tensors.jax_dtype(tensor.dtype)),
+            )
+            seed = seed.to(tensor.device)
+            table = np.array([size, tensor.data_ptr(), result.data_ptr(), seed.data_ptr()])
+            programs = -(-size // layout.STEP_STRETCH)
+            launch(_step_kernel(body, dtypes, True, 0), programs, table, tensor.device)
+        return result
+
+
+def count_steps(addresses: np.ndarray, active: torch.Tensor | None, device: torch.device) -> None:
+    """Adds 1 to the int64 at each of the distinct addresses, unless the step was skipped."""
+    held: list[torch.Tensor] = []
+    table = np.concatenate([Header(len(addresses), 0, _address(active, device, held)), addresses])
+    launch(_kernels().halfstep_count, -(-len(addresses) // layout.MASKED_BLOCK), table, device)

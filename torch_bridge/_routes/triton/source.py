@@ -1,0 +1,198 @@
+"""Writes and loads the Triton source of one body's kernel."""
+
+import functools
+import hashlib
+import linecache
+import sys
+import types
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernels_pallas.elementwise import printer
+from kernels_pallas.elementwise.body import Body, Operands, Round, Step
+from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+from torch_bridge._routes.table import Fields
+from torch_bridge._routes.triton import layout
+
+_TEMPLATES = {
+    "neg": "-{0}",
+    "abs": "tl.abs({0})",
+    "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "select_n": "tl.where({0}, {2}, {1})",
+}
+# IEEE division and roots would make a fast card compute-bound, so elements get the approximate
+# instructions, as they do from XLA and Mosaic. Scalars can afford to be exact.
+_APPROXIMATE = {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})"}
+_EXACT = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+
+
+def _is_bits(dtype: np.dtype) -> bool:
+    """Floats of fewer than 32 bits are held as unsigned integers."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def _type(dtype: np.dtype) -> str:
+    name = f"uint{8 * dtype.itemsize}" if _is_bits(dtype) else dtype.name
+    return "tl.int1" if name == "bool" else f"tl.{name}"
+
+
+def _constant(value: Value) -> str:
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return f"tl.full((), {int(value.constant)}, {_type(value.dtype)})"
+    # Given as a number, -0.0 would lose its sign.
+    word = np.dtype(f"uint{8 * value.dtype.itemsize}")
+    bits = f"tl.full((), {int(np.asarray(value.constant).view(word)):#x}, {_type(word)})"
+    return bits if _is_bits(value.dtype) else f"{bits}.to({_type(value.dtype)}, bitcast=True)"
+
+
+def _template(arithmetic: dict[str, str], operation: Operation) -> str:
+    source, target = operation.operands[0].dtype, operation.result.dtype
+    if operation.primitive == "bitcast_convert_type":
+        return f"{{0}}.to({_type(target)}, bitcast=True)"
+    if operation.primitive == "convert_element_type":
+        if source == jnp.bfloat16:
+            return "({0}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+        as_float = ".to(tl.float16, bitcast=True)" if source == jnp.float16 else ""
+        return f"{{0}}{as_float}.to({_type(target)})"
+    if operation.primitive == "div" and target.kind != "f":
+        return "{0} // {1}"
+    return (_TEMPLATES | arithmetic)[operation.primitive]
+
+
+def _function(name: str, program: Program, arithmetic: dict[str, str]) -> str:
+    template = functools.partial(_template, arithmetic)
+    language = Language(_constant, template, lambda to, text: f"{to.name} = {text}")
+    lines = [
+        f"@triton.jit\ndef {name}({', '.join(x.name for x in program.inputs)}):",
+        *language.statements(program),
+        f"return {', '.join(map(language.text, program.outputs))},",
+    ]
+    return "\n    ".join(lines)
+
+
+def _names(prefix: str, count: int) -> str:
+    return "".join(f"{prefix}{i}, " for i in range(count))
+
+
+def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
+    """`run_block`, whose context is the addresses, the first position and the element's inputs."""
+    program = printer.trace_element(body, dtypes, huge, gap_count)
+    results = body.value_dtype(dtypes), *dtypes.moments
+    shared = len(program.inputs) - len(dtypes.flat) - 1
+
+    def at(number: int, dtype: np.dtype) -> str:
+        aligned = "ALIGNED" if number else "SOURCE_ALIGNED"
+        return f"pointers(address{number}, at, {_type(dtype)}, LANES, {aligned})"
+
+    lines = [
+        f"{_names('address', 1 + len(results))}position, {_names('shared', shared)} = context",
+        *(f"old{i} = tl.load({at(i, dtype)}, mask)" for i, dtype in enumerate(dtypes.flat)),
+        "positions = position + (at + tl.arange(0, LANES)).to(tl.uint32)",
+        f"{_names('new', len(results))} = "
+        f"element({_names('shared', shared)}positions, {_names('old', len(dtypes.flat))})",
+        *(f"tl.store({at(1 + i, dtype)}, new{i}, mask)" for i, dtype in enumerate(results)),
+    ]
+    statements = "\n    ".join(lines)
+    return f"""
+import triton
+import triton.language as tl
+from torch_bridge._routes.triton.kernels import *
+
+{_function("element", program, _APPROXIMATE)}
+
+@triton.jit
+def low(x):
+    return x.to(tl.uint32)
+
+@triton.jit
+def high(x):
+    return (x >> 32).to(tl.uint32)
+
+@triton.jit
+def run_block(
+    context, at, mask, LANES: tl.constexpr, SOURCE_ALIGNED: tl.constexpr, ALIGNED: tl.constexpr
+):
+    {statements}
+"""
+
+
+def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str:
+    operands, numbers = len(dtypes.flat), len(body.hyperparameters) + 1
+    names = [*Fields._fields, *(f"address{i}" for i in range(operands))]
+    names += [f"{name}{i}" for i in range(gap_count) for name in ("run", "gap")]
+    words, gaps = layout.GroupWords(), range(gap_count)
+    lines = [
+        "fields, count, start = find_stretch(table, STEP_STRETCH)",
+        *(f"{name} = tl.load(fields + {i} * count)" for i, name in enumerate(names)),
+        f"record = table + HEADER + {1 + len(names)} * count"
+        f" + group * {layout.group_words(numbers) // 2}",
+        "words = record.to(tl.pointer_type(tl.uint32))",
+        *(
+            f"number{i} = tl.load(words + {words.numbers + i}).to(tl.float32, bitcast=True)"
+            for i in range(numbers)
+        ),
+        "number0 = load_or(tl.load(record), number0)",
+        f"number{numbers - 1} *= load_or(tl.load(table + FACTOR), tl.full((), 1, tl.float32))",
+        "steps = load_or(steps * tl.load(table + COUNTS_ARE_ADDRESSES), steps)",
+        f"{_names('derived', body.scalar_count + 2)} = prepare({_names('number', numbers)}"
+        f"tl.load(words + {words.seed}), tl.load(words + {words.seed + 1}), "
+        "low(steps), high(steps), low(position))",
+        # Counted from the start of the longest run, a position fits 32 bits in any shard.
+        f"before = {'start - start % run0' if gap_count else 'start'}",
+        f"origin += before{''.join(f' + before // run{i} * gap{i}' for i in gaps)}",
+        *(f"address{i} += start * {dtype.itemsize}" for i, dtype in enumerate(dtypes.flat)),
+        f"context = ({_names('address', operands)}low(start - before), "
+        f"{_names('derived', body.scalar_count + 2)}low(origin), high(origin), "
+        f"{''.join(f'low(run{i}), low(gap{i}), high(gap{i}), ' for i in gaps)})",
+        "size = tl.minimum(size - start, STEP_STRETCH).to(tl.int32)",
+        "if is_active(table):",
+        "    walk(run_block, context, size, address0, "
+        f"{' | '.join(f'address{i}' for i in range(1, operands))})",
+    ]
+    statements = "\n    ".join(lines)
+    return f"""{_block(body, dtypes, huge, gap_count)}
+{_function("prepare", printer.trace_preparation(body), _EXACT)}
+
+@triton.jit
+def halfstep_kernel(table):
+    {statements}
+"""
+
+
+def round_source(body: Round, dtype: np.dtype) -> str:
+    """Its table has the size, the two addresses, and that of the seed's two int64 words."""
+    return f"""{_block(body, Operands(dtype), True, 0)}
+{_function("prepare", printer.trace_key(), _EXACT)}
+
+@triton.jit
+def halfstep_kernel(table):
+    start = tl.program_id(0).to(tl.int64) * STEP_STRETCH
+    size = tl.minimum(tl.load(table) - start, STEP_STRETCH).to(tl.int32)
+    source = tl.load(table + 1) + start * {dtype.itemsize}
+    target = tl.load(table + 2) + start * {body.dtype.itemsize}
+    seed = tl.load(table + 3).to(tl.pointer_type(tl.int64))
+    first, second = prepare(low(tl.load(seed)), low(tl.load(seed + 1)))
+    context = (source, target, tl.full((), 0, tl.uint32), first, second, low(start), high(start))
+    walk(run_block, context, size, source, target)
+"""
+
+
+def compiler_options(warp_size: int, is_amd: bool, long_indices: bool) -> dict[str, Any]:
+    """`long_indices` is for kernels whose indices have two words or several gaps."""
+    options = {"num_warps": layout.BLOCK // 8 // warp_size, "enable_fp_fusion": False}
+    # Left to itself, NVIDIA's assembler spills a little from those to fit more of them on a core.
+    return options | ({"maxnreg": 128} if long_indices and not is_amd else {})
+
+
+@functools.cache
+def load(source: str) -> Any:
+    """The kernel. Triton reads a function's text through `inspect`, which looks in `linecache`."""
+    name = f"halfstep_triton_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    path, module = f"{name}.py", types.ModuleType(name)
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    sys.modules[name] = module
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module.halfstep_kernel
