@@ -21,9 +21,9 @@ test: test-environment
 test-all: test-environment
 	$(PYTEST) $(ARGS)
 
-test-environment: $(VENV)/has-torch $(VENV)/has-test $(VENV)/cuda-compiler
+test-environment: $(VENV)/has-test $(VENV)/cuda-compiler
 
-lint: $(VENV)/has-lint $(VENV)/has-torch $(VENV)/has-test
+lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

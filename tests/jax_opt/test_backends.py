@@ -17,7 +17,7 @@ from jax_opt._backends.cpu import backend as cpu
 from jax_opt._backends.cpu import build
 from jax_opt._backends.selection import select
 from tests import h100
-from tests.helpers import repeat, run_python
+from tests.helpers import repeat, run_pytest, run_python
 
 # Checks fp16 and bf16 Adam against the reference, and prints a digest of many results.
 KERNEL_RUN = """
@@ -240,20 +240,10 @@ def test_a_donated_step_on_an_h100_copies_nothing(name):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs jax 0.11.2")
+@pytest.mark.slow
 @pytest.mark.parametrize("card", h100.OLDER_CARDS)
-@pytest.mark.parametrize(
-    ("make", "dtype"), [(jax_opt.sr_adamw, "bfloat16"), (jax_opt.sr_lion, "float16")]
-)
-def test_mosaic_compiles_for_ampere_and_ada(card, make, dtype):
-    step, args = abstract_step(
-        make(1e-3, backend="pallas", skip_nonfinite=True), [(999, 4099)], dtype
-    )
-    program = h100.compile_for(card, step, *args, donate=(0, 1))
-    (ptx,) = program.kernels
-    assert "mosaic" in program.hlo
-    assert f".target {card}" in ptx
-    assert h100.spilled_bytes(ptx) == 0
-    assert h100.load_widths(ptx).count(128) >= 3
+def test_mosaic_compiles_for_ampere_and_ada(card, subtests):
+    run_pytest(subtests, "-k", card, "tests/jax_opt/on_older_cards.py")
 
 
 def test_update_and_rounding_reach_the_gpu_kernels():

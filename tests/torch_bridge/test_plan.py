@@ -126,3 +126,29 @@ def test_an_unknown_rule_runs_as_itself(any_route, by_tanh):
     train(Squashed([param], {**defaults, "bound": 0.5}), [0, 0])
     steps = sum(torch.tensor(rule.squash(n * param.grad.cpu().numpy())) for n in (1, 2))
     torch.testing.assert_close(param.detach(), start - 0.1 * steps)
+
+
+def test_a_smaller_tensor_at_a_freed_ones_address_is_noticed():
+    memory = bytearray(256)  # stands in for an allocator that hands the same address out again
+    (param,) = params = parameters([(128,)])
+    optimizer = SRSGD(params, momentum=0.9)
+    moment = optimizer.state[param]["momentum_buffer"]
+    moment.data = torch.frombuffer(memory, dtype=torch.bfloat16)
+    train(optimizer, [0, 1])
+    moment.data = torch.frombuffer(memory, dtype=torch.bfloat16, count=8)
+    with pytest.raises(ValueError, match=r"has shape \(8,\)"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("which", ["weight", "moment"])
+def test_another_view_of_the_same_memory_is_noticed(which):
+    results = []
+    for copy in (lambda x: x, torch.Tensor.contiguous):
+        optimizer = train(SRAdamW(params := parameters([(6, 6)]), lr=0.1), [0, 1])
+        state = optimizer.state[params[0]]
+        if which == "weight":
+            params[0].data = copy(params[0].data.T)
+        else:
+            state["exp_avg"] = copy(state["exp_avg"].T)
+        results.append(snapshot(train(optimizer, [2])))
+    assert_same_bits(*results)

@@ -1,8 +1,8 @@
 """A plan: which tensors go by which route in which launch.
 
-Checking a parameter fully takes longer than stepping a small one. So a plan remembers the facts
-that the checks and launches rest on, and each step only reads those again, one fact at a time over
-all tensors. If any differs, the parameters that changed are checked and the launches are rebuilt.
+Checking a parameter fully takes longer than stepping a small one. So each step only asks the plan's
+`Watch` whether anything has changed. If so, the parameters that did are checked, and the launches
+are rebuilt.
 
 A plan holds no tensor, so whatever the user frees or offloads is really gone.
 """
@@ -30,60 +30,16 @@ from torch_bridge._state.layout import Group, State, is_device_count
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.settings import Settings
+from torch_bridge._step.watch import Gathered, Watch, every_fact, gather
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 
 _PARAMS, _STEP = operator.itemgetter("params"), operator.itemgetter("step")
-_GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_GRAD = operator.attrgetter("grad")
 _STRUCTURE = operator.attrgetter("structure")
 _PLAIN = {torch.Tensor}
 # What reading a fact raises if a state or tensor is not of the usual kind.
 _UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
-
-
-class _Seen(NamedTuple):
-    """Some parameters' tensors on this rank: the gradients, the weights, and each one's moments."""
-
-    flat: list[torch.Tensor]
-    facts: list[Any]
-    grad_addresses: list[int]  # these change whenever gradients are set to None
-    kept_addresses: list[int]
-
-
-def _see(
-    grads: list[Any],
-    params: list[Any],
-    states: list[State],
-    names: Sequence[Sequence[str]],
-    sharded: bool,
-    with_counts: bool = False,
-) -> _Seen:
-    moments = [state[name] for state, keys in zip(states, names, strict=True) for name in keys]
-    flat = grads + params + moments
-    if with_counts:
-        flat += map(_STEP, states)
-    facts: list[Any] = []
-    if sharded:
-        facts.append(list(map(dtensor.spread, flat)))
-        flat = list(map(dtensor.local, flat))
-    count, addresses = len(grads), list(map(torch.Tensor.data_ptr, flat))
-    facts += (
-        list(map(_DTYPE, flat)),
-        list(map(torch.Tensor.numel, flat)),
-        list(map(torch.Tensor.is_contiguous, flat)),
-        list(map(torch.Tensor.is_neg, flat[:count])),
-    )
-    return _Seen(flat, facts, addresses[:count], addresses[count:])
-
-
-def _see_memory(seen: _Seen) -> list[Any]:
-    """Further facts of the gradients, which hold for as long as their addresses do."""
-    grads = seen.flat[: len(seen.grad_addresses)]
-    return [
-        list(map(torch.Tensor.get_device, grads)),
-        list(map(bool, seen.grad_addresses)),
-        list(map(_tensors.fits_its_storage, grads)),
-    ]
 
 
 class _Checked(NamedTuple):
@@ -159,11 +115,7 @@ class Plan:
 
     outline: _Outline
     names: list[list[str]]  # of each row's moments
-    facts: list[Any]
-    kept_addresses: list[int]
-    grad_addresses: list[int]
-    grad_memory: list[Any]
-    addresses: np.ndarray
+    watch: Watch
     launches: list[Launch]
     distinct_rows: list[int]  # a parameter that is listed twice takes one step
     odd_grads: list[int]
@@ -176,20 +128,9 @@ class Plan:
     def counts(self, states: list[State]) -> np.ndarray:
         """Each row's count of steps or, if that is on its device, the count's address."""
         if self.counts_on_device:
-            return self.addresses[-len(states) :]
+            return self.watch.addresses[-len(states) :]
         # Negative numbers and floats, which only an edit can put there, are refused here.
         return np.frombuffer(array.array("Q", map(_STEP, states)), np.int64)
-
-    def still_fits(self, seen: _Seen) -> bool:
-        """If so, it also takes up the gradients' new addresses."""
-        if seen.kept_addresses != self.kept_addresses or seen.facts != self.facts:
-            return False
-        if seen.grad_addresses != self.grad_addresses:
-            if _see_memory(seen) != self.grad_memory:
-                return False
-            self.grad_addresses = seen.grad_addresses
-            self.addresses[: len(seen.grad_addresses)] = seen.grad_addresses
-        return True
 
 
 class Rows(NamedTuple):
@@ -254,12 +195,10 @@ class Planner:
         if plan is not None and plan.outline == outline:
             try:
                 states: list[Any] = list(map(state.get, params))
-                seen = _see(grads, params, states, plan.names, sharded, plan.counts_on_device)
-                if plan.still_fits(seen):
-                    counts = plan.counts(states)
-                    return Rows(
-                        plan, params, grads, states, counts, Tensors(seen.flat, plan.addresses)
-                    )
+                seen = gather(grads, params, states, plan.names, sharded, plan.counts_on_device)
+                if plan.watch.sees_no_change(seen):
+                    tensors = Tensors(seen.flat, plan.watch.addresses)
+                    return Rows(plan, params, grads, states, plan.counts(states), tensors)
             except _UNUSUAL:
                 pass
         self._plan = None
@@ -278,9 +217,9 @@ class Planner:
     ) -> _Checked:
         names = [[buffer.torch_name for buffer in setting.rule.buffers]]
 
-        def look(state: Any) -> tuple[_Seen, Any]:
-            seen = _see([grad], [param], [state], names, type(grad) is not torch.Tensor)
-            return seen, (setting.structure, seen.facts, seen.kept_addresses, _see_memory(seen))
+        def look(state: Any) -> tuple[Gathered, Any]:
+            seen = gather([grad], [param], [state], names, type(grad) is not torch.Tensor)
+            return seen, (setting.structure, every_fact(seen))
 
         with contextlib.suppress(*_UNUSUAL):
             step, known = (state := states.get(param, {}))["step"], self._checked[position]
@@ -337,15 +276,11 @@ class Planner:
             rows_by_device.clear()
         counts_on_device = outline.capturable and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
-        seen = _see(grads, params, states, names, outline.sharded, counts_on_device)
+        seen = gather(grads, params, states, names, outline.sharded, counts_on_device)
         plan = Plan(
             outline,
             names,
-            seen.facts,
-            seen.kept_addresses,
-            seen.grad_addresses,
-            _see_memory(seen),
-            np.array(seen.grad_addresses + seen.kept_addresses, np.int64),
+            watch := Watch(seen),
             launches,
             list(distinct.values()),
             [row for row, known in enumerate(checked) if known.odd[0]],
@@ -354,5 +289,5 @@ class Planner:
             counts_on_device,
         )
         return Rows(
-            plan, params, grads, states, plan.counts(states), Tensors(seen.flat, plan.addresses)
+            plan, params, grads, states, plan.counts(states), Tensors(seen.flat, watch.addresses)
         )
