@@ -24,7 +24,8 @@ def _total(values: Sequence[Number]) -> Number:
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     numbers = [x for x in values if not isinstance(x, torch.Tensor)]
     moved = [x.to(tensors[0].device) for x in tensors]
-    return functools.reduce(operator.add, [*moved, *numbers] or [0.0])
+    terms: list[Any] = [*moved, *numbers]
+    return functools.reduce(operator.add, terms) if terms else 0.0
 
 
 class Norm:
@@ -75,7 +76,7 @@ def reach_verdict(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | No
             factor, active = judge(Limits(number(scale), limit), skips, number(squares), np)
             return Verdict(float(factor), bool(active))
         if not isinstance(squares, torch.Tensor):
-            squares = scale.new_full((), number(squares).item())
+            squares = scale.new_full((), float(number(squares)))
         elif isinstance(scale, torch.Tensor):
             scale = scale.to(squares.device)
         return judge(Limits(scale, limit), skips, squares.to(dtype), torch)

@@ -183,8 +183,8 @@ def halfstep_kernel(table):
 def compiler_options(warp_size: int, is_amd: bool, long_indices: bool) -> dict[str, Any]:
     """`long_indices` is for kernels whose indices have two words or several gaps."""
     options = {"num_warps": layout.BLOCK // 8 // warp_size, "enable_fp_fusion": False}
-    # Left to itself, NVIDIA's assembler spills a little from those to fit more of them on a core.
-    return options | ({"maxnreg": 128} if long_indices and not is_amd else {})
+    # Given no budget of registers, NVIDIA's assembler sometimes spills a little to get by with 64.
+    return options if is_amd else options | {"maxnreg": 128 if long_indices else 80}
 
 
 @functools.cache
