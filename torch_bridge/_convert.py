@@ -31,7 +31,8 @@ class _Pairing:
         groups: dict[int, Group] = {
             id(p): g for g in optimizer.param_groups for p in g["params"] if optimizer.state.get(p)
         }
-        self.params, self.treedef = jax.tree.flatten(params)
+        # Mapping turns a group's own "params" into the plain list that an optax state has.
+        self.params, self.treedef = jax.tree.flatten(jax.tree.map(lambda p: p, params))
         if sorted(map(id, self.params)) != sorted(groups) or not groups:
             raise ValueError(
                 "params must hold each of the optimizer's trained parameters once, "
@@ -45,7 +46,7 @@ class _Pairing:
             )
             self.state_type, self.moments = psgd.PSGDState, (psgd.MOMENTUM,)
             return
-        rules = [optimizer._settings.read(group).rule for group in groups.values()]
+        rules = [optimizer._settings_reader.read(group).rule for group in groups.values()]
         if len({rule.buffers for rule in rules}) > 1:
             raise ValueError(
                 "the groups keep different moments, which one optax state cannot; "

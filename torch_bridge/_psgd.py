@@ -64,7 +64,7 @@ class PSGDOptimizer(WholeTensorOptimizer):
         return psgd.MOMENTUM, *self._factoring(group, param, name).buffers()
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        state_dtype = self._settings.read(group).options.state_dtype
+        state_dtype = self._settings_reader.read(group).options.state_dtype
         return layout_of(self._buffers(group, param, name), param, state_dtype)
 
     def _preset(self, group: Group) -> psgd.Preset:
@@ -72,7 +72,7 @@ class PSGDOptimizer(WholeTensorOptimizer):
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         state, plan = super()._new_state(group, param, name), self._factoring(group, param, name)
-        scale, bound = self._preset(group).start(self._settings.read(group).hyper)
+        scale, bound = self._preset(group).start(self._settings_reader.read(group).hyper)
         *factors, lipschitz = (state[buffer.torch_name] for buffer in plan.buffers())
         for factor, dense in zip(factors, plan.dense, strict=True):
             (factor.diagonal(dim1=-2, dim2=-1) if dense else factor).fill_(scale)
@@ -108,7 +108,7 @@ class PSGDOptimizer(WholeTensorOptimizer):
     def _step_whole(
         self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
     ) -> None:
-        settings, alike = self._settings.read(group), collections.defaultdict(list)
+        settings, alike = self._settings_reader.read(group), collections.defaultdict(list)
         for entry in entries:
             _, param, grad, state = entry
             kept = [param, *(state[buffer.torch_name] for buffer in self._buffers(group, param))]

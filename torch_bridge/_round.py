@@ -1,5 +1,6 @@
 """Stochastic rounding of tensors."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,23 @@ import torch
 
 from jax_opt._for_torch import parse_formats, round_array
 from torch_bridge import _tensors
-from torch_bridge._routes import exchange, selection
+from torch_bridge._routes import exchange
 from torch_bridge._routes.devices import running_on, selection_for
+from torch_bridge._routes.triton.route import Triton
+
+
+@functools.cache
+def _triton_on(device: torch.device) -> Triton | None:
+    # Every back end rounds alike, so the ranks need not agree on one.
+    return Triton.open("auto", device, alone=True)
 
 
 def _rounded(
     tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, seed: torch.Tensor
 ) -> torch.Tensor:
-    first = next(selection.routes("auto", tensor.device))
-    if (result := first.round(tensor, _tensors.torch_dtype(dtype), seed)) is not None:
-        return result.to(_tensors.torch_dtype(out_dtype))
+    if triton := _triton_on(tensor.device):
+        rounded = triton.round(tensor, _tensors.torch_dtype(dtype), seed)
+        return rounded.to(_tensors.torch_dtype(out_dtype))
     backends, words = selection_for("auto", tensor.device), np.array(seed.tolist(), np.uint32)
     with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
         array = exchange.call(lambda x: round_array(backends, dtype, out_dtype, x, words), tensor)

@@ -98,6 +98,24 @@ def test_lion_exchanges_checkpoints_with_other_lions_and_refuses_adams():
         other.load_state_dict(train(torch.optim.AdamW(parameters()), [0]).state_dict())
 
 
+def test_what_others_keep_in_groups_and_state_is_left_as_it_is():
+    extras = {"names": ["a", "b"], "dtype": torch.float16, "masks": [torch.ones(2)]}
+    optimizer = SRAdamW([{"params": parameters(), **extras}], betas=[0.9, 0.99])
+    other = torch.ones(1)
+    optimizer.state.update({"calls": 3, "notes": {"a": 1}, other: {"slow": 2}})
+    saved = train(optimizer, [0]).state_dict()
+    assert (saved["state"]["calls"], saved["state"]["notes"]) == (3, {"a": 1})
+    assert optimizer.state[other] == {"slow": 2}
+    assert {key: saved["param_groups"][0][key] for key in extras} == extras
+    assert saved["param_groups"][0]["betas"] == [0.9, 0.99]
+
+
+def test_settings_from_numpy_are_taken_and_saved_as_plain_values():
+    optimizer = SRAdamW(parameters(), np.float32(0.5), np.array([0.5, 0.75]), seed=np.int64(3))
+    (group,) = through_a_file(train(optimizer, [0]).state_dict())["param_groups"]
+    assert (group["lr"], group["betas"], group["seed"]) == (0.5, (0.5, 0.75), 3)
+
+
 def newer_format():
     saved = SRAdamW(parameters()).state_dict()
     saved["param_groups"][0]["halfstep_format"] += 1

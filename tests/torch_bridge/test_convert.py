@@ -58,6 +58,15 @@ def test_the_tree_gives_the_order():
     assert_same_bits(state.mu["a"], to_numpy(optimizer.state[params[2]]["exp_avg"]))
 
 
+def test_a_groups_own_list_serves_as_the_tree():
+    optimizer = train(SRAdamW(parameters()), [0])
+    params, before = optimizer.param_groups[0]["params"], snapshot(optimizer)
+    state = to_optax_state(optimizer, params)
+    assert type(state.mu) is list
+    load_optax_state(optimizer, params, state)
+    assert_same_bits(snapshot(optimizer), before)
+
+
 def test_what_does_not_fit_is_refused():
     optimizer = train(SRAdamW(params := parameters()), [0])
     before, arrays = snapshot(optimizer), list(map(to_numpy, params))

@@ -1,5 +1,7 @@
 """Faults met in other low-precision optimizers, each as a small input with the right result."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from tests.jax_opt.test_known_faults import assert_uncorrelated
 from tests.reference.rounding import assert_rounded_from, wide
 from tests.torch_bridge.helpers import MAKERS, parameters, to_numpy, train
-from torch_bridge import PSGDKron, PSGDPro, SRAdam, SRAdamW, stochastic_round
+from torch_bridge import SRSGD, PSGDKron, PSGDPro, SRAdam, SRAdamW, stochastic_round
 
 
 def ones(dtype=torch.bfloat16, size=4096):
@@ -84,6 +86,18 @@ def test_counts_and_noise_go_on(route, count):
         assert param.float().mean().item() == pytest.approx(0.998, abs=2e-4)
     assert state["step"] == count + 4
     assert_uncorrelated(samples)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("HALFSTEP_TEST_HUGE"), reason="takes 9 GiB; set HALFSTEP_TEST_HUGE=1"
+)
+def test_more_than_2_to_the_32_elements_step_with_noise_that_does_not_repeat():
+    param = ones(size=2**32 + 2**16)
+    param.grad = param.detach()  # which saves as much memory again
+    SRSGD([param], lr=2e-3).step()
+    ends = [to_numpy(x) for x in (param[: 2**16], param[2**32 :])]
+    assert [wide(x).mean() for x in ends] == pytest.approx([0.998] * 2, abs=1e-4)
+    assert_uncorrelated(ends)
 
 
 def test_psgd_steps_past_the_last_int32():

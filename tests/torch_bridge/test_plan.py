@@ -80,7 +80,7 @@ def test_a_plan_can_run_some_of_its_parameters():
     set_grads(others, 0)
     others[0].grad = None
     expected.step()
-    settings = optimizer._settings.read_all(optimizer.param_groups)
+    settings = optimizer._settings_reader.read_all(optimizer.param_groups)
     with torch.no_grad():
         optimizer._prepare(settings, positions=[1]).run(Rates([1e-3]), Verdict(1.0, True))
     assert_same_bits(snapshot(optimizer), snapshot(expected))
@@ -140,7 +140,7 @@ def test_a_smaller_tensor_at_a_freed_ones_address_is_noticed():
         optimizer.step()
 
 
-@pytest.mark.parametrize("which", ["weight", "moment"])
+@pytest.mark.parametrize("which", ["weight", "moment", "moment in place"])
 def test_another_view_of_the_same_memory_is_noticed(which):
     results = []
     for copy in (lambda x: x, torch.Tensor.contiguous):
@@ -149,6 +149,8 @@ def test_another_view_of_the_same_memory_is_noticed(which):
         if which == "weight":
             params[0].data = copy(params[0].data.T)
         else:
-            state["exp_avg"] = copy(state["exp_avg"].T)
+            state["exp_avg"] = copy(
+                state["exp_avg"].T if which == "moment" else state["exp_avg"].t_()
+            )
         results.append(snapshot(train(optimizer, [2])))
     assert_same_bits(*results)

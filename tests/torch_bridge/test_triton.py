@@ -28,7 +28,7 @@ from tests.torch_bridge.helpers import (
 )
 from tests.torch_bridge.test_cross_framework import torch_twin
 from tests.torch_bridge.test_raw_memory import check_between_guards
-from torch_bridge import SRSGD, SRAdamW
+from torch_bridge import SRSGD, SRAdamW, _round
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection, trial
 from torch_bridge._routes.route import Member, StepValues, Tensors, Work
@@ -232,6 +232,19 @@ def test_a_replay_is_a_true_step(device, name):
     assert_same_bits(*results)
 
 
+def test_an_empty_float64_parameter_does_not_widen_the_factor(device):
+    params = [
+        torch.nn.Parameter(torch.zeros(n, dtype=d))
+        for n, d in [(4, torch.float32), (0, torch.float64)]
+    ]
+    optimizer = SRSGD(params, lr=1.0, max_grad_norm=0.25, backend="triton")
+    for p in params:
+        p.grad = torch.ones_like(p)
+    optimizer.grad_scale = torch.tensor(4.0)
+    optimizer.step()
+    assert params[0].tolist() == [-0.125] * 4
+
+
 def test_a_capturable_optimizer_resumes_and_is_copied(device):
     def build(**options):
         return SRAdamW(parameters(), backend="triton", **options)
@@ -288,6 +301,7 @@ def auto_takes_triton(monkeypatch):
     """As it does on a GPU."""
     monkeypatch.setattr(triton_route, "_why_unsuited", lambda *_: None)
     monkeypatch.setattr(selection, "_opened", functools.cache(selection._opened.__wrapped__))
+    monkeypatch.setattr(_round, "_triton_on", _round._triton_on.__wrapped__)
     monkeypatch.setattr(trial, "faults", {})
 
 
@@ -324,7 +338,7 @@ def test_stochastic_round_has_the_bits_of_the_cpu(device, given, dtype, request)
     request.getfixturevalue("auto_takes_triton")
     with Recorder().recording() as recorder:
         got = rounded(x)
-    assert recorder.launches
+    assert len(recorder.launches) == 2  # the trial, and the rounding
     assert_same_bits(got, expected)
 
 

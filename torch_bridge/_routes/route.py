@@ -97,9 +97,3 @@ class Route(abc.ABC):
         self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
     ) -> SumSquares | None:
         """For gradients like `grads`, at `rows` of the tensors. None leaves it to the next."""
-
-    def round(
-        self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor
-    ) -> torch.Tensor | None:
-        """`stochastic_round` with a seed of two words. None leaves it to JAX."""
-        return None

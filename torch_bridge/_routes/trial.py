@@ -80,12 +80,19 @@ def _fault_of(route: Route, device: torch.device) -> str | None:
 
 
 def vetted(
-    route: _Route, backend: str, device: torch.device, known_fault: str | None = None
+    route: _Route,
+    backend: str,
+    device: torch.device,
+    known_fault: str | None = None,
+    alone: bool = False,
 ) -> _Route | None:
-    """The route, if it gives the CPU's result. If not, `auto` warns, and a named one raises."""
+    """The route, if it gives the CPU's result. If not, `auto` warns, and a named one raises.
+
+    Unless this rank is `alone` in needing it, `auto` decides alike on all ranks.
+    """
     refuse_in_capture("check its kernel")
     fault = known_fault or _fault_of(route, device)
-    if backend == "auto":
+    if backend == "auto" and not alone:
         fault = agreement.shared_fault(route.name, fault)
     if fault is None:
         return route

@@ -111,7 +111,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         return Algorithm(hyper, rule, more_backends=("triton",))
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        settings = self._settings.read(group)
+        settings = self._settings_reader.read(group)
         return layout_of(settings.rule.buffers, param, settings.options.state_dtype)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -123,7 +123,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
                     "capturable applies to all groups at once; give them all one value"
                 )
         super().add_param_group(param_group)
-        settings = self._settings.read(group := self.param_groups[-1])
+        settings = self._settings_reader.read(group := self.param_groups[-1])
         dtypes = {jax_dtype(param.dtype) for param in group["params"]}
         arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
 
@@ -146,7 +146,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
     ) -> State | None:
         if saved and is_foreign:
             buffers, layout = (
-                self._settings.read(group).rule.buffers,
+                self._settings_reader.read(group).rule.buffers,
                 self._layout(group, param, name),
             )
             saved = counterpart.from_torch_optim(name, saved, buffers, layout, param)
@@ -157,7 +157,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         saved, groups, states = self.state_dict(), [], {}
         for group in saved["param_groups"]:
             groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
-            buffers = self._settings.read(group).rule.buffers
+            buffers = self._settings_reader.read(group).rule.buffers
             for key in group["params"]:
                 # torch.optim has no state for a parameter before its first step.
                 if (state := saved["state"].get(key)) and state["step"]:

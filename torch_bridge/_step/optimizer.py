@@ -22,6 +22,7 @@ from torch_bridge._step.settings import (
     Rates,
     Settings,
     SettingsReader,
+    for_checkpoint,
     learning_rates,
     plain,
 )
@@ -75,7 +76,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     @functools.cached_property
-    def _settings(self) -> SettingsReader:
+    def _settings_reader(self) -> SettingsReader:
         return SettingsReader(self._setting_names, self._parse)
 
     # Groups
@@ -94,7 +95,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "state_dtype", dtype_name(group["state_dtype"]), DTYPES
             ).name
         arguments.check_number("lr", plain(group["lr"]))
-        self._settings.read(group)
+        self._settings_reader.read(group)
 
     def _check_param(self, param: torch.Tensor, name: str) -> None:
         checks.check_param(param, name)
@@ -110,7 +111,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         group, group_index = self.param_groups[-1], len(self.param_groups) - 1
         try:
             self._check_group(group)
-            self._settings.read_all([self.param_groups[0], group])
+            self._settings_reader.read_all([self.param_groups[0], group])
             for param, name in self._named(group_index):
                 self._check_param(param, name)
             # Given no state, torch.distributed.checkpoint would make it by taking a real step.
@@ -140,7 +141,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _strays(self) -> list[Any]:
         """The parameters that have state, and are no longer in any group."""
         members = {id(param) for group in self.param_groups for param in group["params"]}
-        return [param for param in self.state if id(param) not in members]
+        return [key for key in self.state if torch.is_tensor(key) and id(key) not in members]
 
     def _follow_swaps(self) -> None:
         """Gives state to parameters that took others' places, and drops what was never used.
@@ -148,7 +149,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         Used state stays: some trainers take parameters out of a group and put them back.
         """
         for param in self._strays():
-            if layout.is_unused(self.state[param]):
+            # A wrapper may keep entries of its own here, which have no "step".
+            if "step" in (state := self.state[param]) and layout.is_unused(state):
                 del self.state[param]
         for group_index in range(len(self.param_groups)):
             self.state.update(self._new_states(group_index))
@@ -198,7 +200,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "a CUDA graph is being captured, and its replays would all repeat one step; step "
                 "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
             )
-        settings = self._settings.read_all(self.param_groups)
+        settings = self._settings_reader.read_all(self.param_groups)
         prepared = self._prepare(settings)
         if not (prepared.params or prepared.meshes):
             return
@@ -218,8 +220,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             for group in self.param_groups:
                 group["skipped_steps"] = int(group["skipped_steps"]) + 1
             return
-        if torch.is_tensor(factor) and factor.device not in prepared.devices:
-            factor = float(factor)
+        if torch.is_tensor(factor):
+            factor = factor.float() if factor.device in prepared.devices else float(factor)
         # Autograd cannot see a write through a pointer.
         torch.autograd.graph.increment_version(prepared.params)
         with DeferredInterrupt():
@@ -251,7 +253,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             grads = step.gradients() if needs_norm else None
             factor, active = reach_verdict(limits, skips, step.norm(), grads)
         if found_inf is not None:
-            active = (found_inf == 0) & active
+            is_finite = found_inf == 0
+            if isinstance(is_finite, torch.Tensor) and isinstance(active, torch.Tensor):
+                is_finite = is_finite.to(active.device)  # it is on the loss's, of perhaps several
+            active = is_finite & active
         return Verdict(factor, active.reshape(()) if isinstance(active, torch.Tensor) else active)
 
     # Checkpoints
@@ -259,9 +264,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in torch.optim. It holds only tensors and plain values."""
         self._follow_swaps()
-        strays = {
-            param: self.state.pop(param) for param in self._strays() if torch.is_tensor(param)
-        }
+        strays = {param: self.state.pop(param) for param in self._strays()}
         try:
             saved = super().state_dict()
         finally:
@@ -271,9 +274,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 saved["state"][key] = {**state, "step": int(state["step"])}
         for group in saved["param_groups"]:
             group["skipped_steps"] = int(group["skipped_steps"])
-            for name, value in group.items():  # a scheduler may leave NumPy numbers here
-                if not (torch.is_tensor(value) or name in ("params", "param_names")):
-                    group[name] = plain(value)
+            for name, value in group.items():
+                group[name] = for_checkpoint(value, is_setting=name in self.defaults)
         return saved
 
     def _is_counterpart(self, group: Group, saved: Group) -> bool:

@@ -165,6 +165,10 @@ class Planner:
         self._plan: Plan | None = None
         self._checked: dict[int, _Checked] = {}  # by position
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh: a plan is of addresses in this process."""
+        return Planner, ()
+
     def rows(
         self,
         groups: Sequence[Group],

@@ -37,6 +37,15 @@ def plain(value: Any) -> Any:
     return dtype_name(value)
 
 
+def for_checkpoint(value: Any, is_setting: bool) -> Any:
+    """A group's value in a form that `weights_only=True` loads. Of what others have put in the
+    group, only NumPy numbers change, which a scheduler may leave there."""
+    if type(value) in (list, tuple):
+        return type(value)(for_checkpoint(each, is_setting) for each in value)
+    converts = isinstance(value, np.generic) or (is_setting and not torch.is_tensor(value))
+    return plain(value) if converts else value
+
+
 class Rates(NamedTuple):
     """Each group's learning rate."""
 

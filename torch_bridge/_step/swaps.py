@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import torch
 
 from torch_bridge._state.layout import is_unused
@@ -16,14 +17,16 @@ from torch_bridge._state.layout import is_unused
 class ParameterList(list[torch.Tensor]):
     """A group's "params". A replaced parameter that never took a step loses its state at once."""
 
-    def __init__(self, params: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, params: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
         super().__init__(params)
-        self._optimizer = weakref.ref(optimizer)
+        self._optimizer = None if optimizer is None else weakref.ref(optimizer)
 
     def __setitem__(self, index: Any, new: Any) -> None:
         old = self[index]
         super().__setitem__(index, new)
-        optimizer = self._optimizer()
+        optimizer = self._optimizer() if self._optimizer else None
         if optimizer is None or isinstance(index, slice) or new is old:
             return
         if old in optimizer.state and is_unused(optimizer.state[old]):
@@ -33,3 +36,8 @@ class ParameterList(list[torch.Tensor]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+# To JAX a subclass of list would be a leaf.
+_node: Any = ParameterList
+jax.tree_util.register_pytree_node(_node, lambda x: (list(x), None), lambda _, x: list(x))

@@ -68,7 +68,7 @@ def _at_each_step(seen: Gathered) -> list[Any]:
         seen.buffer_ids,
         seen.spreads,
         list(map(_Tensor.data_ptr, flat[rows:])),
-        list(map(_Tensor.is_contiguous, flat[: 2 * rows])),
+        list(map(_Tensor.is_contiguous, flat)),
         list(map(_DTYPE, grads)),
         list(map(_Tensor.numel, flat[: 2 * rows])),
         list(map(_Tensor.is_neg, grads)),

@@ -163,7 +163,7 @@ class Triton(Route):
     reads_device_values = True
 
     @classmethod
-    def open(cls, backend: str, device: torch.device) -> Self | None:
+    def open(cls, backend: str, device: torch.device, alone: bool = False) -> Self | None:
         if reason := _why_unsuited(backend, device):
             if backend == "auto":
                 return None
@@ -173,7 +173,7 @@ class Triton(Route):
             if importlib.util.find_spec("triton")
             else ("the triton package, which GPU builds of torch for Linux bring, is not installed")
         )
-        return trial.vetted(cls(), backend, device, missing)
+        return trial.vetted(cls(), backend, device, missing, alone)
 
     def supports(self, work: Work) -> bool:
         return set(work.dtypes.flat) <= set(_DTYPES) and fits_a_kernel(work.body)
@@ -186,9 +186,8 @@ class Triton(Route):
     ) -> SumSquares | None:
         return _Squares(rows, grads) if dtype == np.float32 else None
 
-    def round(
-        self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor
-    ) -> torch.Tensor | None:
+    def round(self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor) -> torch.Tensor:
+        """`stochastic_round`, with a seed of two words."""
         if tensor.dtype == torch.float64:  # a finite value must stay finite
             largest = torch.finfo(torch.float32).max
             tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
