@@ -6,6 +6,7 @@ import inspect
 import sys
 
 import pytest
+import torch
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,17 @@ def test_it_is_still_there(module, name, user):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernel starts its own threads")
 def test_torchs_openmp_can_be_found():
-    importlib.import_module("torch")
     assert hasattr(ctypes.CDLL(None), "GOMP_parallel"), (
         "update TorchTeam in jax_opt/_backends/cpu/entry_points.cc"
     )
+
+
+def test_the_guards_that_watch_a_plan_see_each_change():
+    from torch._C._dynamo.guards import TensorGuards
+
+    x, leaf = torch.zeros(4, 4), torch.ones(4, 4, requires_grad=True)
+    guards = TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    (without_memory,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    changed = [x.T, x.half(), x[:2], x._neg_view(), x.to("meta"), without_memory, None]
+    assert guards.check(torch.ones(4, 4))
+    assert not any(map(guards.check, changed)), "update torch_bridge/_step/watch.py"

@@ -1,8 +1,9 @@
 """Tells cheaply whether the tensors of a step are still those that were checked.
 
-Each fact is read over all tensors in one `map`, and as few are read as safety allows. A weight or
-moment that has its old address, in a storage that has not been freed since, still owns all the
-memory that a launch will touch. Gradients are new at every step, so more is read of them.
+Reading a tensor's attribute from Python is slow beside the launch that it guards.
+So types, dtypes, devices, shapes and strides go to the guards of `torch.compile`, which check many
+tensors in one call, and only addresses are read here. A weight or moment that has its old address,
+in a storage that has not been freed since, still owns all the memory that a launch will touch.
 """
 
 import operator
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._state.layout import State
 
-_DTYPE, _STEP = operator.attrgetter("dtype"), operator.itemgetter("step")
+_STEP = operator.itemgetter("step")
 _Tensor = torch.Tensor
 
 
@@ -26,7 +28,6 @@ class Gathered(NamedTuple):
 
     flat: list[torch.Tensor]  # the gradients, the weights, each one's moments, and any counts
     rows: int
-    buffer_ids: list[int]
     spreads: list[Any]  # of every tensor, if some are DTensors
 
 
@@ -41,12 +42,10 @@ def gather(
     buffers = [state[name] for state, keys in zip(states, names, strict=True) for name in keys]
     if with_counts:
         buffers += map(_STEP, states)
-    flat, ids = grads + params + buffers, list(map(id, buffers))
+    flat = grads + params + buffers
     if sharded:
-        return Gathered(
-            list(map(dtensor.local, flat)), len(grads), ids, list(map(dtensor.spread, flat))
-        )
-    return Gathered(flat, len(grads), ids, [])
+        return Gathered(list(map(dtensor.local, flat)), len(grads), list(map(dtensor.spread, flat)))
+    return Gathered(flat, len(grads), [])
 
 
 def every_fact(seen: Gathered) -> list[Any]:
@@ -61,39 +60,22 @@ def every_fact(seen: Gathered) -> list[Any]:
     ]
 
 
-def _at_each_step(seen: Gathered) -> list[Any]:
-    flat, rows = seen.flat, seen.rows
-    grads = flat[:rows]
-    return [
-        seen.buffer_ids,
-        seen.spreads,
-        list(map(_Tensor.data_ptr, flat[rows:])),
-        list(map(_Tensor.is_contiguous, flat)),
-        list(map(_DTYPE, grads)),
-        list(map(_Tensor.numel, flat[: 2 * rows])),
-        list(map(_Tensor.is_neg, grads)),
-    ]
-
-
 class Watch:
     """For tensors that have just been checked. It keeps none of them alive."""
 
     def __init__(self, seen: Gathered) -> None:
         grads, kept = seen.flat[: seen.rows], seen.flat[seen.rows :]
         self.addresses = np.array(list(map(_Tensor.data_ptr, seen.flat)), np.int64)
-        self._facts = _at_each_step(seen)
+        guards: Any = TensorGuards  # its stub lacks the arguments
+        self._guards = guards(*seen.flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._spreads, self._kept_addresses = seen.spreads, self.addresses[seen.rows :].tolist()
         self._grad_addresses = self.addresses[: seen.rows].tolist()
-        self._grad_devices = list(map(_Tensor.get_device, grads))
         self._grad_bytes = [grad.nbytes for grad in grads]
         self._is_dense = all(map(_tensors.is_addressable, grads))
         self._freed: list[Any] = []
         self._storages = [weakref.ref(x.untyped_storage(), self._freed.append) for x in kept]
 
-    def _have_their_memory(self, grads: list[torch.Tensor], addresses: list[int]) -> bool:
-        if list(map(_Tensor.get_device, grads)) != self._grad_devices or list(
-            map(bool, addresses)
-        ) != list(map(bool, self._grad_addresses)):
-            return False
+    def _have_their_memory(self, grads: list[torch.Tensor]) -> bool:
         if not self._is_dense or any(map(_Tensor.storage_offset, grads)):
             return all(map(_tensors.fits_its_storage, grads))
         room = map(torch.UntypedStorage.nbytes, map(_Tensor.untyped_storage, grads))
@@ -101,11 +83,14 @@ class Watch:
 
     def sees_no_change(self, seen: Gathered) -> bool:
         """If so, `addresses` has also taken up where the gradients now lie."""
-        if self._freed or _at_each_step(seen) != self._facts:
+        flat, rows = seen.flat, seen.rows
+        if self._freed or seen.spreads != self._spreads or not self._guards.check(*flat):
             return False
-        grads = seen.flat[: seen.rows]
-        if (addresses := list(map(_Tensor.data_ptr, grads))) != self._grad_addresses:
-            if not self._have_their_memory(grads, addresses):
+        addresses = list(map(_Tensor.data_ptr, flat))
+        if addresses[rows:] != self._kept_addresses:
+            return False
+        if (grad_addresses := addresses[:rows]) != self._grad_addresses:
+            if not self._have_their_memory(flat[:rows]):
                 return False
-            self.addresses[: seen.rows] = self._grad_addresses = addresses
+            self.addresses[:rows] = self._grad_addresses = grad_addresses
         return True
