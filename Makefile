@@ -39,10 +39,8 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
 	@touch $@
 
-# Lets the tests compile for an H100 on a Linux machine without one.
+# Lets the tests compile for an H100 on a Linux machine without one. Asked for as jax's extra, the
+# plugin holds jax back to the newest release that has one.
 $(VENV)/cuda-compiler: $(VENV)/has-test
-	if [ "$$(uname)" = Linux ]; then \
-	  version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
-	  $(INSTALL) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc>=13'; \
-	fi
+	if [ "$$(uname)" = Linux ]; then $(INSTALL) 'jax[cuda13-local]' 'nvidia-cuda-nvcc>=13'; fi
 	@touch $@
