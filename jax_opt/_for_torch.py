@@ -2,7 +2,7 @@
 
 from jax_opt import _loss_checks as loss_checks
 from jax_opt._backends import dispatch
-from jax_opt._backends.backend import Broken, DeviceKind, Unsuited
+from jax_opt._backends.backend import DeviceKind, Unsuited
 from jax_opt._backends.cpu import backend as cpu_kernel
 from jax_opt._backends.pallas import Pallas
 from jax_opt._backends.selection import ONLY_XLA, Selection, check_not_forked, select
@@ -17,7 +17,6 @@ from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
 __all__ = [
     "LARGEST_SLOPE",
     "ONLY_XLA",
-    "Broken",
     "DeviceKind",
     "Pallas",
     "Selection",
