@@ -9,6 +9,7 @@ from bench._options import Options
 
 SUITES = (
     "adamw",
+    "chains",
     "scaling",
     "kernels",
     "gram",

@@ -2,17 +2,21 @@
 
 from jax_opt import losses
 from jax_opt._adam import sr_adam, sr_adamw
-from jax_opt._core.transform import step
+from jax_opt._adopt import adopt_state
+from jax_opt._average import incremental_update
 from jax_opt._lion import sr_lion
 from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
 from jax_opt._state_shardings import state_shardings
+from jax_opt._step import step
 from jax_opt._wrapper import with_stochastic_rounding
 
 __all__ = [
+    "adopt_state",
     "dot_general",
+    "incremental_update",
     "losses",
     "psgd_kron",
     "psgd_plan",

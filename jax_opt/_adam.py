@@ -1,14 +1,18 @@
 """Adam and AdamW with stochastic rounding."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_flag
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_flag, is_zero
 from jax_opt._core.elementwise import elementwise_optimizer, state_of
 from kernels_pallas.rules.adam import Adam
+
+# optax.inject_hyperparams would put a Python float in its state, where checkpoints have none.
+_NO_EPS_ROOT = np.float32(0)
 
 
 @state_of(Adam)
@@ -20,15 +24,24 @@ class SRAdamState(NamedTuple):
     max_nu_sqrt: Any  # its running maximum; None without AMSGrad
 
 
+def _rule(decay: Literal["l2", "decoupled"], amsgrad: Any, nesterov: Any, eps_root: Any) -> Adam:
+    check_flag("amsgrad", amsgrad, ". Unlike optax's, the arguments after eps need their names")
+    check_flag("nesterov", nesterov)
+    return Adam(decay, bool(amsgrad), bool(nesterov), has_eps_root=not is_zero(eps_root))
+
+
 def sr_adamw(
     learning_rate: Rate,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
-    weight_decay: ArrayLike = 1e-4,
+    weight_decay: Rate = 1e-4,
     mask: Mask = None,
     amsgrad: bool = False,
     *,
+    eps_root: ArrayLike = _NO_EPS_ROOT,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -39,11 +52,11 @@ def sr_adamw(
 
         m <- b1 * m + (1 - b1) * g
         v <- b2 * v + (1 - b2) * g**2
-        u <- m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+        u <- m / (1 - b1**t) / (sqrt(v / (1 - b2**t) + eps_root) + eps)
         p <- p - learning_rate * (u + weight_decay * p)
 
-    It must come **last** in a chain: scaling its updates undoes the rounding. To put something
-    after it, wrap a plain optax chain in `with_stochastic_rounding`.
+    An update is the distance to a weight that is already rounded. If a later link of a chain
+    changes it, step with `jax_opt.step`: `optax.apply_updates` would undo the rounding.
 
     `update` and `step` take `grad_scale`, the loss scale, and divide the gradients by it.
 
@@ -52,11 +65,14 @@ def sr_adamw(
       b1: the decay of the first moment, in [0, 1).
       b2: the decay of the second moment, in [0, 1).
       eps: added to the denominator.
-      weight_decay: decoupled decay.
+      weight_decay: decoupled decay: a number or a schedule.
       mask: which leaves decay: a tree of booleans (or a prefix), or a function of the
         parameters that returns one. By default, all.
       amsgrad: whether to divide by the largest `v` so far. It needs float32 moments to be
         exact, and warns otherwise.
+      eps_root: added under the square root.
+      mu_dtype: optax's name for the first moment's dtype. It overrides `state_dtype`.
+      nesterov: whether to look ahead along the momentum, as `optax.adamw` does.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6.
       seed: of the rounding noise.
@@ -72,12 +88,11 @@ def sr_adamw(
       >>> f"{optax.apply_updates(params, updates).mean(dtype=jnp.float32):.4f}"
       '0.9999'
     """
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    hyper = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
-    check_flag("amsgrad", amsgrad)
-    return elementwise_optimizer(
-        Adam("decoupled", bool(amsgrad)), learning_rate, hyper, mask, options
-    )
+    own_dtypes = (("mu_dtype", "mu", mu_dtype),)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    hyper = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root, "weight_decay": weight_decay}
+    rule = _rule("decoupled", amsgrad, nesterov, eps_root)
+    return elementwise_optimizer(rule, learning_rate, hyper, mask, options)
 
 
 def sr_adam(
@@ -85,10 +100,13 @@ def sr_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: Rate = 0.0,
     mask: Mask = None,
     amsgrad: bool = False,
     *,
+    eps_root: ArrayLike = _NO_EPS_ROOT,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -98,9 +116,9 @@ def sr_adam(
     """Adam as `torch.optim.Adam` defines it, with weights and moments rounded stochastically.
 
     It is `sr_adamw`, except that `weight_decay * p` is added to the gradient (L2 decay).
-    It must come **last** in a chain: scaling its updates undoes the rounding.
     """
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    hyper = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
-    check_flag("amsgrad", amsgrad)
-    return elementwise_optimizer(Adam("l2", bool(amsgrad)), learning_rate, hyper, mask, options)
+    own_dtypes = (("mu_dtype", "mu", mu_dtype),)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    hyper = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root, "weight_decay": weight_decay}
+    rule = _rule("l2", amsgrad, nesterov, eps_root)
+    return elementwise_optimizer(rule, learning_rate, hyper, mask, options)

@@ -24,7 +24,7 @@ def sr_lion(
     b2: ArrayLike = 0.99,
     *,
     mu_dtype: DTypeLike | None = None,
-    weight_decay: ArrayLike = 1e-3,
+    weight_decay: Rate = 1e-3,
     mask: Mask = None,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
@@ -37,14 +37,12 @@ def sr_lion(
         p <- p - learning_rate * (sign(b1 * m + (1 - b1) * g) + weight_decay * p)
         m <- b2 * m + (1 - b2) * g
 
-    It must come **last** in a chain: scaling its updates undoes the rounding.
-
     Args:
       learning_rate: a number or a schedule. Every element moves by this much.
       b1: the momentum's share in the direction, in [0, 1).
       b2: the decay of the momentum, in [0, 1).
       mu_dtype: optax's name for the momentum's dtype. It overrides `state_dtype`.
-      weight_decay: decoupled decay.
+      weight_decay: decoupled decay: a number or a schedule.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:

@@ -48,7 +48,7 @@ def parse_formats(dtype: DTypeLike, out_dtype: DTypeLike | None) -> tuple[np.dty
     return dtype, parse_dtype(f"out_dtype, to hold every {dtype} value,", out_dtype, holders)
 
 
-def _key_words(key: jax.Array) -> jax.Array:
+def key_words(key: jax.Array) -> jax.Array:
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
     if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (4,)):
@@ -90,4 +90,4 @@ def stochastic_round(
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x is {x.dtype}; cast it to a real floating-point dtype first")
-    return round_array(select(backend, device_kind(x)), dtype, out_dtype, x, _key_words(key))
+    return round_array(select(backend, device_kind(x)), dtype, out_dtype, x, key_words(key))

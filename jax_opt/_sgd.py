@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -20,12 +21,13 @@ class SRSGDState(NamedTuple):
 
 def sr_sgd(
     learning_rate: Rate,
-    momentum: ArrayLike = 0.0,
+    momentum: ArrayLike | None = 0.0,
     dampening: ArrayLike = 0.0,
     nesterov: bool = False,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: Rate = 0.0,
     mask: Mask = None,
     *,
+    accumulator_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -38,14 +40,13 @@ def sr_sgd(
         m <- momentum * m + (1 - dampening) * g      (m <- g on the first step)
         p <- p - learning_rate * (g + momentum * m if nesterov else m)
 
-    It must come **last** in a chain: scaling its updates undoes the rounding.
-
     Args:
       learning_rate: a number or a schedule.
-      momentum: in [0, 1). With a plain 0 no buffer is kept.
+      momentum: in [0, 1). With None or a plain 0 no buffer is kept.
       dampening: the share of each gradient that is kept out of the momentum.
       nesterov: whether to look ahead along the momentum.
-      weight_decay: L2 decay, added to the gradient.
+      weight_decay: L2 decay, added to the gradient: a number or a schedule.
+      accumulator_dtype: optax's name for the momentum's dtype. It overrides `state_dtype`.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:
@@ -55,8 +56,13 @@ def sr_sgd(
       >>> jax_opt.step(tx, params, tx.init(params), params)[0]
       Array([0.5, 0.5], dtype=bfloat16)
     """
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    if dampening is True or dampening is np.True_:
+        raise TypeError("dampening is True; unlike in optax.sgd, pass nesterov=True by name")
+    check_flag("nesterov", nesterov, ". Unlike optax's, the arguments after momentum need names")
+    if momentum is None:  # optax then ignores nesterov
+        momentum, nesterov = 0.0, False
+    own_dtypes = (("accumulator_dtype", "momentum", accumulator_dtype),)
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
     hyper = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-    check_flag("nesterov", nesterov)
     rule = Sgd("l2", has_momentum=not is_zero(momentum), nesterov=bool(nesterov))
     return elementwise_optimizer(rule, learning_rate, hyper, mask, options)

@@ -1,7 +1,6 @@
 """16-bit weights for any optax optimizer."""
 
 import collections
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -14,25 +13,22 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import guard
 from jax_opt._core.arguments import SharedOptions
-from jax_opt._core.leaves import Leaves
+from jax_opt._core.flow import Flow, try_to_trace
+from jax_opt._core.leaves import Leaves, owners
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
-from jax_opt._core.transform import StepCall, check_state, transformation
+from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation, widen
 from jax_opt._round import round_leaves
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.verdict import Verdict
-from kernels_pallas.formats.plain import compute_dtype
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
 
+@optimizer_state
 class StochasticRoundingState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
     inner_state: Any
-
-
-def _widen(x: jax.Array) -> jax.Array:
-    return x.astype(compute_dtype(x.dtype))
 
 
 def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]]:
@@ -47,6 +43,26 @@ def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]
     return moments
 
 
+def _without_frozen(leaves: Leaves, inner_state: Any) -> Any:
+    """The state with None for what belongs to a frozen leaf, as optax has where a parameter is."""
+    flat, treedef = jax.tree.flatten(inner_state)
+    for i, row in owners([leaves.node_paths[i] for i in leaves.frozen], inner_state).items():
+        # A scalar may be a hyperparameter that only shares its name.
+        if np.ndim(flat[i]) or not np.ndim(leaves.nodes[leaves.frozen[row]]):
+            flat[i] = None
+    return jax.tree.unflatten(treedef, flat)
+
+
+def _with_frozen(new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda x, y: y if x is None else x, new, old, is_leaf=lambda x: x is None)
+
+
+def _has_branches(inner_state: Any) -> bool:
+    """Whether `optax.partition` or `optax.masked` may have frozen some leaves."""
+    nodes = jax.tree.leaves(inner_state, is_leaf=lambda x: isinstance(x, optax.MaskedState))
+    return any(isinstance(node, optax.MaskedState) for node in nodes)
+
+
 @jax.jit
 def _unscale(call: StepCall) -> tuple[list[jax.Array], jax.Array]:
     verdict = call.verdict()
@@ -58,21 +74,23 @@ def _write(
     call: StepCall,
     count: jax.Array,
     active: jax.Array,
-    updates: list[jax.Array],
+    updates: list[jax.Array | None],
     moments: list[jax.Array],
     moment_ids: np.ndarray,
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Adds the updates to the weights, and narrows the moments."""
+) -> tuple[dict[int, jax.Array], list[jax.Array]]:
+    """Adds the updates, where there are any, to the weights, and narrows the moments."""
+    rows = [row for row, update in enumerate(updates) if update is not None]
+    bodies = call.bodies(MOVE, [False] * len(updates))
     results = run_steps(
         call.selection,
-        dataclasses.replace(MOVE, emits_update=call.emits_update, skippable=call.skip_nonfinite),
-        [False] * len(updates),
+        [bodies[row] for row in rows],
         functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, active)),
-        leaf_keys(call.seed, count, call.positions),
-        list(map(Operands, updates, call.params)),
+        leaf_keys(call.seed, count, call.positions[np.array(rows, int)]),
+        [Operands(updates[row], call.params[row]) for row in rows],
     )
+    values = {row: each.value for row, each in zip(rows, results, strict=True)}
     keys = leaf_keys(call.seed, count, moment_ids[:, 0], moment_ids[:, 1])
-    return [r.value for r in results], round_leaves(call.selection, _BFLOAT16, keys, moments)
+    return values, round_leaves(call.selection, _BFLOAT16, keys, moments)
 
 
 def with_stochastic_rounding(
@@ -88,7 +106,7 @@ def with_stochastic_rounding(
 
     It unscales and clips the gradients, runs `tx` in float32 (float64 for float64 leaves)
     and rounds the new weights stochastically. Extra arguments other than `grad_scale` go to
-    `tx`. The result must come **last** in a chain; put anything else inside `tx`.
+    `tx`. To `tx`, a leaf that cannot be trained or has no gradient is None.
 
     Args:
       tx: a complete optimizer, learning rate included.
@@ -115,7 +133,7 @@ def with_stochastic_rounding(
     inner = optax.with_extra_args_support(tx)
 
     def init(leaves: Leaves) -> StochasticRoundingState:
-        inner_state = inner.init(leaves.unflatten(map(_widen, leaves.arrays)))
+        inner_state = inner.init(leaves.unflatten(map(widen, leaves.arrays)))
         flat, treedef = jax.tree.flatten(inner_state)
         for i, row in leaves.mirrors(inner_state).items():
             flat[i] = sharded_like(flat[i], leaves.arrays[row])
@@ -129,31 +147,52 @@ def with_stochastic_rounding(
         leaves: Leaves, call: StepCall, state: StochasticRoundingState, extra: dict[str, Any]
     ) -> tuple[list[jax.Array], StochasticRoundingState]:
         check_state(state, StochasticRoundingState)
-        old, treedef = jax.tree.flatten(state.inner_state)
-        moments = _find_moments(leaves, state.inner_state) if narrows else {}
+        has_branches = _has_branches(state.inner_state)
+        if not has_branches:
+            leaves.refuse_lost_gradients()
+        live_state = _without_frozen(leaves, state.inner_state)
+        old, treedef = jax.tree.flatten(live_state)
+        moments = _find_moments(leaves, live_state) if narrows else {}
         grads, active = _unscale(call)
-        updates, inner_state = inner.update(
-            leaves.unflatten(grads),
-            jax.tree.unflatten(
-                treedef, [_widen(x) if i in moments else x for i, x in enumerate(old)]
-            ),
-            leaves.unflatten(map(_widen, leaves.arrays)),
-            **extra,
-        )
-        new, treedef = jax.tree.flatten(inner_state)
-        results, narrowed = _write(
+
+        def update_inside() -> tuple[list[jax.Array], Any]:
+            updates, new_state = inner.update(
+                leaves.unflatten(grads),
+                jax.tree.unflatten(
+                    treedef, [widen(x) if i in moments else x for i, x in enumerate(old)]
+                ),
+                leaves.unflatten(map(widen, leaves.arrays)),
+                **extra,
+            )
+            cure = "tx must return updates like params."
+            return leaves.matching("the updates of tx", updates, cure), new_state
+
+        updates, inner_state = update_inside()
+        # Zeros that a kernel is to read would take 4 bytes for each frozen parameter.
+        trace = try_to_trace(update_inside) if has_branches else None
+        flows = trace.flows[0] if trace else [Flow.UNRELATED] * len(updates)
+        new, new_treedef = jax.tree.flatten(inner_state)
+        written, narrowed = _write(
             call,
             state.count,
             active,
-            leaves.matching("the updates of tx", updates, "tx must return updates like params."),
+            [None if flow is Flow.ZERO else x for x, flow in zip(updates, flows, strict=True)],
             [new[i] for i in moments],
             np.array(list(moments.values()), np.uint32).reshape(-1, 2),
         )
+        results = [
+            written[row] if row in written else jnp.zeros_like(p) if call.emits_update[row] else p
+            for row, p in enumerate(call.params)
+        ]
         for i, moment in zip(moments, narrowed, strict=True):
             new[i] = moment
         if skip_nonfinite:
             new = [jnp.where(active, *pair) for pair in zip(new, old, strict=True)]
-        counts = guard.tally(state.count, state.skipped, active)
-        return results, StochasticRoundingState(*counts, jax.tree.unflatten(treedef, new))
+        inner_state = jax.tree.unflatten(new_treedef, new)
+        if leaves.frozen:
+            inner_state = _with_frozen(inner_state, state.inner_state)
+        return results, StochasticRoundingState(
+            *guard.tally(state.count, state.skipped, active), inner_state
+        )
 
     return transformation(options, init, advance)

@@ -73,17 +73,17 @@ def check_rate(learning_rate: Rate) -> None:
         check_number("learning_rate", learning_rate, signed=isinstance(learning_rate, jax.Array))
 
 
-def rate_at(learning_rate: Rate, count: jax.Array) -> ArrayLike:
-    if not callable(learning_rate):
-        return learning_rate
-    rate = learning_rate(count)
-    check_number("the value of the learning_rate schedule", rate, signed=True)
-    return rate
+def rate_at(rate: Rate, count: jax.Array, name: str = "learning_rate") -> ArrayLike:
+    if not callable(rate):
+        return rate
+    value = rate(count)
+    check_number(f"the value of the {name} schedule", value, signed=True)
+    return value
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: Any, hint: str = "") -> None:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {value!r}{hint}")
 
 
 def check_backend(backend: str, more: tuple[str, ...] = ()) -> None:
@@ -95,8 +95,14 @@ def _injection_hint(name: str) -> str:
     return f"optax.inject_hyperparams calls it as a schedule unless given static_args=({name!r},)"
 
 
-def check_mask(mask: Mask, name: str = "mask") -> None:
-    if isinstance(mask, bool | np.bool_ | np.ndarray | jax.Array):
+def check_mask(mask: Mask, hyper: Hyper, name: str = "mask") -> None:
+    if isinstance(mask, np.dtype | str | type):
+        raise TypeError(f"{name} is {mask!r}; pass a dtype by name, as in mu_dtype={mask!r}")
+    # Injection makes arrays of the numbers, and of a mask's function the one boolean that it
+    # returns for the count of steps.
+    injected = sum(isinstance(x, jax.Array) for x in hyper.values()) > len(hyper) // 2
+    is_flag = isinstance(mask, bool | np.bool_)
+    if isinstance(mask, np.ndarray | jax.Array) or (is_flag and injected):
         raise TypeError(
             f"{name} must be a tree of booleans like the parameters, or a function that returns "
             f"one, got {mask!r}. If you passed a function: {_injection_hint(name)}."

@@ -23,7 +23,7 @@ from jax_opt._core.arguments import (
 )
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
-from jax_opt._core.transform import StepCall, check_state, transformation
+from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
 from kernels_pallas.elementwise.body import Operands, Results, Step
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.rule import Hyper, Rule
@@ -38,7 +38,7 @@ def state_of(rule_type: type[Rule]) -> Callable[[_State], _State]:
 
     def register(state_type: _State) -> _State:
         _STATE_TYPES[rule_type] = state_type
-        return state_type
+        return optimizer_state(state_type)
 
     return register
 
@@ -82,8 +82,7 @@ def _step(
     verdict = call.verdict()
     results = run_steps(
         call.selection,
-        Step(rule, emits_update=call.emits_update, skippable=call.skip_nonfinite),
-        decaying,
+        call.bodies(Step(rule), decaying),
         functools.partial(step_scalars, Step(rule), hyper, count, verdict),
         leaf_keys(call.seed, count, call.positions),
         [
@@ -97,10 +96,12 @@ def _step(
 def elementwise_optimizer(
     rule: Rule, learning_rate: Rate, hyper: Hyper, mask: Mask, options: SharedOptions
 ) -> optax.GradientTransformationExtraArgs:
-    """`hyper` has the rule's hyperparameters and "weight_decay"."""
+    """`hyper` has the rule's hyperparameters and "weight_decay", which may be a schedule."""
+    decay = hyper["weight_decay"]
+    hyper = {**hyper, "weight_decay": 0.0 if callable(decay) else decay}
     check_hyper(rule, hyper)
     check_rate(learning_rate)
-    check_mask(mask)
+    check_mask(mask, hyper)
     state_type, names = state_type_of(rule), [buffer.jax_name for buffer in rule.buffers]
 
     def init(leaves: Leaves) -> Any:
@@ -112,12 +113,17 @@ def elementwise_optimizer(
     def advance(leaves: Leaves, call: StepCall, state: Any, _: Any) -> tuple[list[jax.Array], Any]:
         check_state(state, state_type)
         check_unused_fields(state, names)
+        leaves.refuse_lost_gradients()
         moments = [leaves.state_buffer(name, getattr(state, name)) for name in names]
-        decaying = tuple(on and not is_zero(hyper["weight_decay"]) for on in leaves.select(mask))
-        values = {**hyper, "learning_rate": rate_at(learning_rate, state.count)}
+        decaying = tuple(on and not is_zero(decay) for on in leaves.select(mask))
+        values = {
+            **hyper,
+            "learning_rate": rate_at(learning_rate, state.count),
+            "weight_decay": rate_at(decay, state.count, "weight_decay"),
+        }
         results, counts = _step(rule, decaying, call, values, state.count, state.skipped, moments)
         new_moments = {
-            name: leaves.unflatten(each.moments[number] for each in results)
+            name: leaves.unflatten((each.moments[number] for each in results), getattr(state, name))
             for number, name in enumerate(names)
         }
         return [each.value for each in results], make_state(state_type, counts, new_moments)

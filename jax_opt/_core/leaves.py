@@ -1,82 +1,139 @@
 """Flattens parameters, and checks other trees against them, naming the leaf at fault."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import keystr
 
 from jax_opt._core.arguments import Mask
 from kernels_pallas.formats.plain import DTYPES
+
+_STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
 
 
 def _is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _as_float_array(name: str, leaf: Any) -> jax.Array:
+def _dtype_or_type(leaf: Any) -> Any:
     try:
-        dtype = jax.typeof(leaf).dtype
+        return jax.typeof(leaf).dtype
     except TypeError:
-        dtype = type(leaf).__name__
-    if isinstance(dtype, str) or dtype not in DTYPES:
-        raise TypeError(
-            f"{name} is {dtype}, but only bfloat16, float16, float32 and float64 arrays can be "
-            "trained. Cast it, or give it to another optimizer with optax.partition."
-        )
+        return type(leaf).__name__
+
+
+def is_trainable(leaf: Any) -> bool:
+    return not isinstance(dtype := _dtype_or_type(leaf), str) and dtype in DTYPES
+
+
+def is_absent(change: Any) -> bool:
+    """Whether a gradient or update says "none". `jax.grad` gives integers one of dtype float0."""
+    return change is None or getattr(change, "dtype", None) == jax.dtypes.float0
+
+
+def _untrainable(name: str, leaf: Any) -> TypeError:
+    return TypeError(
+        f"{name} is {_dtype_or_type(leaf)}, but only bfloat16, float16, float32 and float64 arrays "
+        "can be trained. Cast it, give it None as a gradient, or freeze it with optax.partition."
+    )
+
+
+def _as_float_array(name: str, leaf: Any) -> jax.Array:
+    if not is_trainable(leaf):
+        raise _untrainable(name, leaf)
     is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
     return leaf if is_array else jnp.asarray(leaf)
 
 
+def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
+    """Maps each leaf of `state` whose path ends in one of `paths` to that one, both by number."""
+    rows = {path: row for row, path in enumerate(paths)}
+    found = {
+        i: next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
+        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state))
+    }
+    return {i: row for i, row in found.items() if row is not None}
+
+
 class Leaves:
-    """The parameters, flattened.
+    """The parameters, flattened. Given `grads`, it leaves out those that have no gradient.
 
     Attributes:
-      arrays: the parameters that this optimizer owns.
-      positions: where each stands in the whole tree. Leaves that `optax.masked` hid are
+      nodes: everything in the tree, frozen or not.
+      arrays: the parameters that this optimizer trains.
+      positions: where each stands among `nodes`. Leaves that `optax.masked` hid are
         counted, so that two partitions never share noise.
       paths: the key path of each.
     """
 
     _treedef: Any
 
-    def __init__(self, params: Any) -> None:
+    def __init__(
+        self, params: Any, grads: Any = ..., names: tuple[str, str] = ("params", "grads")
+    ) -> None:
+        self._name, self._grads_name = names
+        self._grads_cure = f"Pass {self._grads_name} for these same parameters."
         entries, self._treedef = jax.tree.flatten_with_path(params, is_leaf=_is_masked)
         self._params = params
-        self._all_paths = [path for path, _ in entries]
-        self.positions = tuple(i for i, (_, leaf) in enumerate(entries) if not _is_masked(leaf))
-        self.paths = [self._all_paths[i] for i in self.positions]
-        self.arrays = [
-            _as_float_array(self.name(row), entries[i][1]) for row, i in enumerate(self.positions)
-        ]
+        self.node_paths, self.nodes = [path for path, _ in entries], [leaf for _, leaf in entries]
+        trained = list(map(is_trainable, self.nodes))
+        if grads is not ...:
+            self._grads = self.nodes_of(self._grads_name, grads, self._grads_cure)
+            trained = [on and not is_absent(g) for on, g in zip(trained, self._grads, strict=True)]
+        self.positions = tuple(i for i, on in enumerate(trained) if on)
+        self.paths = [self.node_paths[i] for i in self.positions]
+        self.arrays = [_as_float_array("", self.nodes[i]) for i in self.positions]
+        self.frozen = [i for i, x in enumerate(self.nodes) if not (trained[i] or _is_masked(x))]
 
-    def name(self, row: int, tree: str = "params") -> str:
-        return tree + jax.tree_util.keystr(self.paths[row])
+    def name(self, row: int, tree: str = "") -> str:
+        return (tree or self._name) + keystr(self.paths[row])
 
-    def unflatten(self, values: Iterable[Any]) -> Any:
-        """A tree like the parameters."""
-        nodes: list[Any] = [optax.MaskedNode()] * len(self._all_paths)
+    def refuse_lost_gradients(self, but: Callable[[Any], bool] = lambda leaf: False) -> None:
+        """Raises if a leaf that cannot be trained has a gradient."""
+        for i in self.frozen:
+            if not (is_absent(self._grads[i]) or but(self.nodes[i])):
+                name = self._name + keystr(self.node_paths[i])
+                raise _untrainable(name, self.nodes[i])
+
+    def unflatten(self, values: Iterable[Any], frozen: Any = None) -> Any:
+        """A tree like the parameters. Frozen leaves are taken from the tree `frozen`, or None."""
+        nodes = [x if _is_masked(x) else None for x in self.nodes]
+        if frozen is not None and self.frozen:
+            nodes = self._treedef.flatten_up_to(frozen)
         for position, value in zip(self.positions, values, strict=True):
             nodes[position] = value
         return jax.tree.unflatten(self._treedef, nodes)
 
+    def as_updates(self, values: Iterable[Any]) -> Any:
+        """As in optax, a gradient of None gets an update of None. Other frozen leaves get zeros."""
+        frozen = list(self._grads)
+        for i in self.frozen:
+            frozen[i] = None if frozen[i] is None else jnp.zeros_like(self.nodes[i])
+        return self.unflatten(values, jax.tree.unflatten(self._treedef, frozen))
+
+    def nodes_of(self, name: str, tree: Any, cure: str) -> list[Any]:
+        """What `tree` has at each node of the parameters, which may be None."""
+        try:
+            return self._treedef.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            entries, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_masked)
+        ours, theirs = self.node_paths, [path for path, _ in entries]
+        faults = [f"it lacks {name}{keystr(p)}" for p in ours if p not in theirs]
+        faults += [f"there is no {self._name}{keystr(p)}" for p in theirs if p not in ours]
+        fault = faults[0] if faults else f"{treedef} is not {self._treedef}"
+        raise ValueError(f"{name} does not have the structure of {self._name}: {fault}. {cure}")
+
     def matching(self, name: str, tree: Any, cure: str) -> list[jax.Array]:
-        """The leaves of `tree`, which must have the parameters' structure and shapes."""
-        treedef: Any
-        entries, treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_masked)
-        if treedef != self._treedef:
-            ours, theirs = self._all_paths, [path for path, _ in entries]
-            faults = [f"it lacks {name}{jax.tree_util.keystr(p)}" for p in ours if p not in theirs]
-            faults += [
-                f"there is no params{jax.tree_util.keystr(p)}" for p in theirs if p not in ours
-            ]
-            fault = faults[0] if faults else f"{treedef} is not {self._treedef}"
-            raise ValueError(f"{name} does not have the structure of params: {fault}. {cure}")
-        arrays = []
+        """What `tree` has for each trained parameter, which must be an array of its shape."""
+        nodes, arrays = self.nodes_of(name, tree, cure), []
         for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
-            array = _as_float_array(self.name(row, name), entries[position][1])
+            if not jax.tree.leaves(nodes[position]):
+                raise ValueError(f"{self.name(row, name)} is {nodes[position]}. {cure}")
+            array = _as_float_array(self.name(row, name), nodes[position])
             if array.shape != param.shape:
                 raise ValueError(
                     f"{self.name(row, name)} has shape {array.shape}, but {self.name(row)} has "
@@ -86,11 +143,10 @@ class Leaves:
         return arrays
 
     def gradients(self, grads: Any) -> list[jax.Array]:
-        return self.matching("grads", grads, "Pass the gradients of these same parameters.")
+        return self.matching(self._grads_name, grads, self._grads_cure)
 
     def state_buffer(self, name: str, tree: Any) -> list[jax.Array]:
-        cure = "Pass the state that this optimizer's init made for these parameters."
-        return self.matching(f"state.{name}", tree, cure)
+        return self.matching(f"state.{name}", tree, _STATE_CURE)
 
     def mirrors(self, state: Any) -> dict[int, int]:
         """Maps each leaf of `state` that mirrors a parameter, by number, to that one's row.
@@ -98,13 +154,12 @@ class Leaves:
         Such a leaf has the parameter's shape, at a path that ends in the parameter's. Scalars
         never count: they could as well be hyperparameters.
         """
-        rows = {path: row for row, path in enumerate(self.paths)}
-        found = {}
-        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
-            row = next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
-            if row is not None and np.ndim(leaf) and np.shape(leaf) == self.arrays[row].shape:
-                found[i] = row
-        return found
+        flat = jax.tree.leaves(state)
+        return {
+            i: row
+            for i, row in owners(self.paths, state).items()
+            if np.ndim(flat[i]) and np.shape(flat[i]) == self.arrays[row].shape
+        }
 
     def select(self, mask: Mask, name: str = "mask", default: bool = True) -> tuple[bool, ...]:
         """One boolean a parameter, from a mask that may be a function or a prefix tree."""
@@ -112,9 +167,9 @@ class Leaves:
             return (default,) * len(self.arrays)
         # A mask tree can itself be callable, as an Equinox model is.
         if all(callable(leaf) for leaf in jax.tree.leaves(mask)) and callable(mask):
-            mask = mask(self._params)
+            mask = mask(self.unflatten(self.arrays) if self._has_other_objects() else self._params)
         treedef: Any
-        flags, treedef = jax.tree.flatten(mask, is_leaf=_is_masked)
+        flags, treedef = jax.tree.flatten(mask, is_leaf=lambda x: x is None or _is_masked(x))
         try:
             branches = treedef.flatten_up_to(self.unflatten(self.arrays))
         except (TypeError, ValueError) as error:
@@ -124,9 +179,13 @@ class Leaves:
         selected: list[bool] = []
         for flag, branch in zip(flags, branches, strict=True):
             if count := len(jax.tree.leaves(branch)):
-                if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+                if flag is None or isinstance(flag, jax.core.Tracer) or np.ndim(flag):
                     raise TypeError(
                         f"{self.name(len(selected), name)} must be one Python boolean, got {flag!r}"
                     )
                 selected += [bool(flag)] * count
         return tuple(selected)
+
+    def _has_other_objects(self) -> bool:
+        """Such as an Equinox model's functions, for which a mask's function is not written."""
+        return not all(hasattr(self.nodes[i], "shape") for i in self.frozen)

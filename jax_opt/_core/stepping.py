@@ -1,6 +1,5 @@
 """From a step's numbers to the kernels: its scalars, its keys, and the call."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,10 @@ from kernels_pallas.rules.rule import Hyper
 from kernels_pallas.rules.sgd import Sgd
 
 MOVE = Step(Sgd("decoupled"))
-"""weight - rate * source - decay * weight. With other scalars it is also a running average."""
+"""weight - rate * source - decay * weight."""
+
+AVERAGE = Step(Sgd("l2"))
+"""With a decay of 1 and the source negated: weight - rate * (weight - source)."""
 
 
 def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
@@ -47,14 +49,13 @@ def step_scalars(
 
 
 def move_scalars(rate: ArrayLike, decay: ArrayLike, verdict: Verdict, dtype: np.dtype) -> jax.Array:
-    """The vector of scalars that `MOVE` takes."""
+    """The vector of scalars that `MOVE` and `AVERAGE` take."""
     return _stack([*SharedScalars(rate, decay, *verdict), *Sgd.Scalars()], dtype)
 
 
 def run_steps(
     selection: Selection,
-    body: Step,
-    decaying: Sequence[bool],
+    bodies: Sequence[Step],
     scalars_in: Callable[[np.dtype], jax.Array],
     keys: jax.Array,
     leaves: Sequence[Operands],
@@ -66,7 +67,7 @@ def run_steps(
         rows = [row for row in range(len(leaves)) if dtypes[row] == dtype]
         stepped = dispatch.run(
             selection,
-            [dataclasses.replace(body, decays=decaying[row]) for row in rows],
+            [bodies[row] for row in rows],
             scalars_in(dtype),
             keys[np.array(rows)],
             [leaves[row] for row in rows],

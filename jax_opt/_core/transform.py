@@ -1,8 +1,11 @@
 """Makes an optax transformation of an optimizer that can also write the weights itself."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +17,34 @@ from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import SharedOptions, check_number, seed_words
 from jax_opt._core.guard import reach_verdict
 from jax_opt._core.leaves import Leaves
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.verdict import Limits, Verdict
 from kernels_pallas.formats.plain import compute_dtype
+
+_State = TypeVar("_State", bound=type)
+_STATE_TYPES: list[type] = []
+
+
+def optimizer_state(state_type: _State) -> _State:
+    """Marks the state of one of these optimizers: a NamedTuple with `count` and `skipped`."""
+    _STATE_TYPES.append(state_type)
+    return state_type
+
+
+def is_optimizer_state(node: Any) -> bool:
+    return type(node) in _STATE_TYPES
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(compute_dtype(x.dtype))
+
+
+class Output(enum.Enum):
+    """What an optimizer gives for one leaf."""
+
+    WEIGHT = enum.auto()  # the new one, rounded
+    UPDATE = enum.auto()  # the distance to that, which is what `update` returns
+    EXACT_UPDATE = enum.auto()  # the change before any rounding, in float32
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +59,14 @@ class StepCall:
     positions: np.ndarray
     selection: Selection = dataclasses.field(metadata={"static": True})
     skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
-    emits_update: bool = dataclasses.field(metadata={"static": True})
+    emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
+
+    def bodies(self, body: Step, decaying: Sequence[bool]) -> list[Step]:
+        """`body`, as each leaf's weight needs it."""
+        return [
+            Step(body.rule, decays, emits_update, self.skip_nonfinite)
+            for decays, emits_update in zip(decaying, self.emits_update, strict=True)
+        ]
 
     def verdict(self) -> Verdict:
         """How to scale these gradients, and whether to take the step."""
@@ -45,44 +81,77 @@ class StepCall:
 
 
 class Advance(Protocol):
-    """Returns each leaf's update, or its new value if not `call.emits_update`; and the state."""
+    """Returns each leaf's update or new value, as `call.emits_update` says; and the state."""
 
     def __call__(
         self, leaves: Leaves, call: StepCall, state: Any, extra: dict[str, Any], /
     ) -> tuple[list[jax.Array], Any]: ...
 
 
-# The fused step is a method of `update` and not an attribute of it, so that replacing or
-# wrapping `update`, even with functools.wraps, cannot leave a stale one behind.
-class _Update:
-    def __init__(self, options: SharedOptions, advance: Advance) -> None:
-        self._options, self._advance = options, advance
+class Request(NamedTuple):
+    """One call of an optimizer's `update`, not yet answered."""
 
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        return self.run(updates, state, params, extra, emits_update=True)
+    options: SharedOptions
+    advance: Advance
+    leaves: Leaves
+    grads: Any
+    state: Any
+    extra: dict[str, Any]
 
-    def run(
-        self, grads: Any, state: Any, params: Any, extra: dict[str, Any], emits_update: bool
-    ) -> tuple[Any, Any]:
-        if params is None:
-            raise ValueError(
-                "params is missing: stochastic rounding needs the weights. "
-                "Call update(grads, state, params)."
-            )
-        options = self._options
-        leaves = Leaves(params)
+    def answer(self, outputs: Output | Sequence[Output]) -> tuple[list[jax.Array], Any]:
+        """Takes the step. Returns what was asked for each trained leaf, and the new state."""
+        options, leaves, extra = self.options, self.leaves, dict(self.extra)
+        each = [outputs] * len(leaves.arrays) if isinstance(outputs, Output) else outputs
         call = StepCall(
-            grads=leaves.gradients(grads),
-            params=leaves.arrays,
+            grads=leaves.gradients(self.grads),
+            params=[
+                widen(p) if output is Output.EXACT_UPDATE else p
+                for p, output in zip(leaves.arrays, each, strict=True)
+            ],
             seed=seed_words(options.seed),
             limits=Limits(_checked_scale(extra.pop("grad_scale", 1.0)), options.max_grad_norm),
             positions=np.array(leaves.positions, np.uint32),
             selection=select(options.backend, device_kind(*leaves.arrays[:1])),
             skip_nonfinite=bool(options.skip_nonfinite),
-            emits_update=emits_update,
+            emits_update=tuple(output is not Output.WEIGHT for output in each),
         )
-        results, state = self._advance(leaves, call, state, extra)
-        return leaves.unflatten(results), state
+        with answered_by(None):  # a wrapped optimizer's update is for its wrapper to round
+            return self.advance(leaves, call, self.state, extra)
+
+
+Answerer = Callable[[Request], tuple[list[jax.Array], Any]]
+_ANSWERER: contextvars.ContextVar[Answerer | None] = contextvars.ContextVar("answer", default=None)
+
+
+@contextlib.contextmanager
+def answered_by(answerer: Answerer | None) -> Iterator[None]:
+    """Lets `jax_opt.step` reach these optimizers inside transformations that hide them."""
+    token = _ANSWERER.set(answerer)
+    try:
+        yield
+    finally:
+        _ANSWERER.reset(token)
+
+
+# The fused step is a method of `update` and not an attribute of it, so that replacing or
+# wrapping `update`, even with functools.wraps, cannot leave a stale one behind.
+class Update:
+    def __init__(self, options: SharedOptions, advance: Advance, moves_weights: bool) -> None:
+        self._options, self._advance, self._moves_weights = options, advance, moves_weights
+
+    def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        request = self.request(updates, state, params, extra)
+        answerer = _ANSWERER.get() if self._moves_weights else None
+        results, state = answerer(request) if answerer else request.answer(Output.UPDATE)
+        return request.leaves.as_updates(results), state
+
+    def request(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> Request:
+        if params is None:
+            raise ValueError(
+                "params is missing: stochastic rounding needs the weights. "
+                "Call update(grads, state, params)."
+            )
+        return Request(self._options, self._advance, Leaves(params, grads), grads, state, extra)
 
 
 def _checked_scale(grad_scale: Any) -> ArrayLike:
@@ -93,12 +162,17 @@ def _checked_scale(grad_scale: Any) -> ArrayLike:
 
 
 def transformation(
-    options: SharedOptions, init: Callable[[Leaves], Any], advance: Advance
+    options: SharedOptions,
+    init: Callable[[Leaves], Any],
+    advance: Advance,
+    moves_weights: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
+    """Without `moves_weights`, the results are directions for later links, and not updates."""
+
     def init_fn(params: Any) -> Any:
         return init(Leaves(params))
 
-    return optax.GradientTransformationExtraArgs(init_fn, _Update(options, advance))
+    return optax.GradientTransformationExtraArgs(init_fn, Update(options, advance, moves_weights))
 
 
 def check_state(state: Any, expected: type) -> None:
@@ -107,38 +181,3 @@ def check_state(state: Any, expected: type) -> None:
             f"state is a {type(state).__name__}, not the {expected.__name__} that this optimizer's "
             "init returns. The order of arguments is (grads, state, params)."
         )
-
-
-def step(
-    tx: optax.GradientTransformation, grads: Any, state: Any, params: Any, **extra: Any
-) -> tuple[Any, Any]:
-    """Takes one optimizer step and returns `(params, state)`.
-
-    For halfstep's own optimizers this is one pass over memory, in place when `state` and
-    `params` are donated. For any other transformation, a chain included, it is `tx.update`
-    followed by `optax.apply_updates`.
-
-    Have the jitted function take `params` and `state` in the order in which it returns them.
-    JAX pairs donated arrays with results by order, and copies them all if the orders differ.
-
-    Args:
-      tx: any optax transformation.
-      grads: the gradients, a tree like `params`.
-      state: from `tx.init` or the last step.
-      params: the weights.
-      **extra: passed to `tx.update`. halfstep's optimizers take `grad_scale`, the loss scale.
-
-    Example:
-      >>> import functools, jax, jax.numpy as jnp, jax_opt
-      >>> tx = jax_opt.sr_adamw(1e-3)
-      >>> params = {"w": jnp.ones(8, jnp.bfloat16)}
-      >>> @functools.partial(jax.jit, donate_argnums=(0, 1))
-      ... def train_step(params, state):
-      ...     grads = jax.grad(lambda p: jnp.sum(p["w"] ** 2))(params)
-      ...     return jax_opt.step(tx, grads, state, params)
-      >>> params, state = train_step(params, tx.init(params))
-    """
-    if isinstance(tx.update, _Update):
-        return tx.update.run(grads, state, params, extra, emits_update=False)
-    updates, state = tx.update(grads, state, params, **extra)
-    return optax.apply_updates(params, updates), state

@@ -57,7 +57,8 @@ def step_stack(
     and, if it `fits`, buffers."""
     grads, params, momenta, *buffers = stacks
     limits = Limits(1.0, None)
-    call = StepCall(list(grads), list(params), seed, limits, positions, selection, False, False)
+    emits = (False,) * len(params)
+    call = StepCall(list(grads), list(params), seed, limits, positions, selection, False, emits)
     *factors, lipschitz = (x.reshape(-1, *x.shape[1 + len(plan.layers) :]) for x in buffers)
     weights, new_momenta, preconditioners = psgd_step(
         preset,

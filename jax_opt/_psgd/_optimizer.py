@@ -19,7 +19,7 @@ from jax_opt._core.elementwise import zero_moment
 from jax_opt._core.guard import zero_count
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
-from jax_opt._core.transform import StepCall, check_state, transformation
+from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
 from jax_opt._psgd._batches import batches, fit_batch, precondition_batch
 from jax_opt._psgd._fit import FitSettings
 from jax_opt._psgd._plan import MOMENTUM, Factoring, Preconditioner
@@ -33,6 +33,7 @@ DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
 _MOMENTUM_STREAM, FIT_STREAM = 1, 2
 
 
+@optimizer_state
 class PSGDState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
@@ -83,7 +84,7 @@ def _update_momenta(
 
     body = dataclasses.replace(MOVE, skippable=call.skip_nonfinite)
     leaves = list(map(Operands, grads, momenta))
-    results = run_steps(call.selection, body, [True] * len(leaves), scalars_in, keys, leaves)
+    results = run_steps(call.selection, [body] * len(leaves), scalars_in, keys, leaves)
     return [each.value for each in results]
 
 
@@ -101,10 +102,9 @@ def _write_weights(
         decay = decay * rate ** DECAY_METHODS[decay_method]
         return move_scalars(rate, decay, Verdict(1.0, active), dtype)
 
-    body = dataclasses.replace(MOVE, emits_update=call.emits_update, skippable=call.skip_nonfinite)
     shrinking = [decays and decay_method != "l2" for decays in decaying]
     leaves = list(map(Operands, directions, call.params))
-    results = run_steps(call.selection, body, shrinking, scalars_in, keys, leaves)
+    results = run_steps(call.selection, call.bodies(MOVE, shrinking), scalars_in, keys, leaves)
     return [each.value for each in results]
 
 
@@ -239,6 +239,12 @@ def psgd_optimizer(
         leaves: Leaves, call: StepCall, state: PSGDState, _: Any
     ) -> tuple[list[jax.Array], PSGDState]:
         check_state(state, PSGDState)
+        leaves.refuse_lost_gradients()
+        if len(jax.tree.leaves(state.momentum)) > len(leaves.arrays) and leaves.frozen:
+            raise ValueError(
+                "a gradient is None, but PSGD has state for that leaf. Leave it out of the tree "
+                "that init gets, or freeze it with optax.partition."
+            )
         if varying_axes((call.grads, call.params)):
             raise ValueError(
                 "grads or params vary along an axis of shard_map, but PSGD needs whole tensors. "
@@ -253,5 +259,5 @@ def psgd_optimizer(
         results, flat = _step(preset, tuple(plans), decaying, call, values, flat)
         return results, flat._replace(momentum=leaves.unflatten(flat.momentum))
 
-    tx = transformation(options, init, advance)
+    tx = transformation(options, init, advance, preset.writes_weights)
     return optax.GradientTransformationExtraArgs(PlanningInit(tx.init, make_plans), tx.update)

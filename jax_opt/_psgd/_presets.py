@@ -24,8 +24,8 @@ def _kron(
     options: SharedOptions,
 ) -> optax.GradientTransformationExtraArgs:
     check_rate(learning_rate)
-    check_mask(mask)
-    check_mask(stacked, "stacked")
+    check_mask(mask, hyper)
+    check_mask(stacked, hyper, "stacked")
     _settings.check_psgd_hyper(hyper, preset.decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
@@ -69,8 +69,6 @@ def psgd_kron(
 
     Updates have an RMS near 1 whatever the gradients' scale. Weights and momentum are
     rounded stochastically; factors are float32, or float64 for float64 parameters.
-    It must come **last** in a chain: scaling its updates undoes the rounding.
-
     Args:
       learning_rate: a number or a schedule. Start from a third to a half of AdamW's best.
       momentum: in [0, 1).
@@ -188,8 +186,6 @@ def psgd_pro(
 
     Every factor is dense and is fitted at every step. Prefer `psgd_kron` for new work: the
     default damping here swamps the gradients of most real models.
-    It must come **last** in a chain: scaling its updates undoes the rounding.
-
     Args:
       precond_lr: the factors' step size at first. At step t it is
         max(precond_lr / sqrt(1 + t / warmup_steps), min_precond_lr).
@@ -210,7 +206,7 @@ def psgd_pro(
         "max_update_rms": max_update_rms,
     }
     check_rate(learning_rate)
-    check_mask(mask)
+    check_mask(mask, hyper)
     _settings.check_psgd_hyper(hyper, weight_decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.PRO_MAX_DENSE_SIZE)
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)

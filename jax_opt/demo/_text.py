@@ -1,6 +1,5 @@
 """The training text, as bytes."""
 
-import codecs
 import pydoc_data.topics
 from pathlib import Path
 from typing import NamedTuple
@@ -20,26 +19,18 @@ class Corpus(NamedTuple):
     validation: np.ndarray
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}. Give a text file's path.") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise TextError(f"{path} is not text. Give a plain text file, saved as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def load(path: Path | None) -> Corpus:
-    """The file's text as UTF-8 bytes, or without a file the help topics that Python ships."""
+    """The file's bytes as they are, or without a file the help topics that Python ships."""
     topics = pydoc_data.topics.topics
-    text = "\n".join(dict.fromkeys(topics.values())) if path is None else _read(path)
-    data = np.frombuffer(text.encode(), np.uint8)
+    text = "\n".join(dict.fromkeys(topics.values())).encode() if path is None else _read(path)
+    data = np.frombuffer(text, np.uint8)
     if data.size < MIN_BYTES or text.isspace():
         fault = f"is too short, at {data.size:,} bytes" if text.strip() else "is empty"
         raise TextError(f"{path} {fault}. Give a text of at least {MIN_BYTES:,} bytes.")

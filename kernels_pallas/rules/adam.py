@@ -1,8 +1,8 @@
-"""Adam, AdamW and AMSGrad, as torch.optim defines them."""
+"""Adam, AdamW and AMSGrad, as torch.optim defines them, with optax's Nesterov and `eps_root`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,8 @@ _NOISE_MATTERS_ABOVE = 0.951
 @dataclasses.dataclass(frozen=True)
 class Adam(Rule):
     amsgrad: bool = False
-
-    hyperparameters: ClassVar = {"b1": Range(1), "b2": Range(1), "eps": Range()}
+    nesterov: bool = False
+    has_eps_root: bool = False
 
     class Scalars(NamedTuple):
         b1: ArrayLike
@@ -35,6 +35,13 @@ class Adam(Rule):
         one_minus_b2: ArrayLike
         rms_correction: ArrayLike  # undoes the bias toward its start at zero
         eps: ArrayLike
+        eps_root: ArrayLike = 0.0
+        ahead: ArrayLike = 0.0  # with Nesterov, the momentum's weight beside the gradient's
+
+    @property
+    def hyperparameters(self) -> Mapping[str, Range]:
+        ranges = {"b1": Range(1), "b2": Range(1), "eps": Range()}
+        return {**ranges, "eps_root": Range()} if self.has_eps_root else ranges
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -49,8 +56,11 @@ class Adam(Rule):
         # Only eps then keeps its step from being huge.
         flushed = jnp.sqrt(jnp.finfo(b2.dtype).tiny / (1 - b2))
         eps = jnp.maximum(hyper["eps"], flushed)
-        rate = hyper["learning_rate"] / one_minus_power(b1, steps, times)
-        return rate, self.Scalars(b1, 1 - b1, b2, 1 - b2, correction, eps)
+        filled = one_minus_power(b1, steps, times)
+        scalars = self.Scalars(b1, 1 - b1, b2, 1 - b2, correction, eps, hyper.get("eps_root", 0.0))
+        if self.nesterov:  # the momentum is corrected as at the next step
+            scalars = scalars._replace(ahead=b1 * filled / one_minus_power(b1, steps + 1, times))
+        return hyper["learning_rate"] / filled, scalars
 
     def direction(
         self, s: Scalars, grad: jax.Array, moments: Moments, times: Product
@@ -59,8 +69,13 @@ class Adam(Rule):
         mean = times(mean, s.b1) + times(grad, s.one_minus_b1)
         rms = jnp.sqrt(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
         peak = [jnp.maximum(old, rms) for old in peak]
-        denominator = times(peak[0] if self.amsgrad else rms, s.rms_correction) + s.eps
-        return mean / denominator, (mean, rms, *peak)
+        spread = times(peak[0] if self.amsgrad else rms, s.rms_correction)
+        if self.has_eps_root:
+            # A traced zero must give the bits of a plain one.
+            padded = jnp.sqrt(times(spread, spread) + s.eps_root)
+            spread = jnp.where(jnp.full_like(spread, s.eps_root) != 0, padded, spread)
+        numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
+        return numerator / (spread + s.eps), (mean, rms, *peak)
 
     def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:
         rms = formats[self.buffers.index(_RMS)]

@@ -44,13 +44,16 @@ class Rule(abc.ABC):
 
     Attributes:
       decay: "l2" adds the weight decay to the gradient; "decoupled" takes it from the weight.
-      hyperparameters: the numbers that `scalars` reads, besides "learning_rate".
       Scalars: a NamedTuple of what `direction` needs that is the same for every element.
     """
 
     decay: Literal["l2", "decoupled"]
-    hyperparameters: ClassVar[Mapping[str, Range]]
     Scalars: ClassVar[Any]
+
+    @property
+    @abc.abstractmethod
+    def hyperparameters(self) -> Mapping[str, Range]:
+        """The numbers that `scalars` reads, besides "learning_rate"."""
 
     @property
     @abc.abstractmethod

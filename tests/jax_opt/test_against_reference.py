@@ -27,6 +27,10 @@ OPTIMIZERS = {
     # These betas are exact in float32, so that a blend near zero has one sign in any precision.
     "lion": ("lion", {"weight_decay": 0.2, "b1": 0.75, "b2": 0.875}),
 }
+IN_JAX = {
+    **OPTIMIZERS,
+    "nadamw": ("adamw", {"weight_decay": 0.1, "nesterov": True, "eps_root": 0.25}),
+}
 MIXED = [
     ((41, 53), "bfloat16"),
     ((3, 7, 53), "float16"),
@@ -43,7 +47,7 @@ def moments_of(state):
 
 
 def reference_for(name, dtype):
-    rule, options = OPTIMIZERS[name]
+    rule, options = IN_JAX[name]
     if rule != "sgd" and dtype != jnp.float64:
         # The step holds b2 in float32. That moves 1 - b2 by 1e-5, which millions of roundings show.
         options = {**options, "b2": float(np.float32(options.get("b2", 0.999)))}
@@ -51,7 +55,7 @@ def reference_for(name, dtype):
 
 
 def check_steps(name, backend, leaves, jit, grad_dtype=None, grad_scale=1.0, **common):
-    rule, options = OPTIMIZERS[name]
+    rule, options = IN_JAX[name]
     tx = getattr(jax_opt, f"sr_{rule}")(LR, **options, backend=backend, **common)
     take_step = jit(lambda *args: jax_opt.step(tx, *args, grad_scale=grad_scale))
     params = [normal(i, *leaf) for i, leaf in enumerate(leaves)]
@@ -80,7 +84,7 @@ def check_steps(name, backend, leaves, jit, grad_dtype=None, grad_scale=1.0, **c
 
 class MixedTreeTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
-    @parameterized.parameters(itertools.product(OPTIMIZERS, BACKENDS))
+    @parameterized.parameters(itertools.product(IN_JAX, BACKENDS))
     def test_step(self, name, backend):
         device = jax.devices("cpu" if backend == "cpu" else None)[0]
         with jax.enable_x64(True), jax.default_device(device):

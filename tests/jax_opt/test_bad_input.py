@@ -46,10 +46,26 @@ def test_arguments_of_sgd_and_the_wrapper():
         jax_opt.with_stochastic_rounding(optax.adam)
 
 
+def test_optaxs_positions_are_refused_where_they_differ():
+    with pytest.raises(TypeError, match="nesterov=True by name"):
+        jax_opt.sr_sgd(0.01, 0.9, True)
+    with pytest.raises(TypeError, match="after momentum need names"):
+        jax_opt.sr_sgd(0.01, 0.9, False, jnp.float32)
+    with pytest.raises(TypeError, match="after eps need their names"):
+        jax_opt.sr_adamw(0.01, 0.9, 0.999, 1e-8, 0.0, None, 0.1)
+    with pytest.raises(TypeError, match="mu_dtype="):
+        jax_opt.sr_adam(0.01, 0.9, 0.999, 1e-8, 0.0, jnp.float32)
+
+
 @pytest.mark.parametrize("leaf", [jnp.ones(2, "int32"), jnp.ones(2, "complex64"), KEY, "text"])
-def test_leaves_that_cannot_be_trained(leaf):
+@pytest.mark.parametrize(
+    "tx",
+    [jax_opt.sr_adam(0.1), jax_opt.with_stochastic_rounding(optax.adam(0.1)), jax_opt.psgd_kron(1)],
+)
+def test_a_gradient_for_a_leaf_that_cannot_be_trained(leaf, tx):
+    params = {**PARAMS, "odd": leaf}
     with pytest.raises(TypeError, match=r"params\['odd'\] is .*optax.partition"):
-        jax_opt.sr_adam(0.1).init({**PARAMS, "odd": leaf})
+        tx.update(params, tx.init(params), params)
 
 
 def test_mismatched_calls():

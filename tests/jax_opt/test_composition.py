@@ -102,6 +102,13 @@ def test_inject_hyperparams_refuses_to_narrow_or_to_call_what_is_static():
     assert_same_bits(weights_after(tx), weights_after(jax_opt.sr_adamw(0.01, **statics)))
 
 
+def test_injected_state_keeps_the_released_form_unless_eps_root_is_given():
+    injected = optax.inject_hyperparams(jax_opt.sr_adamw, hyperparam_dtype=jnp.float32)
+    names = {"learning_rate", "b1", "b2", "eps", "weight_decay", "seed"}
+    assert injected(0.01).init(PARAMS).hyperparams.keys() == names
+    assert_same_bits(weights_after(injected(0.01, eps_root=0.0)), usual_weights(jax_opt.sr_adamw))
+
+
 def test_an_injected_momentum_of_zero_ignores_dampening():
     injected = optax.inject_hyperparams(jax_opt.sr_sgd, hyperparam_dtype=jnp.float32)
     assert_same_bits(

@@ -40,9 +40,8 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
         (None, "cannot read"),
         (b"", "is empty"),
         (b"To be.", "too short"),
-        (bytes(20_000), "not text"),
     ],
-    ids=["missing", "empty", "short", "binary"],
+    ids=["missing", "empty", "short"],
 )
 def test_unusable_text(tmp_path, monkeypatch, capsys, content, message):
     from jax_opt.demo.__main__ import _main
@@ -56,9 +55,10 @@ def test_unusable_text(tmp_path, monkeypatch, capsys, content, message):
     assert re.search(f"--text: (?=.*input.txt).*{message}.*Give a", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_encodings_and_line_ends_give_one_corpus(tmp_path, encoding):
-    (tmp_path / "input.txt").write_text(TEXT, encoding, newline="\r\n")
-    corpus, expected = _text.load(tmp_path / "input.txt"), TEXT.encode()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_corpus_is_the_files_bytes_even_if_cut_inside_a_character(tmp_path, encoding):
+    expected = (TEXT + "é").encode(encoding)[-15_000:-1]
+    (tmp_path / "input.txt").write_bytes(expected)
+    corpus = _text.load(tmp_path / "input.txt")
     assert corpus.validation.tobytes() == expected[9000:10_000]
     assert corpus.train.tobytes() == expected[:9000] + expected[10_000:]

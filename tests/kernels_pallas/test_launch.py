@@ -23,6 +23,7 @@ KERNELS = {
     "adamw-fp16-skip": (Step(ADAMW, skippable=True), [F16, F16, BF16, BF16]),
     "amsgrad-update": (Step(Adam("l2", True), True, True, True), [F32, BF16, F16, F16, F16]),
     "adam-fp32": (Step(ADAMW, decays=False), [F32] * 4),
+    "nadamw-root": (Step(Adam("decoupled", nesterov=True, has_eps_root=True)), [BF16] * 4),
     "lion": (Step(Lion("decoupled")), [BF16] * 3),
     "sgd": (Step(Sgd("l2"), decays=False), [BF16] * 2),
     "sgd-decoupled": (Step(Sgd("decoupled")), [F32, BF16]),
@@ -34,7 +35,7 @@ KEYS[:, 2:] = 0
 
 
 def scalars_for(body):
-    values = [*SharedScalars(0.01, 0.001, 0.5), 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8]
+    values = [*SharedScalars(0.01, 0.001, 0.5), 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8, 1e-4, 0.8]
     return np.array(values[: getattr(body, "scalar_count", 1)], np.float32)
 
 

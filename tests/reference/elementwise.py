@@ -27,15 +27,15 @@ def adam(t, g, p, m, root, peak=None, *, weight_decay=0.0, **options):
     return adamw(t, g + weight_decay * p, p, m, root, peak, weight_decay=0.0, **options)
 
 
-def adamw(
-    t, g, p, m, root, peak=None, *, lr, weight_decay, b1=0.9, b2=0.999, eps=1e-8, amsgrad=False
-):
+def adamw(t, g, p, m, root, peak=None, *, lr, weight_decay, b1=0.9, b2=0.999, eps=1e-8, **variants):
     m = b1 * m + (1 - b1) * g
     v = b2 * root**2 + (1 - b2) * g**2
-    second = [v, np.maximum(peak**2, v)] if amsgrad else [v]
+    second = [v, np.maximum(peak**2, v)] if variants.get("amsgrad") else [v]
     m_hat, v_hat = m / (1 - b1 ** (t + 1)), second[-1] / (1 - b2 ** (t + 1))
-    p = p * (1 - lr * weight_decay) - lr * m_hat / (np.sqrt(v_hat) + eps)
-    return p, m, *map(np.sqrt, second)
+    if variants.get("nesterov"):
+        m_hat = b1 * m / (1 - b1 ** (t + 2)) + (1 - b1) * g / (1 - b1 ** (t + 1))
+    denominator = np.sqrt(v_hat + variants.get("eps_root", 0)) + eps
+    return p * (1 - lr * weight_decay) - lr * m_hat / denominator, m, *map(np.sqrt, second)
 
 
 def lion(t, g, p, m, *, lr, weight_decay, b1=0.9, b2=0.99):
