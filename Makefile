@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-environment lint bench
+.PHONY: demo test test-all test-stacks test-environment lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m jax_opt.demo $(ARGS)
@@ -20,6 +20,9 @@ test: test-environment
 
 test-all: test-environment
 	$(PYTEST) $(ARGS)
+
+test-stacks: $(VENV)/has-stacks
+	$(PYTEST) tests/stacks $(ARGS)
 
 test-environment: $(VENV)/has-test $(VENV)/cuda-compiler
 

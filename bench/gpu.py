@@ -33,7 +33,10 @@ _TEST_FILES = [
     *(f"jax_opt/test_{name}" for name in ("psgd_reference", "losses", "matmul")),
     *(f"torch_bridge/test_{name}" for name in ("cross_framework", "optimizer", "checkpoint")),
     *(f"torch_bridge/test_{name}" for name in ("known_faults", "losses", "matmul")),
-    *(f"torch_bridge/test_{name}" for name in ("in_place", "plan", "raw_memory")),
+    *(
+        f"torch_bridge/test_{name}"
+        for name in ("in_place", "plan", "raw_memory", "cast", "average")
+    ),
 ]
 
 

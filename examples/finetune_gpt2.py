@@ -35,7 +35,6 @@ class WideProducts(torch.overrides.TorchFunctionMode):
 
 
 def make_trainer(
-    optimizer: type[torch.optim.Optimizer],
     dtype: torch.dtype,
     data: list[Any],
     steps: int,
@@ -44,6 +43,8 @@ def make_trainer(
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
+        learning_rate=1e-5,
+        optim="adamw_torch",
         per_device_train_batch_size=2,
         lr_scheduler_type="constant",
         save_strategy="no",
@@ -54,7 +55,6 @@ def make_trainer(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype),
         arguments,
         train_dataset=data,
-        optimizer_cls_and_kwargs=(optimizer, {"lr": 1e-5}),  # the one line that changes
     )
 
 
@@ -79,15 +79,17 @@ def main() -> None:
 
     losses = {}
     with tempfile.TemporaryDirectory() as folder, WideProducts():
-        ours = torch_bridge.SRAdamW, torch.bfloat16, data, args.steps, folder
+        ours = torch.bfloat16, data, args.steps, folder
         trainer = make_trainer(*ours)
+        torch_bridge.hf.configure(trainer)  # the one line that changes
         trainer.add_callback(StopHalfway())
         trainer.train()
         trainer = make_trainer(*ours)
+        torch_bridge.hf.configure(trainer)  # the one line that changes
         trainer.train(resume_from_checkpoint=True)
         losses["bf16 SRAdamW, resumed"] = validation_loss(trainer.model, held_out)
         for name, dtype in [("fp32 AdamW", torch.float32), ("bf16 AdamW", torch.bfloat16)]:
-            trainer = make_trainer(torch.optim.AdamW, dtype, data, args.steps, folder)
+            trainer = make_trainer(dtype, data, args.steps, folder)
             trainer.train()
             losses[name] = validation_loss(trainer.model, held_out)
     untrained = transformers.AutoModelForCausalLM.from_pretrained(MODEL)

@@ -1,6 +1,7 @@
 import concurrent.futures
 import functools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,10 @@ def repeat(tx, grads, params, steps, state=None, take_step=jax_opt.step, **extra
 
     state = tx.init(params) if state is None else state
     return jax.lax.scan(body, (params, state), length=steps)[0]
+
+
+def python_blocks(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def run_ranks(module, count, *args, **env):

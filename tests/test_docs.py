@@ -1,15 +1,14 @@
 """Runs the Python in the README and the manual. A page's blocks share one namespace."""
 
-import re
-
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python_blocks
 
 PAGES = {
     path.name: blocks
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE))
+    # tests/stacks runs the recipes, each on a model of its own.
+    if path.name != "recipes.md" and (blocks := python_blocks(path.read_text("utf-8")))
 }
 
 

@@ -8,8 +8,10 @@ if _util.find_spec("torch") is None:
         name="torch",
     )
 
-from torch_bridge import losses
+from torch_bridge import hf, losses
 from torch_bridge._adam import SRAdam, SRAdamW
+from torch_bridge._average import get_ema_multi_avg_fn
+from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
@@ -26,6 +28,9 @@ __all__ = [
     "SRAdam",
     "SRAdamW",
     "SRLion",
+    "cast_model",
+    "get_ema_multi_avg_fn",
+    "hf",
     "load_optax_state",
     "losses",
     "reduced_precision_reduction",

@@ -49,6 +49,11 @@ def _as_float_array(name: str, leaf: Any) -> jax.Array:
     return leaf if is_array else jnp.asarray(leaf)
 
 
+def _as_array_or_none(leaf: Any) -> Any:
+    """A mask's function is written for arrays, and not for the rest of an Equinox model."""
+    return leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) if is_trainable(leaf) else None
+
+
 def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
     """Maps each leaf of `state` whose path ends in one of `paths` to that one, both by number."""
     rows = {path: row for row, path in enumerate(paths)}
@@ -167,7 +172,7 @@ class Leaves:
             return (default,) * len(self.arrays)
         # A mask tree can itself be callable, as an Equinox model is.
         if all(callable(leaf) for leaf in jax.tree.leaves(mask)) and callable(mask):
-            mask = mask(self.unflatten(self.arrays) if self._has_other_objects() else self._params)
+            mask = mask(jax.tree.map(_as_array_or_none, self._params))
         treedef: Any
         flags, treedef = jax.tree.flatten(mask, is_leaf=lambda x: x is None or _is_masked(x))
         try:
@@ -185,7 +190,3 @@ class Leaves:
                     )
                 selected += [bool(flag)] * count
         return tuple(selected)
-
-    def _has_other_objects(self) -> bool:
-        """Such as an Equinox model's functions, for which a mask's function is not written."""
-        return not all(hasattr(self.nodes[i], "shape") for i in self.frozen)

@@ -198,6 +198,19 @@ def test_new_rates_compile_nothing(name, options, caplog):
     assert "Compiling" in caplog.text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_trainer_may_unscale_wider_gradients_itself_and_skips_are_still_counted(dtype):
+    param = torch.nn.Parameter(torch.ones(2, dtype=dtype))
+    optimizer, scaler = torch_bridge.SRSGD([param], 0.5), torch.amp.GradScaler("cpu", 8)
+    assert not optimizer._step_supports_amp_scaling
+    for slope in (1.0, torch.inf):
+        scaler.scale(param.sum() * slope).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (param.tolist(), optimizer.param_groups[0]["skipped_steps"]) == ([0.5, 0.5], 1)
+
+
 def test_grad_scaler_unscales_clips_and_skips(any_route):
     param = torch.nn.Parameter(torch.zeros(4, dtype=torch.float16))
     optimizer = SRSGD([param], lr=1.0, momentum=0.5, max_grad_norm=1.0, backend=any_route)

@@ -12,7 +12,7 @@ import torch
 @pytest.mark.parametrize(
     ("module", "name", "user"),
     [
-        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_step/optimizer.py"),
+        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_step/scaling.py"),
         ("torch.amp.grad_scaler", "optimizer.grad_scale", "_step/optimizer.py"),
         ("torch.amp.grad_scaler", "optimizer.found_inf", "_step/optimizer.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_step/checks.py"),

@@ -28,7 +28,7 @@ _NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
-class _PlannedStep:
+class PlannedStep:
     def __init__(self, rows: Rows, settings: Sequence[Settings]) -> None:
         self._rows, self._settings = rows, settings
         self.params, self.meshes = rows.params, rows.plan.meshes
@@ -131,12 +131,10 @@ class ElementwiseOptimizer(HalfstepOptimizer):
     def _planner(self) -> Planner:
         return Planner()
 
-    def _prepare(
-        self, settings: list[Settings], positions: list[int] | None = None
-    ) -> _PlannedStep:
+    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
         checker = Checker(self._follow_swaps, self._check_entry, self._is_capturable())
         rows = self._planner.rows(self.param_groups, settings, self.state, checker, positions)
-        return _PlannedStep(rows, settings)
+        return PlannedStep(rows, settings)
 
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
         return set(self._setting_names) <= saved.keys()

@@ -1,5 +1,7 @@
 """What all the optimizers share: groups, state and checkpoints."""
 
+import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, Protocol
@@ -14,7 +16,7 @@ from torch_bridge._routes.devices import is_capturing, refuse_in_capture
 from torch_bridge._routes.route import Tensors
 from torch_bridge._state import checkpoint, layout
 from torch_bridge._state.layout import Group, Layout, State, param_name
-from torch_bridge._step import checks
+from torch_bridge._step import checks, scaling, swaps
 from torch_bridge._step.interrupts import DeferredInterrupt
 from torch_bridge._step.norm import Norm, reach_verdict
 from torch_bridge._step.settings import (
@@ -28,6 +30,18 @@ from torch_bridge._step.settings import (
 )
 from torch_bridge._step.swaps import ParameterList
 from torch_bridge._tensors import dtype_name
+
+_DEFERS_STATE = contextvars.ContextVar("defers_state", default=False)
+
+
+@contextlib.contextmanager
+def deferring_state() -> Iterator[None]:
+    """Optimizers that are built in this block create their state when it is first needed."""
+    token = _DEFERS_STATE.set(True)
+    try:
+        yield
+    finally:
+        _DEFERS_STATE.reset(token)
 
 
 class PreparedStep(Protocol):
@@ -50,8 +64,7 @@ class PreparedStep(Protocol):
 class HalfstepOptimizer(torch.optim.Optimizer):
     """Subclasses say what their settings mean, what state a parameter has, and how to step."""
 
-    # GradScaler then leaves unscaling and skipping to `step`, and so accepts fp16 gradients.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = property(scaling.unscales_in_step)
     _kind: str  # names the optimizer in checkpoints
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
 
@@ -115,7 +128,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             for param, name in self._named(group_index):
                 self._check_param(param, name)
             # Given no state, torch.distributed.checkpoint would make it by taking a real step.
-            self.state.update(self._new_states(group_index))
+            self.state.update({} if _DEFERS_STATE.get() else self._new_states(group_index))
         except BaseException:
             self.param_groups.pop()
             raise
@@ -148,7 +161,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
         Used state stays: some trainers take parameters out of a group and put them back.
         """
-        for param in self._strays():
+        swaps.warn_if_widened(strays := self._strays(), self.param_groups)
+        for param in strays:
             # A wrapper may keep entries of its own here, which have no "step".
             if "step" in (state := self.state[param]) and layout.is_unused(state):
                 del self.state[param]
@@ -212,6 +226,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             )
         rates = learning_rates(self.param_groups, prepared.devices)
         factor, active = self._verdict(settings[0].options, prepared)
+        scaling.tell_accelerate(self, active)
         if torch.is_tensor(active) and prepared.counts_on_device:
             self._skipped_on_device(active.device).add_(~active)
         elif active:  # a skippable step's one wait
@@ -226,6 +241,13 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(prepared.params)
         with DeferredInterrupt():
             prepared.run(rates, Verdict(factor, active))
+
+    @torch.no_grad()
+    def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
+        """That of the unscaled gradients. Every rank must call this."""
+        prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
+        squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
+        return torch.as_tensor(squares).sqrt()
 
     def _is_capturable(self) -> bool:
         return all(group.get("capturable") for group in self.param_groups)
@@ -289,6 +311,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         expected = self._layout(group, param, name)
         for key, stored in expected.items():
             layout.check_buffer(name, key, saved.get(key), stored)
+        # Accelerate loads an optimizer's own state back into it. A copy would double the memory.
+        live = self.state.get(param, {})
+        if all(saved[key] is live.get(key) for key in expected) and saved.keys() == live.keys():
+            return {**saved, "step": layout.step_count(name, saved)}
         return layout.own_copy(name, saved, expected, param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

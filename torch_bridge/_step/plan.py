@@ -176,11 +176,13 @@ class Planner:
         state: dict[Any, State],
         checker: Checker,
         positions: list[int] | None = None,
+        sources: list[Any] | None = None,
     ) -> Rows:
-        """The parameters at `positions` or, by default, all that have gradients."""
+        """The parameters at `positions` or, by default, all that have gradients. `sources` has a
+        tensor for every parameter, to be read in place of its gradient."""
         lists = list(map(_PARAMS, groups))
         params = list(itertools.chain.from_iterable(lists))
-        grads = list(map(_GRAD, params))
+        grads = list(map(_GRAD, params)) if sources is None else sources
         if positions is None:
             positions = [position for position, grad in enumerate(grads) if grad is not None]
         if len(positions) < len(params):

@@ -4,6 +4,7 @@ Accelerate does that before it shards a model, so that the whole weights can be 
 optimizer's state would keep them alive, and their whole moments too, into the first backward pass.
 """
 
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 import torch
 
-from torch_bridge._state.layout import is_unused
+from torch_bridge._state.layout import Group, is_unused
 
 
 class ParameterList(list[torch.Tensor]):
@@ -36,6 +37,16 @@ class ParameterList(list[torch.Tensor]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
+
+
+def warn_if_widened(replaced: list[torch.Tensor], groups: list[Group]) -> None:
+    trained = (param for group in groups for param in group["params"] if param.requires_grad)
+    if any(old.itemsize == 2 for old in replaced) and {p.itemsize for p in trained} == {4}:
+        warnings.warn(
+            "halfstep's 16-bit parameters were replaced by float32 ones, so no memory is saved. "
+            "Accelerate does that for FSDP2 with mixed precision: pass mixed_precision='no'.",
+            stacklevel=2,
+        )
 
 
 # To JAX a subclass of list would be a leaf.

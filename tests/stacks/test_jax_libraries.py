@@ -1,0 +1,75 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import jax_opt
+from tests.helpers import assert_same_bits, normal
+from tests.stacks.helpers import RECIPES, run_recipe
+
+BATCH = normal(0, (16, 4), "bfloat16")
+MATRICES = jax_opt.sr_adamw(0.02, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p))
+OPTIMIZERS = {
+    "bare": MATRICES,
+    "chain": optax.chain(optax.clip_by_global_norm(1.0), MATRICES, optax.scale(0.5)),
+    "wrapped": jax_opt.with_stochastic_rounding(optax.adamw(0.02)),
+}
+
+
+def loss(model, batch):
+    return jnp.mean((jax.vmap(model)(batch).astype("float32") - batch) ** 2)
+
+
+def train(train_step, *carry):
+    for _ in range(15):
+        carry = train_step(*carry, BATCH)
+    return carry
+
+
+@pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_nnx(tmp_path, tx):
+    model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    first_loss = loss(model, BATCH)
+    names = run_recipe("Flax NNX", jax=jax, jax_opt=jax_opt, nnx=nnx, model=model, tx=tx, loss=loss)
+    halfway = train(names["train_step"], names["weights"], tx.init(names["weights"]))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", halfway)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", halfway)
+    end = train(names["train_step"], *halfway)
+    assert_same_bits(train(names["train_step"], *restored), end)
+    nnx.update(model, end[0])
+    assert loss(model, BATCH) < 0.6 * first_loss
+
+
+class Net(eqx.Module):
+    mlp: eqx.nn.MLP  # which holds functions
+    order: jax.Array
+    dropout: eqx.nn.Dropout  # which holds a Python float and a boolean
+
+    def __call__(self, x):
+        return self.dropout(self.mlp(x[self.order]))
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_equinox(tmp_path, name, filtered):
+    tx = OPTIMIZERS[name]
+    mlp = eqx.nn.MLP(4, 4, 16, 1, dtype=jnp.bfloat16, key=jax.random.key(0))
+    model = Net(mlp, jnp.array([2, 0, 3, 1]), eqx.nn.Dropout(0.25, inference=True))
+    train_step = run_recipe("Equinox", eqx=eqx, jax_opt=jax_opt, tx=tx, loss=loss)["train_step"]
+    start = model, tx.init(eqx.filter(model, eqx.is_inexact_array) if filtered else model)
+    eqx.tree_serialise_leaves(tmp_path / "saved.eqx", halfway := train(train_step, *start))
+    restored = eqx.tree_deserialise_leaves(tmp_path / "saved.eqx", start)
+    end = train(train_step, *halfway)
+    assert eqx.tree_equal(train(train_step, *restored), end)
+    assert loss(end[0], BATCH) < 0.6 * loss(model, BATCH)
+    assert end[0].dropout == model.dropout
+
+
+def test_every_recipe_is_run(request):
+    tests = "".join(path.read_text("utf-8") for path in request.path.parent.glob("*.py"))
+    assert [title for title, code in RECIPES.items() if code and f'"{title}"' not in tests] == []

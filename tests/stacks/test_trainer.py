@@ -1,0 +1,212 @@
+"""`hf.configure` with transformers' Trainer, TRL's trainers and PEFT."""
+
+import math
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+
+import torch_bridge
+from tests.stacks.helpers import (
+    DATASET,
+    ROWS,
+    WORDS,
+    arguments,
+    assert_equal,
+    llama,
+    logged,
+    run_recipe,
+    weights_of,
+)
+from torch_bridge import hf
+
+BF16 = torch.bfloat16
+SETTINGS = {"learning_rate": 3e-4, "adam_beta2": 0.95, "adam_epsilon": 1e-6, "weight_decay": 0.1}
+
+
+def trainer_for(model, folder, **options):
+    return transformers.Trainer(model, arguments(folder, **options), train_dataset=DATASET)
+
+
+def assert_has_the_settings(trainer):
+    decayed, others = trainer.optimizer.param_groups
+    assert isinstance(trainer.optimizer.optimizer, torch_bridge.SRAdamW)
+    assert (decayed["initial_lr"], decayed["betas"], decayed["eps"]) == (3e-4, (0.9, 0.95), 1e-6)
+    assert (decayed["weight_decay"], others["weight_decay"]) == (0.1, 0)
+    assert decayed["max_grad_norm"] == trainer.args.max_grad_norm
+
+
+def assert_trains_and_resumes(make, folder):
+    """`make` returns a new trainer that saves to `folder` after 2 of its 4 steps."""
+    hf.configure(whole := make())
+    before = weights_of(whole.model)
+    whole.train()
+    after = weights_of(whole.model)
+    assert any((x != y).any() for x, y in zip(before, after, strict=True))
+    assert {p.dtype for p in after} == {before[0].dtype}
+    hf.configure(resumed := make())
+    resumed.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    assert_equal(weights_of(resumed.model), after)
+    return whole
+
+
+def test_the_recipe(tmp_path):
+    args = arguments(tmp_path, **SETTINGS, bf16=True)
+    names = {"transformers": transformers, "model": llama(), "args": args, "dataset": DATASET}
+    trainer = run_recipe("Trainer and TRL", **names)["trainer"]
+    assert_has_the_settings(trainer)
+    assert trainer.model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert trainer.model.lm_head.weight is trainer.model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_it_resumes_bit_for_bit(tmp_path, dtype):
+    options = {"gradient_accumulation_steps": 2, "fp16": dtype == torch.float16}
+    assert_trains_and_resumes(lambda: trainer_for(llama(dtype), tmp_path, **options), tmp_path)
+
+
+@pytest.mark.parametrize("max_grad_norm", [0.0, 0.05])
+def test_in_float32_it_is_the_trainers_own_run(tmp_path, max_grad_norm):
+    options = {**SETTINGS, "adam_epsilon": 1e-3, "max_grad_norm": max_grad_norm, "warmup_steps": 1}
+    theirs, ours = (trainer_for(llama(), tmp_path, **options) for _ in range(2))
+    with pytest.warns(UserWarning, match="cast_model"):
+        hf.configure(ours)
+    theirs.train()
+    ours.train()
+    assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-5)
+    torch.testing.assert_close(weights_of(ours.model), weights_of(theirs.model), rtol=0, atol=3e-7)
+
+
+def test_float16_logs_the_unscaled_norm_and_pauses_on_an_overflow(tmp_path):
+    class Overflow(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                model.lm_head.weight.grad[0, 0] = math.inf
+
+    wide, narrow = trainer_for(llama(), tmp_path), trainer_for(llama(torch.float16), tmp_path)
+    hf.configure(narrow)
+    narrow.add_callback(Overflow())
+    wide.train()
+    narrow.train()
+    assert logged(narrow, "grad_norm")[0] == pytest.approx(logged(wide, "grad_norm")[0], rel=0.01)
+    assert narrow.lr_scheduler.last_epoch == 3
+    assert narrow.optimizer.param_groups[0]["skipped_steps"] == 1
+    assert narrow.accelerator.scaler.get_scale() == 512
+
+
+@pytest.mark.parametrize("before", [None, (torch_bridge.SRAdamW, {})])
+def test_it_carries_on_from_a_run_without_it_and_still_clips(tmp_path, before):
+    args = arguments(tmp_path)
+    transformers.Trainer(
+        llama(BF16), args, train_dataset=DATASET, optimizer_cls_and_kwargs=before
+    ).train()
+    hf.configure(trainer := trainer_for(llama(BF16), tmp_path))
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert {state["step"] for state in trainer.optimizer.state.values()} == {4}
+    assert trainer.optimizer.param_groups[0]["max_grad_norm"] == 1.0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("SRLion", {"lr": 0.002}), ("SRSGD", {"momentum": 0.9}), ("PSGDKron", {})]
+)
+def test_other_optimizers(tmp_path, name, options):
+    trainer = trainer_for(llama(BF16), tmp_path, max_steps=2)
+    hf.configure(trainer, getattr(torch_bridge, name), **options)
+    trainer.train()
+    assert type(trainer.optimizer.optimizer).__name__ == name
+    assert logged(trainer, "learning_rate")[0] == options.get("lr", 3e-3)
+    assert all(0 < norm < math.inf for norm in logged(trainer, "grad_norm"))
+
+
+def test_bad_calls(tmp_path):
+    trainer = trainer_for(llama(BF16), tmp_path)
+    for args, options, message in [
+        ((trainer.model,), {}, "trainer must be a transformers.Trainer"),
+        ((trainer, torch.optim.AdamW), {}, "optimizer_cls must be a class of torch_bridge"),
+        ((trainer,), {"weight_decay": 0.1}, "in the training arguments"),
+        ((trainer,), {"backend": "gpu"}, "backend must be one of"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            hf.configure(*args, **options)
+    assert isinstance(trainer.create_optimizer(), torch.optim.AdamW)
+    with pytest.raises(ValueError, match="already has an optimizer"):
+        hf.configure(trainer)
+
+
+def test_a_subclass_that_ignores_the_choice_is_refused(tmp_path):
+    class Stubborn(transformers.Trainer):
+        def create_optimizer(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+
+    hf.configure(trainer := Stubborn(llama(BF16), arguments(tmp_path), train_dataset=DATASET))
+    with pytest.raises(TypeError, match="optimizer of its own"):
+        trainer.train()
+
+
+def test_peft(tmp_path):
+    def make():
+        return trainer_for(run_recipe("PEFT", peft=peft, model=llama(BF16))["model"], tmp_path)
+
+    model = assert_trains_and_resumes(make, tmp_path).model
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {BF16}
+
+
+def test_cast_model_keeps_wide_what_transformers_would(tmp_path):
+    sizes = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    (model := transformers.T5ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.float16)
+    assert_equal(weights_of(torch_bridge.cast_model(model, torch.float16)), weights_of(loaded))
+    assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
+    assert model(ROWS[:2], labels=ROWS[:2]).loss.isfinite()
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<end>", bos_token="<end>"
+    )
+
+
+def columns(**spans):
+    def text(row, span):
+        return "".join(f" {WORDS[i]}" for i in row[slice(*span)]) + " "
+
+    return datasets.Dataset.from_dict({k: [text(row, v) for row in ROWS] for k, v in spans.items()})
+
+
+def count_as(completions, **_):
+    return [float(text.count("a")) for text in completions]
+
+
+def sft(args):
+    return trl.SFTTrainer(
+        llama(BF16), args(trl.SFTConfig), None, columns(text=(0, 8)), None, tokenizer()
+    )
+
+
+def dpo(args):
+    data = columns(prompt=(0, 2), chosen=(2, 5), rejected=(5, 8))
+    models = llama(BF16), llama(BF16)
+    return trl.DPOTrainer(
+        *models, args(trl.DPOConfig), train_dataset=data, processing_class=tokenizer()
+    )
+
+
+def grpo(args):
+    config = args(trl.GRPOConfig, num_generations=4, max_completion_length=6)
+    data = columns(prompt=(0, 3))
+    return trl.GRPOTrainer(llama(BF16), count_as, config, data, processing_class=tokenizer())
+
+
+@pytest.mark.parametrize("make", [sft, dpo, grpo])
+def test_trl(tmp_path, make):
+    def args(cls, **options):
+        return arguments(tmp_path, cls, **SETTINGS, **options)
+
+    assert_has_the_settings(assert_trains_and_resumes(lambda: make(args), tmp_path))

@@ -1,0 +1,139 @@
+"""One gloo rank: RANK COUNT FOLDER PART."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_bridge
+from tests.stacks.helpers import (
+    DATASET,
+    ROWS,
+    arguments,
+    assert_equal,
+    join_ranks,
+    llama,
+    logged,
+    run_recipe,
+    weights_of,
+)
+from torch_bridge._state import layout
+
+BF16 = torch.bfloat16
+
+
+def check_torch(folder):
+    batches = [torch.full((2,), 1.0 + 2 * dist.get_rank(), dtype=BF16)] * 512
+    names = {"batches": batches, "loss": lambda model, batch: model(batch).sum()}
+    model = DistributedDataParallel(torch.nn.Linear(2, 3, dtype=BF16))
+    run_recipe("Under DDP", model=model, **names)
+    assert (model.module.weight.grad == 1024).all()
+    model = torch.nn.Linear(2, 3, dtype=BF16)
+    fsdp = {"fully_shard": fully_shard, "MixedPrecisionPolicy": MixedPrecisionPolicy}
+    run_recipe("Under FSDP2", model=model, **fsdp, **names)
+    assert (model.weight.grad.full_tensor() == 1024).all()
+
+    def averaged(shard):
+        torch.manual_seed(0)
+        average, model = (shard(torch.nn.Linear(64, 7, dtype=BF16)) for _ in range(2))
+        update = torch_bridge.get_ema_multi_avg_fn(0.99)
+        for count in range(3):
+            update(*([p.detach() for p in each.parameters()] for each in (average, model)), count)
+        return weights_of(average)
+
+    assert_equal(averaged(fully_shard), averaged(lambda model: model))
+
+
+def with_fsdp2(accelerator, **options):
+    """Accelerate chooses FSDP only where there is a GPU, though it runs on a CPU."""
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **options
+    )
+    if accelerator.mixed_precision != "no":
+        plugin.set_mixed_precision(accelerator.mixed_precision)
+    return accelerator
+
+
+def fresh_accelerator(mixed_precision="no", **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return with_fsdp2(Accelerator(cpu=True, mixed_precision=mixed_precision), **options)
+
+
+def check_accelerate(folder):
+    def loss(model, rows):
+        return model(rows, labels=rows).loss
+
+    def train(accelerator, model, optimizer):
+        for batch in batches:
+            accelerator.backward(loss(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights_of(model)
+
+    batches = ROWS.view(2, -1, 4, 8)[dist.get_rank(), :2]
+    for form in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+        accelerator = fresh_accelerator(state_dict_type=form)
+        names = run_recipe(
+            "Accelerate", accelerator=accelerator, model=llama(), batches=batches, loss=loss
+        )
+        accelerator.save_state(folder / form)
+        expected = train(accelerator, names["model"], names["optimizer"])
+
+        accelerator, model = fresh_accelerator(state_dict_type=form), llama(BF16)
+        optimizer = torch_bridge.SRAdamW(model.parameters())
+        whole = [weakref.ref(state["exp_avg"]) for state in optimizer.state.values()]
+        model, optimizer = accelerator.prepare(model, optimizer)
+        gc.collect()
+        assert not any(ref() is not None for ref in whole)
+        accelerator.load_state(folder / form)
+        assert_equal(train(accelerator, model, optimizer), expected)
+
+    accelerator, model = fresh_accelerator("bf16"), llama(BF16)
+    prepared = accelerator.prepare(model, torch_bridge.SRAdamW(model.parameters()))
+    with pytest.warns(UserWarning, match="mixed_precision='no'"):
+        train(accelerator, *prepared)
+
+
+def check_trainer(folder):
+    def run(shards, resume=None):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        args = arguments(folder / str(shards), bf16=True, ddp_backend="gloo")
+        trainer = transformers.Trainer(llama(BF16), args, train_dataset=DATASET)
+        if shards:
+            with_fsdp2(trainer.accelerator)
+            trainer.is_fsdp_enabled = True
+        torch_bridge.hf.configure(trainer)
+        spy = mock.patch.object(layout, "zeros", wraps=layout.zeros)
+        with spy if shards else contextlib.nullcontext() as zeros:
+            trainer.train(resume and str(folder / str(shards) / resume))
+        if shards:  # the moments were never whole
+            assert {type(call.args[1]).__name__ for call in zeros.mock_calls} == {"DTensor"}
+        assert {p.dtype for p in trainer.model.parameters() if p.requires_grad} == {BF16}
+        return trainer
+
+    norms = []
+    for shards in (False, True):
+        whole = run(shards)
+        norms.append(logged(whole, "grad_norm"))
+        assert_equal(weights_of(run(shards, "checkpoint-2").model), weights_of(whole.model))
+    assert norms[1] == pytest.approx(norms[0], rel=0.02)
+
+
+if __name__ == "__main__":
+    rank, count, folder, part = sys.argv[1:]
+    join_ranks(rank, count, folder)
+    globals()[f"check_{part}"](Path(folder))
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,112 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from torch_bridge import cast_model
+
+BF16, F32 = torch.bfloat16, torch.float32
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("pe", torch.arange(48.0).view(6, 8).sin())
+
+    def forward(self, x):
+        return x + self.pe
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(8, 8)
+        self.register_buffer("inv_freq", 1e4 ** -torch.linspace(0, 1, 8), persistent=False)
+        self.register_buffer("freqs_cis", torch.polar(torch.ones(8), torch.arange(8.0)))
+        self.register_buffer("mask", torch.full((6, 6), -torch.inf).triu(1))
+
+    def forward(self, x):
+        mixed = (x @ x.mT / 8 + self.mask).softmax(-1) @ x
+        return self.out(mixed * torch.outer(torch.arange(6.0).to(x.device), self.inv_freq).cos())
+
+
+def test_running_statistics_keep_moving():
+    torch.manual_seed(0)
+    norm = cast_model(nn.BatchNorm1d(4, momentum=0.01))
+    for _ in range(1000):
+        norm(torch.randn(64, 4, dtype=BF16) + 5)
+    assert norm.running_mean.tolist() == pytest.approx([5] * 4, abs=0.03)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(6),
+        lambda: nn.BatchNorm1d(6, affine=False),
+        lambda: nn.BatchNorm1d(6, track_running_stats=False),
+        lambda: nn.BatchNorm1d(6).bfloat16(),
+        lambda: nn.InstanceNorm1d(6, affine=True, track_running_stats=True),
+        lambda: nn.Sequential(nn.LayerNorm(8), nn.GroupNorm(2, 6), nn.Conv1d(6, 6, 1)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+        lambda: nn.Sequential(Positions(), nn.TransformerEncoderLayer(8, 2, 8, dropout=0)),
+        Attention,
+    ],
+)
+def test_it_still_runs_on_16_bit_inputs(make, dtype, device):
+    torch.manual_seed(0)
+    wide = nn.Sequential(nn.Linear(8, 8), make(), nn.Linear(8, 8)).to(device)
+    model, x = cast_model(copy.deepcopy(wide), dtype), torch.randn(3, 6, 8, device=device)
+    wide.float()
+    for training in (True, False):
+        output = model.train(training)(x.to(dtype))
+        assert output.dtype == dtype
+        torch.testing.assert_close(output.float(), wide.train(training)(x), rtol=0, atol=0.05)
+    output.sum().backward()
+    assert model[0].weight.grad.dtype == dtype
+
+
+def test_tables_keep_their_values_and_the_model_can_be_pickled_and_cast_again():
+    model = nn.Sequential(Positions(), Attention())
+    tables = {name: x.clone() for name, x in model.named_buffers() if "mask" not in name}
+    assert cast_model(model) is model
+    model = cast_model(pickle.loads(pickle.dumps(model)), torch.float16)
+    torch.testing.assert_close({k: model.get_buffer(k) for k in tables}, tables, rtol=0, atol=0)
+    assert model(torch.ones(6, 8).half()).dtype == torch.float16
+    assert model.float()(torch.ones(6, 8)).dtype == F32
+
+
+def test_ties_and_identities_are_kept():
+    model = nn.ModuleList([nn.Embedding(5, 3), nn.Linear(3, 5), nn.Linear(5, 3)])
+    model[1].weight, model[2].weight = model[0].weight, nn.Parameter(model[0].weight.T)
+    model[1].bias.grad = torch.ones(5)
+    before = list(map(id, model.parameters()))
+    cast_model(model)
+    assert list(map(id, model.parameters())) == before
+    assert {p.dtype for p in model.parameters()} == {model[1].bias.grad.dtype} == {BF16}
+    nn.init.normal_(model[1].weight)
+    assert torch.equal(model[2].weight.T, model[0].weight)
+
+
+def test_quantised_lazy_and_meta_layers():
+    quantised = nn.Module()
+    quantised.weight = nn.Parameter(torch.ones(2, dtype=torch.int8), requires_grad=False)
+    quantised.scale = nn.Parameter(torch.ones(2))
+    model = cast_model(nn.Sequential(quantised, nn.LazyLinear(2), nn.Linear(2, 2, device="meta")))
+    assert [p.dtype for p in model.parameters()] == [torch.int8, F32, *[BF16] * 4]
+
+
+def test_bad_calls_change_nothing():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    nn.init.constant_(model[1].bias, -1e5)
+    with pytest.raises(ValueError, match=r"1.bias holds 1e\+05.*torch.bfloat16"):
+        cast_model(model, torch.float16)
+    with pytest.raises(ValueError, match=r"dtype must be torch\.bfloat16"):
+        cast_model(model, torch.int8)
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
+        cast_model(model.parameters())
+    assert {p.dtype for p in model.parameters()} == {F32}

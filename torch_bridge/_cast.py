@@ -1,0 +1,180 @@
+"""Casts a model's weights to 16 bits, and leaves what 16 bits would spoil."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from torch_bridge._distributed import dtensor
+from torch_bridge._tensors import TRAINABLE
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_NARROW = (torch.bfloat16, torch.float16)
+# Buffers that stand for weights or multiply them: those of frozen norms, losses, pruning and
+# spectral norm. Masks are exact in any dtype, and would only widen what they are added to.
+_WEIGHT_LIKE = re.compile(r"(^|_)(weight|bias|u|v)$|mask")
+_FREQUENCIES = re.compile(r"(^|_)(inv_freq|freqs)$")
+# The layers that raise if their input is wider than their weights.
+_STRICT_LAYERS = (
+    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.PReLU),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+)
+_RUNNING_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
+
+
+def _is_wide(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype == torch.float32
+
+
+# Pickled models name these two hooks.
+def _narrow_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    dtype = next((p.dtype for p in layer.parameters() if p.dtype in _NARROW), torch.float32)
+    narrowed = {name: x.to(dtype) if _is_wide(x) else x for name, x in kwargs.items()}
+    return tuple(x.to(dtype) if _is_wide(x) else x for x in args), narrowed
+
+
+def _narrow_outputs(_: nn.Module, args: Any, output: Any) -> Any:
+    """A result with an input's shape is that input, which a float32 table has widened."""
+    dtypes = {x.shape: x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in _NARROW}
+
+    def narrow(x: Any) -> Any:
+        return x.to(dtypes.get(x.shape, x.dtype)) if _is_wide(x) else x
+
+    return type(output)(map(narrow, output)) if type(output) in (tuple, list) else narrow(output)
+
+
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from module.named_parameters(recurse=False)
+    yield from module.named_buffers(recurse=False)
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """torch's kernels then need the layer's weights in the dtype of its statistics."""
+    names = dict(module.named_buffers(recurse=False))
+    has_weights = next(module.parameters(recurse=False), None) is not None
+    return "running_mean" in names and (has_weights or isinstance(module, _RUNNING_NORMS))
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    return any(
+        p.dtype.itemsize == 1 or hasattr(p, "quant_state") for p in module.parameters(recurse=False)
+    )
+
+
+def _float32_paths(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """What a Hugging Face model itself keeps in float32 when it is loaded in `dtype`."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    return [x for each in model.modules() for name in lists for x in getattr(each, name, ()) or ()]
+
+
+def _choose(model: nn.Module, dtype: torch.dtype) -> dict[torch.Tensor, tuple[str, torch.dtype]]:
+    """The name and the new dtype of each tensor that is to change."""
+    chosen: dict[torch.Tensor, tuple[str, torch.dtype]] = {}
+    kept_paths = {f".{path}." for path in _float32_paths(model, dtype)}
+    for prefix, module in model.named_modules():
+        for name, tensor in () if _is_quantised(module) else _own_tensors(module):
+            path = f"{prefix}.{name}".lstrip(".")
+            if tensor.dtype not in TRAINABLE:
+                continue
+            if _keeps_statistics(module) or any(kept in f".{path}." for kept in kept_paths):
+                chosen[tensor] = path, torch.float32
+            elif _FREQUENCIES.search(name):
+                continue
+            elif isinstance(tensor, nn.Parameter) or _WEIGHT_LIKE.search(name):
+                chosen.setdefault(tensor, (path, dtype))
+    return {x: (path, new) for x, (path, new) in chosen.items() if x.dtype != new}
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and tensor.numel() > 0
+
+
+def _check(tensor: torch.Tensor, path: str, dtype: torch.dtype) -> None:
+    if dtensor.is_sharded(tensor):
+        raise ValueError(f"{path} is already sharded; call cast_model before sharding the model")
+    if dtype == torch.float16 and isinstance(tensor, nn.Parameter) and _has_values(tensor):
+        largest = torch.linalg.vector_norm(tensor.detach(), torch.inf)
+        if largest.isfinite() and largest.to(dtype).isinf():
+            raise ValueError(f"{path} holds {largest:.3g}, beyond float16; use torch.bfloat16")
+
+
+def _cast_together(tensors: list[torch.Tensor], dtype: torch.dtype) -> None:
+    """Tensors that share memory go on sharing it, and each remains the same object."""
+    if len(tensors) == 1:
+        tensors[0].data = tensors[0].data.to(dtype)
+    else:
+        whole = tensors[0].new_empty(0).set_(tensors[0].untyped_storage()).to(dtype)
+        for x in tensors:
+            x.data = whole.as_strided(x.shape, x.stride(), x.storage_offset())
+    for x in tensors:
+        if x.grad is not None:
+            x.grad.data = x.grad.data.to(dtype)
+
+
+def _holds_a_wide_table(module: nn.Module) -> bool:
+    # Hugging Face's models already narrow what they make of their frequencies.
+    is_ready = type(module).__module__.startswith("transformers")
+    return not _keeps_statistics(module) and any(
+        _is_wide(x) and not (is_ready and _FREQUENCIES.search(name))
+        for name, x in _own_tensors(module)
+        if not isinstance(x, nn.Parameter) or _FREQUENCIES.search(name)
+    )
+
+
+def _narrow_activations(model: nn.Module) -> None:
+    holders = set(filter(_holds_a_wide_table, model.modules()))
+    for module in model.modules() if holders else ():
+        if not vars(module).get("_halfstep_narrows"):
+            if isinstance(module, _STRICT_LAYERS):
+                module.register_forward_pre_hook(_narrow_inputs, with_kwargs=True)
+            elif module in holders:
+                module.register_forward_hook(_narrow_outputs)
+            else:
+                continue
+            vars(module)["_halfstep_narrows"] = True
+
+
+@torch.no_grad()
+def cast_model(model: _Model, dtype: torch.dtype = torch.bfloat16) -> _Model:
+    """Casts the model's weights to `dtype` in place, and returns it.
+
+    Unlike `model.to(dtype)`, it leaves buffers as they are, but for masks and frozen weights: in
+    16 bits running statistics stop moving, and rotary frequencies lose far positions. Layers such
+    as BatchNorm stay float32 as a whole, and still take 16-bit inputs. Where a float32 table could
+    widen the activations, hooks narrow them again. Tied weights stay tied, quantised layers are
+    left alone, and PEFT's adapters are cast if they have been added.
+
+    Args:
+      model: a module that has not been sharded or wrapped in DDP.
+      dtype: torch.bfloat16 or torch.float16.
+
+    Example:
+      >>> import torch, torch_bridge
+      >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+      >>> model = torch_bridge.cast_model(model)
+      >>> model[0].weight.dtype, model[1].running_mean.dtype
+      (torch.bfloat16, torch.float32)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if dtype not in _NARROW:
+        raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    chosen, sharing = _choose(model, dtype), collections.defaultdict(list)
+    if chosen and isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("model has its buckets already; call cast_model before wrapping it in DDP")
+    for tensor, (path, new) in chosen.items():
+        _check(tensor, path, new)
+        memory = tensor.untyped_storage().data_ptr() if _has_values(tensor) else id(tensor)
+        sharing[tensor.device, memory, tensor.dtype, new].append(tensor)
+    for (*_, new), tensors in sharing.items():
+        _cast_together(tensors, new)
+    _narrow_activations(model)
+    return model

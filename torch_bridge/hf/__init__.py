@@ -1,0 +1,5 @@
+"""One-line changes for Hugging Face's libraries. None of them is imported until it is needed."""
+
+from torch_bridge.hf._trainer import configure
+
+__all__ = ["configure"]

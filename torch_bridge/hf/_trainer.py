@@ -1,0 +1,177 @@
+"""Gives a `transformers.Trainer` one of halfstep's optimizers."""
+
+import contextlib
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge._adam import SRAdamW
+from torch_bridge._step.optimizer import HalfstepOptimizer, deferring_state
+
+# GradScaler's own 2**16 overflows a float16 model's first several steps.
+_FIRST_LOSS_SCALE = 2.0**10
+
+
+def _trained(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+
+@contextlib.contextmanager
+def _frozen(model: torch.nn.Module, names: set[str]) -> Iterator[None]:
+    """By name, since the block may replace the parameters."""
+
+    def set_trained(flag: bool) -> None:
+        for name, param in model.named_parameters():
+            # Activation checkpointing puts a wrapper of this name around layers.
+            if name.replace("_checkpoint_wrapped_module.", "") in names or name in names:
+                param.requires_grad_(flag)
+
+    set_trained(False)
+    try:
+        yield
+    finally:
+        set_trained(True)
+
+
+def _ours(optimizer: Any) -> HalfstepOptimizer | None:
+    while hasattr(optimizer, "optimizer"):  # Accelerate's wrappers
+        optimizer = optimizer.optimizer
+    return optimizer if isinstance(optimizer, HalfstepOptimizer) else None
+
+
+class _Choice(NamedTuple):
+    """What `configure` was given. The training arguments are read when the Trainer would."""
+
+    optimizer_cls: type[torch.optim.Optimizer]
+    options: dict[str, Any]
+    dtypes: dict[str, torch.dtype]  # of the trained parameters, when `train` was called
+
+    def max_grad_norm(self, args: Any) -> float | None:
+        limit = args.max_grad_norm or 0
+        return self.options.get("max_grad_norm", limit if limit > 0 else None)
+
+    def settings(self, args: Any) -> dict[str, Any]:
+        offered = {
+            "lr": args.learning_rate,
+            "betas": (args.adam_beta1, args.adam_beta2),
+            "eps": args.adam_epsilon,
+            "max_grad_norm": self.max_grad_norm(args),
+        }
+        taken: set[str] = set()
+        for cls in self.optimizer_cls.__mro__:  # a subclass may pass its arguments on
+            parameters = inspect.signature(cls).parameters
+            taken |= parameters.keys()
+            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+                break
+        return {name: value for name, value in offered.items() if name in taken} | self.options
+
+
+def _train(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
+    choice.dtypes.update((name, param.dtype) for name, param in _trained(trainer.model).items())
+    return type(trainer).train(trainer, *args, **kwargs)
+
+
+def _create_optimizer(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
+    """The Trainer's own method makes the groups."""
+    accelerator = trainer.accelerator
+    trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer.args)
+    for name, param in _trained(trainer.model).items():
+        if (dtype := choice.dtypes.get(name, param.dtype)).itemsize < param.itemsize:
+            param.data = param.data.to(dtype)  # PEFT widens its adapters as it resumes
+    dtypes = {param.dtype for param in _trained(trainer.model).values()}
+    if torch.float16 in dtypes and accelerator.scaler is None:
+        accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, _FIRST_LOSS_SCALE)
+    # Under FSDP2 the Trainer builds the optimizer before it shards the model.
+    with deferring_state() if accelerator.is_fsdp2 else contextlib.nullcontext():
+        result = type(trainer).create_optimizer(trainer, *args, **kwargs)
+    if _ours(trainer.optimizer) is None:
+        raise TypeError(
+            f"{type(trainer).__name__}.create_optimizer made an optimizer of its own; have it "
+            "build the one in self.optimizer_cls_and_kwargs"
+        )
+    return result
+
+
+def _clip_in_the_step(
+    trainer: Any, choice: _Choice, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    """Returns the norm for the Trainer to log, and leaves the gradients as they are."""
+    accelerator, optimizer = trainer.accelerator, _ours(trainer.optimizer)
+    is_trainers = max_norm in (trainer.args.max_grad_norm, math.inf) and norm_type == 2
+    if optimizer is None or not is_trainers:
+        return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
+    for group in optimizer.param_groups:  # a checkpoint may have brought another limit
+        group["max_grad_norm"] = choice.max_grad_norm(trainer.args)
+    scaler = accelerator.scaler
+    return optimizer._gradient_norm(1.0 if scaler is None else scaler.get_scale())
+
+
+def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+    """For FSDP2 with mixed precision, Accelerate widens every weight that is not frozen."""
+    with contextlib.ExitStack() as stack:
+        for model in objects if accelerator.is_fsdp2 else ():
+            if isinstance(model, torch.nn.Module):
+                narrow = {name for name, param in _trained(model).items() if param.itemsize == 2}
+                stack.enter_context(_frozen(model, narrow))
+        prepared = type(accelerator).prepare(accelerator, *objects, **kwargs)
+    for optimizer in filter(None, map(_ours, objects)):
+        optimizer._follow_swaps()
+    return prepared
+
+
+def _check(trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> None:
+    if not (hasattr(trainer, "create_optimizer") and hasattr(trainer, "accelerator")):
+        raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
+    if not (isinstance(optimizer_cls, type) and issubclass(optimizer_cls, HalfstepOptimizer)):
+        raise TypeError(
+            f"optimizer_cls must be a class of torch_bridge, such as SRAdamW, got {optimizer_cls!r}"
+        )
+    if "weight_decay" in options:
+        raise TypeError(
+            "the Trainer's groups would override weight_decay; set it in the training arguments"
+        )
+    if trainer.optimizer is not None:
+        raise ValueError(
+            "trainer already has an optimizer; leave out its `optimizers` argument, and call "
+            "configure before train"
+        )
+    if trainer.is_deepspeed_enabled:
+        raise ValueError("DeepSpeed keeps float32 master weights of its own; use FSDP2 or DDP")
+    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
+    # Any fault in the options shows now, and not once the data has been loaded.
+    optimizer_cls([torch.zeros(1, 1)], **_Choice(optimizer_cls, options, {}).settings(trainer.args))
+
+
+def configure(
+    trainer: Any, optimizer_cls: type[torch.optim.Optimizer] = SRAdamW, **options: Any
+) -> None:
+    """Makes a `transformers.Trainer`, or one of TRL's, train with `optimizer_cls`.
+
+    The rate, betas, eps, decay groups and clipping come from the training arguments. The logged
+    `grad_norm` is that of the unscaled gradients before clipping. float16 weights get a loss
+    scale, and a step that overflows pauses the schedule. Under FSDP2 the weights stay in 16 bits.
+
+    Args:
+      trainer: one that has not started to train, and has been given no optimizer.
+      optimizer_cls: one of halfstep's.
+      **options: its further arguments. They override the training arguments.
+    """
+    _check(trainer, optimizer_cls, options)
+    if all(param.itemsize > 2 for param in _trained(trainer.model).values()):
+        warnings.warn(
+            "halfstep saves no memory here, as no trained parameter has 16 bits (bf16=True does "
+            "not cast them). Call torch_bridge.cast_model(trainer.model).",
+            stacklevel=2,
+        )
+    choice, accelerator = _Choice(optimizer_cls, options, {}), trainer.accelerator
+    trainer.optimizer_cls_and_kwargs = optimizer_cls, choice.settings(trainer.args)
+    trainer.train = functools.partial(_train, trainer, choice)
+    trainer.create_optimizer = functools.partial(_create_optimizer, trainer, choice)
+    accelerator.clip_grad_norm_ = functools.partial(_clip_in_the_step, trainer, choice)
+    accelerator.prepare = functools.partial(_prepare, accelerator)
