@@ -60,4 +60,9 @@ def incremental_update(new: Any, old: Any, step_size: ArrayLike, key: jax.Array)
     selection = select("auto", device_kind(*leaves.arrays[:1]))
     positions = np.array(leaves.positions, np.uint32)
     averages = _move_toward(selection, jnp.asarray(step_size), words, positions, pairs)
+    # A Python float that has not changed is a setting, such as Equinox's rate of dropout.
+    nodes = leaves.nodes_of("new", new, "")
+    for row, i in enumerate(leaves.positions):
+        if type(nodes[i]) is type(leaves.nodes[i]) is float and nodes[i] == leaves.nodes[i]:
+            averages[row] = nodes[i]
     return leaves.unflatten(averages, frozen=new)

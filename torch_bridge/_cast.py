@@ -16,8 +16,13 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _NARROW = (torch.bfloat16, torch.float16)
 # Buffers that stand for weights or multiply them: those of frozen norms, losses, pruning and
 # spectral norm. Masks are exact in any dtype, and would only widen what they are added to.
-_WEIGHT_LIKE = re.compile(r"(^|_)(weight|bias|u|v)$|mask")
+_WEIGHT_LIKE = re.compile(r"^(weight|pos_weight|bias|(weight)?_[uv])$|mask")
 _FREQUENCIES = re.compile(r"(^|_)(inv_freq|freqs)$")
+_ROTARY = re.compile(r"cos|sin|rope|rot|freq")
+_PRODUCTS = (
+    *(nn.functional.scaled_dot_product_attention, torch.matmul, torch.bmm, torch.einsum),
+    *(torch.Tensor.matmul, torch.Tensor.bmm),
+)
 # The layers that raise if their input is wider than their weights.
 _STRICT_LAYERS = (
     *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.PReLU),
@@ -34,7 +39,28 @@ def _is_wide(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype == torch.float32
 
 
-# Pickled models name these two hooks.
+class _MatchedProducts(torch.overrides.TorchFunctionMode):
+    """Narrows a product's float32 operands if another has 16 bits, where torch would raise."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS:
+            dtypes = [x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in _NARROW]
+            args = [x.to(dtypes[0]) if dtypes and _is_wide(x) else x for x in args]
+        return func(*args, **kwargs or {})
+
+
+_MATCHED_PRODUCTS = _MatchedProducts()
+
+
+# Pickled models name these four hooks.
+def _start_matching(*_: Any) -> None:
+    _MATCHED_PRODUCTS.__enter__()
+
+
+def _stop_matching(*_: Any) -> None:
+    _MATCHED_PRODUCTS.__exit__(None, None, None)
+
+
 def _narrow_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     dtype = next((p.dtype for p in layer.parameters() if p.dtype in _NARROW), torch.float32)
     narrowed = {name: x.to(dtype) if _is_wide(x) else x for name, x in kwargs.items()}
@@ -119,27 +145,35 @@ def _cast_together(tensors: list[torch.Tensor], dtype: torch.dtype) -> None:
             x.grad.data = x.grad.data.to(dtype)
 
 
-def _holds_a_wide_table(module: nn.Module) -> bool:
+def _wide_tables(module: nn.Module) -> list[str]:
     # Hugging Face's models already narrow what they make of their frequencies.
     is_ready = type(module).__module__.startswith("transformers")
-    return not _keeps_statistics(module) and any(
-        _is_wide(x) and not (is_ready and _FREQUENCIES.search(name))
-        for name, x in _own_tensors(module)
-        if not isinstance(x, nn.Parameter) or _FREQUENCIES.search(name)
-    )
+    return [
+        name
+        for name, x in (() if _keeps_statistics(module) else _own_tensors(module))
+        if _is_wide(x)
+        and (not is_ready if _FREQUENCIES.search(name) else not isinstance(x, nn.Parameter))
+    ]
 
 
 def _narrow_activations(model: nn.Module) -> None:
-    holders = set(filter(_holds_a_wide_table, model.modules()))
-    for module in model.modules() if holders else ():
-        if not vars(module).get("_halfstep_narrows"):
-            if isinstance(module, _STRICT_LAYERS):
-                module.register_forward_pre_hook(_narrow_inputs, with_kwargs=True)
-            elif module in holders:
-                module.register_forward_hook(_narrow_outputs)
-            else:
-                continue
-            vars(module)["_halfstep_narrows"] = True
+    tables = {module: _wide_tables(module) for module in model.modules()}
+    for module in tables if any(tables.values()) else ():
+        children = list(module.children())
+        # A rotation is applied by the module that has its table, or by that one's parent.
+        holders = [module, *(x for x in children if next(x.children(), None) is None)]
+        if vars(module).get("_halfstep_narrows"):
+            continue
+        if isinstance(module, _STRICT_LAYERS):
+            module.register_forward_pre_hook(_narrow_inputs, with_kwargs=True)
+        elif tables[module] and not children and module is not model:
+            module.register_forward_hook(_narrow_outputs)
+        elif any(_ROTARY.search(name) for holder in holders for name in tables[holder]):
+            module.register_forward_pre_hook(_start_matching, prepend=True)
+            module.register_forward_hook(_stop_matching, always_call=True)
+        else:
+            continue
+        vars(module)["_halfstep_narrows"] = True
 
 
 @torch.no_grad()

@@ -70,6 +70,24 @@ def test_equinox(tmp_path, name, filtered):
     assert end[0].dropout == model.dropout
 
 
+def test_averaging_and_adopting_an_unfiltered_equinox_model():
+    model = eqx.nn.MultiheadAttention(2, 4, dtype=jnp.bfloat16, key=jax.random.key(0))
+    average = jax_opt.incremental_update(model, model, 0.001, jax.random.key(0))
+    assert eqx.tree_equal(average, model)
+    old = optax.adamw(0.1).init(grads := eqx.filter(model, eqx.is_array))
+    state = jax_opt.adopt_state(MATRICES, old, model)
+    assert jax_opt.step(MATRICES, grads, state, model)[1].count == 1
+
+
+def test_adopting_the_state_of_an_nnx_optimizer():
+    model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    old = nnx.Optimizer(model, optax.adamw(0.1), wrt=nnx.Param)
+    old.update(model, nnx.grad(loss)(model, BATCH))
+    weights = nnx.as_pure(nnx.state(model, nnx.Param))
+    state = jax_opt.adopt_state(MATRICES, nnx.as_pure(old.opt_state), weights)
+    assert jax_opt.step(MATRICES, weights, state, weights)[1].count == 2
+
+
 def test_every_recipe_is_run(request):
     tests = "".join(path.read_text("utf-8") for path in request.path.parent.glob("*.py"))
     assert [title for title, code in RECIPES.items() if code and f'"{title}"' not in tests] == []

@@ -137,6 +137,14 @@ def test_bad_calls(tmp_path):
         hf.configure(trainer)
 
 
+def test_another_choice_is_not_replaced_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="replaces the Trainer's optim="):
+        hf.configure(trainer_for(llama(BF16), tmp_path, optim="adafactor"))
+    choice = {"optimizer_cls_and_kwargs": (torch_bridge.SRLion, {})}
+    with pytest.warns(UserWarning, match="replaces the Trainer's optimizer_cls_and_kwargs"):
+        hf.configure(transformers.Trainer(llama(BF16), arguments(tmp_path), **choice))
+
+
 def test_a_subclass_that_ignores_the_choice_is_refused(tmp_path):
     class Stubborn(transformers.Trainer):
         def create_optimizer(self):

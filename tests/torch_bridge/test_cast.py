@@ -33,6 +33,42 @@ class Attention(nn.Module):
         return self.out(mixed * torch.outer(torch.arange(6.0).to(x.device), self.inv_freq).cos())
 
 
+class Rotating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out = nn.Linear(8, 8)
+        self.register_buffer("cos_cached", torch.arange(48.0).view(6, 8).cos())
+
+    def forward(self, x):
+        rotated = x * self.cos_cached
+        fused = nn.functional.scaled_dot_product_attention(rotated, rotated, x)
+        return self.out(fused + (rotated @ rotated.mT / 8).softmax(-1) @ x)
+
+
+@pytest.mark.slow
+def test_the_hooks_compile_into_one_graph_and_survive_checkpointing():
+    model, x = cast_model(nn.Sequential(Positions(), Rotating())), torch.randn(2, 6, 8, dtype=BF16)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+    torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum().backward()
+    assert model[1].out.weight.grad.dtype == BF16
+    with pytest.raises(RuntimeError, match="same dtype"):  # nothing stays switched on
+        torch.ones(2, 2) @ torch.ones(2, 2, dtype=BF16)
+
+
+def test_what_a_model_widens_itself_stays_wide():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 8)
+            self.register_buffer("ema_weight", torch.ones(8))
+
+        def forward(self, x):
+            return self.layer(x).float() + self.ema_weight
+
+    model = cast_model(Head())
+    assert model(torch.ones(8, dtype=BF16)).dtype == model.ema_weight.dtype == F32
+
+
 def test_running_statistics_keep_moving():
     torch.manual_seed(0)
     norm = cast_model(nn.BatchNorm1d(4, momentum=0.01))
@@ -55,6 +91,7 @@ def test_running_statistics_keep_moving():
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
         lambda: nn.Sequential(Positions(), nn.TransformerEncoderLayer(8, 2, 8, dropout=0)),
         Attention,
+        Rotating,
     ],
 )
 def test_it_still_runs_on_16_bit_inputs(make, dtype, device):

@@ -169,6 +169,15 @@ def configure(
             "not cast them). Call torch_bridge.cast_model(trainer.model).",
             stacklevel=2,
         )
+    chosen, optim = trainer.optimizer_cls_and_kwargs, trainer.args.optim
+    is_repeated = "create_optimizer" in vars(trainer)
+    if (chosen and not is_repeated) or (optimizer_cls is SRAdamW and "adamw" not in optim):
+        warnings.warn(
+            f"halfstep's {optimizer_cls.__name__} replaces the Trainer's "
+            f"{'optimizer_cls_and_kwargs' if chosen else f'optim={optim}'}. Leave that out, and "
+            "give the class and its options to configure.",
+            stacklevel=2,
+        )
     choice, accelerator = _Choice(optimizer_cls, options, {}), trainer.accelerator
     trainer.optimizer_cls_and_kwargs = optimizer_cls, choice.settings(trainer.args)
     trainer.train = functools.partial(_train, trainer, choice)
