@@ -1,6 +1,7 @@
 """halfstep for JAX: optax optimizers that train in 16 bits with no float32 master weights."""
 
 from jax_opt import losses
+from jax_opt._accumulate import accumulate
 from jax_opt._adam import sr_adam, sr_adamw
 from jax_opt._adopt import adopt_state
 from jax_opt._average import incremental_update
@@ -14,6 +15,7 @@ from jax_opt._step import step
 from jax_opt._wrapper import with_stochastic_rounding
 
 __all__ = [
+    "accumulate",
     "adopt_state",
     "dot_general",
     "incremental_update",

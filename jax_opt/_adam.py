@@ -74,7 +74,8 @@ def sr_adamw(
       mu_dtype: optax's name for the first moment's dtype. It overrides `state_dtype`.
       nesterov: whether to look ahead along the momentum, as `optax.adamw` does.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
-        parameters: float16 moments lose gradients below about 1e-6.
+        parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
+        matrices in a byte an element.
       seed: of the rounding noise.
       backend: "auto", "xla", "pallas" or "cpu". `python -m jax_opt.info` shows what "auto" is.
       max_grad_norm: clips the unscaled gradients to this global norm.

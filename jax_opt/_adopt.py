@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
-from jax_opt._core.leaves import Leaves
+from jax_opt._core import moments
+from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.transform import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
 from jax_opt._sgd import SRSGDState
 from jax_opt._wrapper import StochasticRoundingState
+from kernels_pallas.formats.int8 import Int8, is_quantised
 
 _COUNTERPARTS: dict[type, Any] = {
     SRAdamState: optax.ScaleByAdamState,
@@ -78,6 +81,28 @@ def _from_counterpart(path: str, wanted: Any, theirs: Any) -> Any:
     return SRSGDState(*counts, held[0].trace if needed else wanted.momentum)
 
 
+def _from_multi_steps(path: str, theirs: Any) -> AccumulationState:
+    if not isinstance(theirs, optax.MultiStepsState):
+        raise _misfit(path, "is not the state of optax.MultiSteps")
+    count, mini_step = map(jnp.asarray, (theirs.gradient_step, theirs.mini_step))
+    return AccumulationState(count, mini_step, theirs.acc_grads, theirs.inner_opt_state)
+
+
+def _in_format_of(wanted: Any, theirs: Any) -> Any:
+    """Takes each leaf's moments into or out of int8. What does not fit is left to be refused."""
+    names = [name for name in wanted._fields[2:] if getattr(wanted, name) is not None]
+    ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, theirs))
+    if not names or any(form != ours[0][1] for _, form in others):
+        return theirs
+    format, rows = Int8.of([name == "nu_sqrt" for name in names]), []
+    for row in range(len(ours[0][0])):
+        like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
+        fits = all(np.shape(x) == like[0].shape for x in held)
+        rows.append(moments.converted(format, held, like) if fits else held)
+    columns = ([row[i] for row in rows] for i in range(len(names)))
+    return theirs._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
+
+
 def _one_level(node: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
 
@@ -94,11 +119,15 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
         ours = [x for x in _parts(theirs, type(wanted)) if is_optimizer_state(x)]
         if len(ours) == len(_parts(theirs, type(wanted))) == 1:  # taken out of a chain
             theirs = ours[0]
+        elif isinstance(wanted, AccumulationState):
+            theirs = _from_multi_steps(path, theirs)
         elif isinstance(wanted, StochasticRoundingState):
             count = jnp.int32(0 if (count := _first_count(theirs)) is None else count)
             theirs = StochasticRoundingState(count, jnp.int32(0), theirs)
         else:
             theirs = _from_counterpart(path, wanted, theirs)
+    if type(wanted) in _COUNTERPARTS:
+        theirs = _in_format_of(wanted, theirs)
     if _is_injected(wanted) and _is_injected(theirs):
         # Each side has arguments that the other lacks. One that is zero has no effect.
         kept = {k: x for k, x in theirs.hyperparams.items() if k in wanted.hyperparams or x}
@@ -136,10 +165,20 @@ def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> An
       >>> jax_opt.adopt_state(jax_opt.sr_adamw(1e-3), state, params).count
       Array(1, dtype=int32)
     """
+    # Python floats that had no state, as in a filtered Equinox model, get none.
     leaves = Leaves(params)
+    had_state = set(owners(leaves.paths, state).values())
+    is_setting = [type(leaves.nodes[i]) is float for i in leaves.positions]
+    kept = (
+        None if is_setting[row] and row not in had_state else x
+        for row, x in enumerate(leaves.arrays)
+    )
+    leaves = Leaves(params := leaves.unflatten(kept, frozen=params))
     adopted = _adopt("state", _form_of_state(tx, params), state)
-    flat, treedef = jax.tree.flatten(adopted)
+    flat, treedef = flatten_state(adopted)
     for i, row in leaves.mirrors(adopted).items():
+        if is_quantised(flat[i]):
+            moments.check_groups_are_whole(leaves.name(row), leaves.arrays[row])
         if (sharding := getattr(leaves.arrays[row], "sharding", None)) is not None:
             flat[i] = jax.device_put(flat[i], sharding)
     return jax.tree.unflatten(treedef, flat)

@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import optax
 
-from jax_opt._core.leaves import Leaves
+from jax_opt._core.leaves import Leaves, flatten_state
+from jax_opt._core.moments import check_groups_are_whole
+from kernels_pallas.formats.int8 import is_quantised
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -29,7 +31,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         raise ValueError("params is empty, so there is no mesh; pass the parameters")
     state = jax.eval_shape(tx.init, params)
     mirrored, everywhere = leaves.mirrors(state), jax.NamedSharding(shardings[0].mesh, jax.P())
-    flat, treedef = jax.tree.flatten(state)
-    return jax.tree.unflatten(
-        treedef, [shardings[mirrored[i]] if i in mirrored else everywhere for i in range(len(flat))]
-    )
+    flat, treedef = flatten_state(state)
+
+    def shardings_of(i: int) -> Any:
+        if i in mirrored and is_quantised(flat[i]):
+            check_groups_are_whole(leaves.name(mirrored[i]), leaves.arrays[mirrored[i]])
+        sharding = shardings[mirrored[i]] if i in mirrored else everywhere
+        return jax.tree.map(lambda _: sharding, flat[i])
+
+    return jax.tree.unflatten(treedef, list(map(shardings_of, range(len(flat)))))

@@ -14,12 +14,20 @@ from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import guard
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.flow import Flow, try_to_trace
-from jax_opt._core.leaves import Leaves, owners
+from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
-from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation, widen
+from jax_opt._core.transform import (
+    StepCall,
+    check_state,
+    check_transformation,
+    optimizer_state,
+    transformation,
+    widen,
+)
 from jax_opt._round import round_leaves
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.formats.int8 import is_quantised
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -33,11 +41,11 @@ class StochasticRoundingState(NamedTuple):
 
 def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]]:
     """Maps each floating-point mirror of a parameter to (that one's position, a noise stream)."""
-    flat = jax.tree.leaves(inner_state)
+    flat, _ = flatten_state(inner_state)
     streams: collections.Counter[int] = collections.Counter()
     moments = {}
     for i, row in leaves.mirrors(inner_state).items():
-        if jnp.issubdtype(flat[i].dtype, jnp.floating):
+        if not is_quantised(flat[i]) and jnp.issubdtype(flat[i].dtype, jnp.floating):
             streams[row] += 1
             moments[i] = leaves.positions[row], streams[row]
     return moments
@@ -45,7 +53,7 @@ def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]
 
 def _without_frozen(leaves: Leaves, inner_state: Any) -> Any:
     """The state with None for what belongs to a frozen leaf, as optax has where a parameter is."""
-    flat, treedef = jax.tree.flatten(inner_state)
+    flat, treedef = flatten_state(inner_state)
     for i, row in owners([leaves.node_paths[i] for i in leaves.frozen], inner_state).items():
         # A scalar may be a hyperparameter that only shares its name.
         if np.ndim(flat[i]) or not np.ndim(leaves.nodes[leaves.frozen[row]]):
@@ -121,8 +129,7 @@ def with_stochastic_rounding(
       >>> params = {"w": jnp.ones(8, jnp.bfloat16)}
       >>> params, state = jax_opt.step(tx, params, tx.init(params), params)
     """
-    if not (hasattr(tx, "init") and hasattr(tx, "update")):
-        raise TypeError(f"tx must be an optax transformation, such as optax.lion(1e-4), got {tx!r}")
+    check_transformation(tx)
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
     if state_dtype is not None and jnp.dtype(state_dtype) not in (_BFLOAT16, jnp.float32):
         raise ValueError(
@@ -134,9 +141,10 @@ def with_stochastic_rounding(
 
     def init(leaves: Leaves) -> StochasticRoundingState:
         inner_state = inner.init(leaves.unflatten(map(widen, leaves.arrays)))
-        flat, treedef = jax.tree.flatten(inner_state)
+        flat, treedef = flatten_state(inner_state)
         for i, row in leaves.mirrors(inner_state).items():
-            flat[i] = sharded_like(flat[i], leaves.arrays[row])
+            if not is_quantised(flat[i]):
+                flat[i] = sharded_like(flat[i], leaves.arrays[row])
         for i in _find_moments(leaves, inner_state) if narrows else ():
             flat[i] = flat[i].astype(_BFLOAT16)
         return StochasticRoundingState(
@@ -151,7 +159,7 @@ def with_stochastic_rounding(
         if not has_branches:
             leaves.refuse_lost_gradients()
         live_state = _without_frozen(leaves, state.inner_state)
-        old, treedef = jax.tree.flatten(live_state)
+        old, treedef = flatten_state(live_state)
         moments = _find_moments(leaves, live_state) if narrows else {}
         grads, active = _unscale(call)
 
@@ -171,7 +179,7 @@ def with_stochastic_rounding(
         # Zeros that a kernel is to read would take 4 bytes for each frozen parameter.
         trace = try_to_trace(update_inside) if has_branches else None
         flows = trace.flows[0] if trace else [Flow.UNRELATED] * len(updates)
-        new, new_treedef = jax.tree.flatten(inner_state)
+        new, new_treedef = flatten_state(inner_state)
         written, narrowed = _write(
             call,
             state.count,
@@ -187,7 +195,7 @@ def with_stochastic_rounding(
         for i, moment in zip(moments, narrowed, strict=True):
             new[i] = moment
         if skip_nonfinite:
-            new = [jnp.where(active, *pair) for pair in zip(new, old, strict=True)]
+            new = jax.tree.map(lambda *pair: jnp.where(active, *pair), new, old)
         inner_state = jax.tree.unflatten(new_treedef, new)
         if leaves.frozen:
             inner_state = _with_frozen(inner_state, state.inner_state)

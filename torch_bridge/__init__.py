@@ -19,6 +19,7 @@ from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
 from torch_bridge._sgd import SRSGD
+from torch_bridge._step.backward import step_in_backward
 
 __all__ = [
     "SRSGD",
@@ -34,6 +35,7 @@ __all__ = [
     "load_optax_state",
     "losses",
     "reduced_precision_reduction",
+    "step_in_backward",
     "stochastic_round",
     "to_optax_state",
 ]

@@ -37,12 +37,14 @@ class SRAdamW(_Adam):
       capturable: keeps the counts of steps on the GPU, so that a step can be captured in a CUDA
         graph after a warm-up step. For the rate to change between replays, make it a tensor there.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
-        parameters: float16 moments lose gradients below about 1e-6.
+        parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
+        matrices in a byte an element.
       seed: of the rounding noise. torch's own generators are never used.
       backend: "auto", "triton", "cpu", "pallas" or "xla".
       max_grad_norm: clips the unscaled gradients of all groups together to this norm.
       skip_nonfinite: if a gradient is inf or NaN, changes nothing but each group's
         "skipped_steps". A `GradScaler` implies it.
+      offload: keeps the moments in pinned host memory, and steps on the CPU.
 
     Example:
       >>> import torch, torch_bridge
@@ -73,6 +75,7 @@ class SRAdamW(_Adam):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        offload: bool = False,
     ) -> None:
         super().__init__(
             params, {**constructor_arguments(locals()), "decoupled_weight_decay": True}
@@ -107,5 +110,6 @@ class SRAdam(_Adam):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))

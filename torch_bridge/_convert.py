@@ -10,11 +10,12 @@ import torch
 from jax_opt._for_torch import check_state, make_state, psgd, state_type_of
 from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
 from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.int8 import Quantised, is_quantised
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._psgd import PSGDOptimizer
 from torch_bridge._routes.devices import before_using_jax
-from torch_bridge._state.layout import Group, State
+from torch_bridge._state.layout import Group, State, int8_names
 from torch_bridge._step.elementwise import ElementwiseOptimizer
 
 
@@ -76,6 +77,21 @@ def _to_torch(array: Any) -> torch.Tensor:
     )
 
 
+def _moment_to_jax(state: State, buffer: Buffer) -> Any:
+    if buffer.torch_name in state:
+        return _to_jax(state[buffer.torch_name])
+    return Quantised(*(_to_jax(state[key]) for key in int8_names([buffer])))
+
+
+def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
+    """In the format that it has. Loading the state converts it."""
+    parts = int8_names([buffer])
+    for key in (buffer.torch_name, *parts):
+        state.pop(key, None)
+    keys = parts if is_quantised(moment) else [buffer.torch_name]
+    state.update(zip(keys, map(_to_torch, jax.tree.leaves(moment)), strict=True))
+
+
 def _joined(batch: psgd.Batch, states: list[State]) -> psgd.Preconditioner:
     *factors, lipschitz = (
         jnp.concatenate(
@@ -103,7 +119,7 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
         )
     fields = {
         buffer.jax_name: jax.tree.unflatten(
-            pairing.treedef, [_to_jax(state[buffer.torch_name]) for state in states]
+            pairing.treedef, [_moment_to_jax(state, buffer) for state in states]
         )
         for buffer in pairing.moments
     }
@@ -124,14 +140,14 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     pairing = _Pairing(optimizer, params)
     check_state(state, pairing.state_type)
     states = [{**optimizer.state[p], "step": int(state.count)} for p in pairing.params]
-    torch_names = {buffer.jax_name: buffer.torch_name for buffer in pairing.moments}
+    buffers = {buffer.jax_name: buffer for buffer in pairing.moments}
     for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
-        moments, treedef = jax.tree.flatten(getattr(state, field))
-        if treedef != (pairing.treedef if field in torch_names else jax.tree.structure(None)):
+        moments, treedef = jax.tree.flatten(getattr(state, field), is_leaf=is_quantised)
+        if treedef != (pairing.treedef if field in buffers else jax.tree.structure(None)):
             raise ValueError(f"state.{field} does not match params and this optimizer's settings")
         for each, moment in zip(states, moments, strict=False):
-            each[torch_names[field]] = _to_torch(moment)
+            _put_moment(each, buffers[field], moment)
 
     held = [jax.tree.leaves(each) for each in getattr(state, "preconditioners", [])]
     if [[x.shape for x in arrays] for arrays in held] != [b.plan.shapes() for b in pairing.batches]:
@@ -149,6 +165,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     saved, by_id = optimizer.state_dict(), dict(zip(map(id, pairing.params), states, strict=True))
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         saved_group["skipped_steps"] = int(state.skipped)
+        if any(map(is_quantised, jax.tree.leaves(state, is_leaf=is_quantised))):
+            saved_group["state_dtype"] = "int8"
         pairs = zip(group["params"], saved_group["params"], strict=True)
         saved["state"] |= {key: by_id[id(p)] for p, key in pairs if id(p) in by_id}
     optimizer.load_state_dict(saved)

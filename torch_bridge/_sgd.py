@@ -39,6 +39,7 @@ class SRSGD(ElementwiseOptimizer):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 

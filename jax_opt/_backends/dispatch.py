@@ -107,7 +107,7 @@ def run(
             zip(rows, _with_plain_twin(selection, backend, run_on)(*arrays), strict=True)
         )
     return [
-        jax.tree.map(sharding.placed_like, results[row], Results(leaf.model, leaf.moments))
+        jax.tree.map(sharding.placed_like, results[row], leaf.kept)
         for row, leaf in enumerate(leaves)
     ]
 

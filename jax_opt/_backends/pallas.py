@@ -1,6 +1,7 @@
 """The back end of Pallas GPU kernels. Without a GPU it interprets them, slowly, for tests."""
 
 import dataclasses
+import functools
 import importlib.util
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_opt._backends import sharding, trial
-from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited
+from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from kernels_pallas.elementwise import launch
 from kernels_pallas.elementwise.body import Body, Operands, Results
 from kernels_pallas.elementwise.launch import Launcher
@@ -39,6 +40,18 @@ def _is_hopper(device: DeviceKind) -> bool:
 
 def _local_devices(kind: DeviceKind) -> list[Any]:
     return [device for device in jax.local_devices() if device.device_kind == kind.model]
+
+
+@functools.cache
+def _passes_with_int8(launcher: Launcher) -> bool:
+    """That kernel has a layout of its own, and is checked only for those who use it."""
+    try:
+        for device in [x for x in jax.local_devices() if x.platform == "gpu"][:1]:
+            trial.check_in_jax(launcher, device, int8=True)
+    except Exception as error:  # the compilers raise many types
+        warn_of_fallback(Broken(f"the Pallas kernel for int8 failed its check: {error}"))
+        return False
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +94,8 @@ class Pallas(Backend):
         size = leaf.source.size
         if not size or any(x.dtype == jnp.float64 for x in leaf.flat) or not fits_a_kernel(body):
             return False
+        if leaf.scales and self.automatic:  # XLA would hold the float32 moments in memory
+            return size >= MIN_SIZE and _passes_with_int8(self.launcher)
         # XLA fuses an update with `apply_updates`, and a rounding with its producer.
         least = _RAGGED_MIN_SIZE if size % self.launcher.block else MIN_SIZE
         return not self.automatic or (body.overwrites_weight and size >= least)

@@ -12,13 +12,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 
 from jax_opt._backends.backend import Backend
 from jax_opt._backends.sharding import mesh_of
 from kernels_pallas.elementwise.body import Body, Operands, Results
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
+from kernels_pallas.formats.int8 import GROUP
 
 
 def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
@@ -31,8 +37,9 @@ def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
     return origin
 
 
-def _even_spec(mesh: Any, shape: Sequence[int], spec: Any) -> Any:
-    """`spec` without the axes that the compiler would have to pad."""
+def _even_spec(mesh: Any, leaf: Operands) -> Any:
+    """The leaf's spec without the axes that would need padding, or that split int8's groups."""
+    shape, spec = (leaf.scales or [leaf.model])[0].shape, leaf.model.sharding.spec
 
     def divides(size: int, axes: Any) -> bool:
         names = (axes,) if isinstance(axes, str) else axes or ()
@@ -60,7 +67,7 @@ def per_shard(
         return [form.map(lambda _, x=x: x) for form, x in zip(forms, values, strict=True)]
 
     def for_results(values: Sequence[Any]) -> list[Results]:
-        return [Results(each.model, each.moments) for each in for_operands(values)]
+        return [each.kept for each in for_operands(values)]
 
     def on_shards(specs: Any, scalars: jax.Array, keys: jax.Array, shards: Any) -> list[Results]:
         origins = map(_origin, (shard.source.shape for shard in shards), wholes, specs)
@@ -81,7 +88,7 @@ def per_shard(
         )(scalars, keys, list(leaves))
 
     def partition(mesh: Any, operands: Any, _: Any) -> Any:
-        specs = [_even_spec(mesh, x.model.shape, x.model.sharding.spec) for x in operands[2]]
+        specs = [_even_spec(mesh, leaf) for leaf in operands[2]]
         splits = [jax.NamedSharding(mesh, spec) for spec in specs]
         everywhere = jax.NamedSharding(mesh, jax.P())
 
@@ -94,17 +101,25 @@ def per_shard(
         return mesh, local, for_results(splits), shardings
 
     call = custom_partitioning(lambda scalars, keys, leaves: run(scalars, keys, leaves))
-    axes = [
-        ArrayMapping(*(f"leaf{row}axis{i}" for i in range(len(whole))))
-        for row, whole in enumerate(wholes)
-    ]
+    axes = []
+    sizes: dict[str, Any] = {}
+    for row, leaf in enumerate(leaves):
+        names = [f"leaf{row}axis{i}" for i in range(leaf.source.ndim)]
+        of_scales = of_elements = ArrayMapping(*names)
+        if leaf.scales and leaf.scales[0].shape[-1] > 1:
+            of_elements = ArrayMapping(*names[:-1], CompoundFactor(names[-1], f"group{row}"))
+            sizes[f"group{row}"] = GROUP
+        elif leaf.scales:  # a factor of size 1 is not allowed in a compound one
+            of_scales = ArrayMapping(*names[:-1], f"group{row}")
+        axes.append(leaf.like(of_elements if span == 1 else of_scales for span in leaf.spans))
     shared = ArrayMapping("scalar"), ArrayMapping("leaf", "word")
     call.def_partition(
         partition,
         infer_sharding_from_operands=lambda *args: partition(*args)[2],
         sharding_rule=SdyShardingRule(
-            (*shared, *(x for each in for_operands(axes) for x in each.flat)),
-            tuple(x for each in for_results(axes) for x in each.flat),
+            (*shared, *(x for each in axes for x in each.flat)),
+            tuple(x for each in axes for x in each.kept.flat),
+            **sizes,
         ),
     )
     return call(scalars, keys, list(leaves))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_opt._backends.backend import Backend, DeviceKind
+from jax_opt._backends.sharding import is_local
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.body import Body, Operands, Results
 from kernels_pallas.formats.plain import compute_dtype
@@ -35,7 +36,7 @@ class Xla(Backend):
         leaves: Sequence[Operands],
     ) -> list[Results]:
         return [
-            xla.run(body, whole, scalars, keys[row], leaf)
+            xla.run(body, whole, scalars, keys[row], leaf, bool(leaf.scales) and is_local(leaf))
             for row, (body, whole, leaf) in enumerate(zip(bodies, wholes, leaves, strict=True))
         ]
 

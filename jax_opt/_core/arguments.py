@@ -13,12 +13,15 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt._backends.selection import BACKEND_NAMES
-from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.buffer import Buffer, is_int8
 from kernels_pallas.formats.plain import DTYPES, Plain
 from kernels_pallas.rules.rule import Hyper, Range, Rule
 
 Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 Mask = Any | Callable[[Any], Any] | None
+
+
+STATE_DTYPES = (*DTYPES, np.dtype(np.int8))
 
 
 def is_zero(value: Any) -> bool:
@@ -159,13 +162,21 @@ class SharedOptions:
             if dtype is not None:
                 parse_dtype(argument, dtype, DTYPES)
         if self.state_dtype is not None:
-            parse_dtype("state_dtype", self.state_dtype, DTYPES)
+            parse_dtype("state_dtype", self.state_dtype, STATE_DTYPES)
+        for argument, _, dtype in self.own_dtypes:
+            if dtype is not None and is_int8(self.state_dtype):
+                raise ValueError(f"state_dtype='int8' codes all moments together; omit {argument}")
         seed_words(self.seed)
         check_backend(self.backend)
         unlimited = isinstance(self.max_grad_norm, float) and self.max_grad_norm == math.inf
         if self.max_grad_norm is not None and not unlimited:
             check_number("max_grad_norm", self.max_grad_norm, positive=True)
         check_flag("skip_nonfinite", self.skip_nonfinite)
+
+
+def check_int8(options: SharedOptions, obstacle: str | None) -> None:
+    if obstacle and is_int8(options.state_dtype):
+        raise ValueError(f"state_dtype cannot be 'int8' here: {obstacle}; use a floating-point one")
 
 
 def warn_of_formats(

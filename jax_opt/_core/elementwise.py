@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 
-from jax_opt._backends.sharding import sharded_like
-from jax_opt._core import guard
+from jax_opt._core import guard, moments
 from jax_opt._core.arguments import (
     Mask,
     Rate,
     SharedOptions,
     check_hyper,
+    check_int8,
     check_mask,
     check_rate,
     is_zero,
@@ -24,8 +23,9 @@ from jax_opt._core.arguments import (
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
-from kernels_pallas.elementwise.body import Operands, Results, Step
-from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.elementwise.body import Results, Step
+from kernels_pallas.formats import int8
+from kernels_pallas.formats.buffer import Buffer, is_int8
 from kernels_pallas.rules.rule import Hyper, Rule
 
 _State = TypeVar("_State", bound=type)
@@ -64,9 +64,34 @@ def check_unused_fields(state: Any, used: Sequence[str]) -> None:
 
 def zero_moment(buffer: Buffer, leaves: Leaves, options: SharedOptions) -> Any:
     return leaves.unflatten(
-        sharded_like(jnp.zeros_like(p, options.format_of(buffer, p.dtype).dtype), p)
-        for p in leaves.arrays
+        moments.zeros(p, options.format_of(buffer, p.dtype).dtype) for p in leaves.arrays
     )
+
+
+def _quantises(options: SharedOptions, param: jax.Array) -> bool:
+    return is_int8(options.state_dtype) and int8.takes(param.shape)
+
+
+def _zero_moments(rule: Rule, options: SharedOptions, leaves: Leaves, row: int) -> list[Any]:
+    param = leaves.arrays[row]
+    if rule.buffers and _quantises(options, param):
+        moments.check_groups_are_whole(leaves.name(row), param)
+        return moments.quantised_zeros(param, rule.int8)
+    return [moments.zeros(param, options.format_of(x, param.dtype).dtype) for x in rule.buffers]
+
+
+def _ready_moments(
+    rule: Rule, options: SharedOptions, leaves: Leaves, row: int, held: list[Any]
+) -> list[Any]:
+    """Checks a leaf's moments, and takes them into or out of int8 if `state_dtype` says so."""
+    if is_quantised := any(map(int8.is_quantised, held)):
+        for buffer, codec, moment in zip(rule.buffers, rule.int8.codecs, held, strict=True):
+            name = leaves.name(row, f"state.{buffer.jax_name}")
+            moments.check_quantised(name, moment, leaves.arrays[row].shape, codec.dtype)
+    if options.state_dtype is None or is_quantised == _quantises(options, leaves.arrays[row]):
+        return held
+    like = jax.eval_shape(lambda: _zero_moments(rule, options, leaves, row))
+    return moments.converted(rule.int8, held, like) if held else held
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -77,7 +102,7 @@ def _step(
     hyper: Hyper,
     count: jax.Array,
     skipped: jax.Array,
-    moments: list[list[jax.Array]],
+    held: list[list[Any]],
 ) -> tuple[list[Results], tuple[jax.Array, jax.Array]]:
     verdict = call.verdict()
     results = run_steps(
@@ -85,10 +110,7 @@ def _step(
         call.bodies(Step(rule), decaying),
         functools.partial(step_scalars, Step(rule), hyper, count, verdict),
         leaf_keys(call.seed, count, call.positions),
-        [
-            Operands(grad, weight, tuple(held))
-            for grad, weight, *held in zip(call.grads, call.params, *moments, strict=True)
-        ],
+        list(map(moments.operands, call.grads, call.params, held)),
     )
     return results, guard.tally(count, skipped, verdict.active)
 
@@ -102,30 +124,37 @@ def elementwise_optimizer(
     check_hyper(rule, hyper)
     check_rate(learning_rate)
     check_mask(mask, hyper)
+    check_int8(options, rule.why_not_int8())
     state_type, names = state_type_of(rule), [buffer.jax_name for buffer in rule.buffers]
 
     def init(leaves: Leaves) -> Any:
         leaves.select(mask)
         warn_of_formats(rule, hyper, options, {p.dtype for p in leaves.arrays})
-        moments = {each.jax_name: zero_moment(each, leaves, options) for each in rule.buffers}
-        return make_state(state_type, (guard.zero_count(), guard.zero_count()), moments)
+        held = [_zero_moments(rule, options, leaves, row) for row in range(len(leaves.arrays))]
+        buffers = {name: leaves.unflatten(x[i] for x in held) for i, name in enumerate(names)}
+        return make_state(state_type, (guard.zero_count(), guard.zero_count()), buffers)
 
     def advance(leaves: Leaves, call: StepCall, state: Any, _: Any) -> tuple[list[jax.Array], Any]:
         check_state(state, state_type)
         check_unused_fields(state, names)
         leaves.refuse_lost_gradients()
-        moments = [leaves.state_buffer(name, getattr(state, name)) for name in names]
+        columns = [leaves.state_buffer(name, getattr(state, name)) for name in names]
+        held = [
+            _ready_moments(rule, options, leaves, row, [column[row] for column in columns])
+            for row in range(len(leaves.arrays))
+        ]
         decaying = tuple(on and not is_zero(decay) for on in leaves.select(mask))
         values = {
             **hyper,
             "learning_rate": rate_at(learning_rate, state.count),
             "weight_decay": rate_at(decay, state.count, "weight_decay"),
         }
-        results, counts = _step(rule, decaying, call, values, state.count, state.skipped, moments)
-        new_moments = {
-            name: leaves.unflatten((each.moments[number] for each in results), getattr(state, name))
-            for number, name in enumerate(names)
+        results, counts = _step(rule, decaying, call, values, state.count, state.skipped, held)
+        held = [list(moments.held_in(each)) for each in results]
+        buffers = {
+            name: leaves.unflatten((x[i] for x in held), frozen=getattr(state, name))
+            for i, name in enumerate(names)
         }
-        return [each.value for each in results], make_state(state_type, counts, new_moments)
+        return [each.value for each in results], make_state(state_type, counts, buffers)
 
     return transformation(options, init, advance)

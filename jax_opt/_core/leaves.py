@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import keystr
 
 from jax_opt._core.arguments import Mask
+from kernels_pallas.formats.int8 import is_quantised
 from kernels_pallas.formats.plain import DTYPES
 
 _STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
@@ -54,12 +55,17 @@ def _as_array_or_none(leaf: Any) -> Any:
     return leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) if is_trainable(leaf) else None
 
 
+def flatten_state(state: Any) -> tuple[list[Any], Any]:
+    """A quantised moment is one leaf."""
+    return jax.tree.flatten(state, is_leaf=is_quantised)
+
+
 def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
-    """Maps each leaf of `state` whose path ends in one of `paths` to that one, both by number."""
+    """Maps each leaf of `state` whose path ends in one of `paths` to that one, by number."""
     rows = {path: row for row, path in enumerate(paths)}
     found = {
         i: next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
-        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state))
+        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state, is_leaf=is_quantised))
     }
     return {i: row for i, row in found.items() if row is not None}
 
@@ -138,7 +144,8 @@ class Leaves:
         for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
             if not jax.tree.leaves(nodes[position]):
                 raise ValueError(f"{self.name(row, name)} is {nodes[position]}. {cure}")
-            array = _as_float_array(self.name(row, name), nodes[position])
+            if not is_quantised(array := nodes[position]):
+                array = _as_float_array(self.name(row, name), array)
             if array.shape != param.shape:
                 raise ValueError(
                     f"{self.name(row, name)} has shape {array.shape}, but {self.name(row)} has "
@@ -159,7 +166,7 @@ class Leaves:
         Such a leaf has the parameter's shape, at a path that ends in the parameter's. Scalars
         never count: they could as well be hyperparameters.
         """
-        flat = jax.tree.leaves(state)
+        flat, _ = flatten_state(state)
         return {
             i: row
             for i, row in owners(self.paths, state).items()

@@ -26,7 +26,7 @@ _STATE_TYPES: list[type] = []
 
 
 def optimizer_state(state_type: _State) -> _State:
-    """Marks the state of one of these optimizers: a NamedTuple with `count` and `skipped`."""
+    """Marks the state of one of these optimizers: a NamedTuple with a `count` of steps."""
     _STATE_TYPES.append(state_type)
     return state_type
 
@@ -137,7 +137,7 @@ def answered_by(answerer: Answerer | None) -> Iterator[None]:
 # wrapping `update`, even with functools.wraps, cannot leave a stale one behind.
 class Update:
     def __init__(self, options: SharedOptions, advance: Advance, moves_weights: bool) -> None:
-        self._options, self._advance, self._moves_weights = options, advance, moves_weights
+        self.options, self._advance, self._moves_weights = options, advance, moves_weights
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         request = self.request(updates, state, params, extra)
@@ -151,7 +151,7 @@ class Update:
                 "params is missing: stochastic rounding needs the weights. "
                 "Call update(grads, state, params)."
             )
-        return Request(self._options, self._advance, Leaves(params, grads), grads, state, extra)
+        return Request(self.options, self._advance, Leaves(params, grads), grads, state, extra)
 
 
 def _checked_scale(grad_scale: Any) -> ArrayLike:
@@ -173,6 +173,11 @@ def transformation(
         return init(Leaves(params))
 
     return optax.GradientTransformationExtraArgs(init_fn, Update(options, advance, moves_weights))
+
+
+def check_transformation(tx: Any) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(f"tx must be an optax transformation, such as optax.lion(1e-4), got {tx!r}")
 
 
 def check_state(state: Any, expected: type) -> None:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_opt._backends.sharding import letting_xla_shard, varying_axes
 from jax_opt._core import guard
-from jax_opt._core.arguments import Mask, Rate, SharedOptions, is_zero, rate_at
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_int8, is_zero, rate_at
 from jax_opt._core.elementwise import zero_moment
 from jax_opt._core.guard import zero_count
 from jax_opt._core.leaves import Leaves
@@ -226,6 +226,8 @@ def psgd_optimizer(
     hyper: Hyper,
     options: SharedOptions,
 ) -> optax.GradientTransformationExtraArgs:
+    check_int8(options, "PSGD has no int8 momentum")
+
     def init(leaves: Leaves) -> PSGDState:
         leaves.select(mask)
         start = preset.start(hyper)

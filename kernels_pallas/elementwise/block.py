@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body, Operands, Results, Step
 from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, spread
 from kernels_pallas.elementwise.noise import Key, element_hash
+from kernels_pallas.formats.int8 import GROUP
 
 
 class Kernel(NamedTuple):
@@ -41,13 +42,26 @@ def run_block(
     kernel: Kernel,
     refs: Refs,
     program: jax.Array,
-    lanes: jax.Array,
+    size: int,
     load: Callable[[Any, Any], jax.Array],
+    store: Callable[[Any, Any, jax.Array], None],
+    cast: Callable[[jax.Array], jax.Array] = lambda x: x,
 ) -> None:
-    """`lanes` numbers the elements of a block, and `load(ref, window)` reads one."""
-    blocks = jnp.int32(refs.operands[0].source.shape[0] // lanes.size)
-    leaf, start = lax.div(program, blocks), lax.rem(program, blocks) * lanes.size
-    window = pl.ds(start, lanes.size)
+    """`load(ref, window)` reads a block of `size` elements, and `cast` gives an array its layout.
+
+    With int8 moments, the arrays have a row for each group. A scale is then spread over its
+    row, since Mosaic has no axes of length 1.
+    """
+    shape = (size // GROUP, GROUP) if refs.operands[0].scales else (size,)
+    lanes = cast(lax.broadcasted_iota(jnp.int32, shape, 0))
+    if len(shape) > 1:
+        lanes = lanes * GROUP + cast(lax.broadcasted_iota(jnp.int32, shape, 1))
+    blocks = jnp.int32(refs.operands[0].source.shape[0] // len(lanes))
+    leaf, block = lax.div(program, blocks), lax.rem(program, blocks)
+    start, window = block * lanes.size, pl.ds(block * len(lanes), len(lanes))
+
+    def over_rows(x: jax.Array) -> jax.Array:
+        return cast(lax.broadcast_in_dim(x, lanes.shape, (0,)))
 
     def load_all(operands: Operands) -> Operands:
         return operands.map(lambda ref: load(ref, window))
@@ -59,10 +73,20 @@ def run_block(
     if kernel.huge:  # Mosaic does not broadcast the branches of a selection
         key = key._replace(origin_high=jnp.full_like(positions, key.origin_high))
     hashed = element_hash(key, kernel.indices(key, positions))
-    results = kernel.body([refs.scalars[i] for i in range(refs.scalars.shape[0])], hashed, stored)
+    scalars = [refs.scalars[i] for i in range(refs.scalars.shape[0])]
+    if stored.scales:
+        assert isinstance(kernel.body, Step)
+        stored = stored._replace(scales=tuple(map(over_rows, stored.scales)))
+        results = kernel.body(
+            scalars, hashed, stored, largest_of_group=lambda x: over_rows(x.max(axis=1))
+        )
+        scales = (x.astype(jnp.float32).max(axis=1).astype(x.dtype) for x in results.scales)
+        results = results._replace(scales=tuple(scales))
+    else:
+        results = kernel.body(scalars, hashed, stored)
 
     def store_all(targets: Results) -> None:
         for ref, result in zip(targets.flat, results.flat, strict=True):
-            ref[window] = result
+            store(ref, window, result)
 
     lax.switch(leaf, [functools.partial(store_all, x) for x in refs.results])

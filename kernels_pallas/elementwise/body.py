@@ -6,7 +6,7 @@ shapes and dtypes.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.elementwise.noise import buffer_noise
-from kernels_pallas.formats import rounding
+from kernels_pallas.formats import int8, rounding
 from kernels_pallas.formats.plain import Plain, compute_dtype
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
 
@@ -26,6 +26,7 @@ class Operands(NamedTuple):
     source: Any  # only read: the gradient, or the values to be rounded
     weight: Any = None  # None for a rounding
     moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
+    scales: tuple[Any, ...] = ()  # of each moment, if those are int8 codes
 
     @property
     def model(self) -> Any:
@@ -34,13 +35,32 @@ class Operands(NamedTuple):
 
     @property
     def flat(self) -> tuple[Any, ...]:
-        return (self.source,) if self.weight is None else (self.source, self.weight, *self.moments)
+        return (self.source,) if self.weight is None else (self.source, *self.kept.flat)
+
+    @property
+    def kept(self) -> "Results":
+        """All that a step replaces."""
+        return Results(self.model, self.moments, self.scales)
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """For each of `flat`, how many of the parameter's elements one of its own stands for."""
+        return (1,) * (len(self.flat) - len(self.scales)) + (int8.GROUP,) * len(self.scales)
+
+    def in_groups(self) -> "Operands":
+        """With an axis for the elements of each scale."""
+        return self._replace(scales=()).map(int8.in_groups)._replace(scales=self.scales)
+
+    def part(self, begin: Any, end: Any = None) -> "Operands":
+        """A stretch of flattened arrays, which must be whole groups."""
+        pairs = zip(self.flat, self.spans, strict=True)
+        return self.like(x[begin // span : end and end // span] for x, span in pairs)
 
     def like(self, flat: Iterable[Any]) -> "Operands":
         """The inverse of `flat`."""
         source, *others = flat
         return (
-            Operands(source) if self.weight is None else Operands(source, others[0], (*others[1:],))
+            Operands(source) if self.weight is None else Operands(source, *self.kept.like(others))
         )
 
     def map(self, function: Any) -> "Operands":
@@ -52,13 +72,18 @@ class Results(NamedTuple):
 
     value: Any  # the new weight, its update, or the rounded values
     moments: tuple[Any, ...] = ()
+    scales: tuple[Any, ...] = ()
 
     @property
     def flat(self) -> tuple[Any, ...]:
-        return self.value, *self.moments
+        return self.value, *self.moments, *self.scales
+
+    def like(self, flat: Iterable[Any]) -> "Results":
+        value, *others = flat
+        return Results(value, (*others[: len(self.moments)],), (*others[len(self.moments) :],))
 
     def map(self, function: Any) -> "Results":
-        return Results(function(self.value), tuple(map(function, self.moments)))
+        return self.like(map(function, self.flat))
 
 
 class SharedScalars(NamedTuple):
@@ -153,33 +178,40 @@ class Step:
         *,
         differentiable: bool = False,
         times: Product | None = None,
+        largest_of_group: Callable[[jax.Array], jax.Array] = int8.largest_in_last_axis,
     ) -> Results:
+        """With int8 moments, each array's last axis is one group, and a scale's has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
         wide = compute_dtype(stored.weight.dtype)
         formats = stored.map(lambda x: Plain(x.dtype, differentiable))
-        values = stored.map(lambda x: Plain(x.dtype).decode(x, wide))
+        plain = stored
+        if stored.scales:
+            decoded = self.rule.int8.decode(stored.moments, stored.scales)
+            plain = Operands(stored.source, stored.weight, decoded)
+        values = plain.map(lambda x: Plain(x.dtype).decode(x, wide))
 
         direction, moments = self.direction(scalars, values, times)
         descent = self.descent(scalars, values.weight, direction, times)
-        new = Results(
-            formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0)),
-            tuple(
-                format.encode(moment, buffer_noise(hashed, number))
-                for number, (format, moment) in enumerate(
-                    zip(formats.moments, moments, strict=True), start=1
-                )
-            ),
-        )
-        unchanged = Results(stored.weight, stored.moments)
+        weight = formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0))
+        noises = [buffer_noise(hashed, 1 + number) for number in range(len(moments))]
+        if stored.scales:
+            narrowed = list(map(rounding.to_float32, moments))
+            new = Results(weight, *self.rule.int8.encode(narrowed, noises, largest_of_group, times))
+        else:
+            new = Results(weight, tuple(map(Plain.encode, formats.moments, moments, noises)))
+        unchanged = stored.kept
         if self.emits_update:
             exact = stored.weight.dtype == wide
             update = -descent if exact else formats.weight.decode(new.value, wide) - values.weight
             new = new._replace(value=formats.weight.encode(update, rounding.HALFWAY))
             unchanged = unchanged._replace(value=jnp.zeros_like(stored.weight))
         if self.skippable:
-            active = jnp.full_like(values.weight, shared.active) != 0
-            new = jax.tree.map(lambda *pair: jnp.where(active, *pair), new, unchanged)
+
+            def if_active(x: jax.Array, otherwise: jax.Array) -> jax.Array:
+                return jnp.where(jnp.full_like(x, shared.active, wide) != 0, x, otherwise)
+
+            new = jax.tree.map(if_active, new, unchanged)
         return new
 
 
@@ -214,7 +246,7 @@ def dtypes_of(operands: Operands) -> Operands:
 
 def result_dtypes(body: Body, operands: Operands) -> Results:
     dtypes = dtypes_of(operands)
-    return Results(body.value_dtype(dtypes), dtypes.moments)
+    return dtypes.kept._replace(value=body.value_dtype(dtypes))
 
 
 def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> dict[int, int]:
@@ -223,5 +255,5 @@ def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> d
     taken: list[int | None] = []
     for body, leaf in zip(bodies, leaves, strict=True):
         numbered = leaf.map(lambda _: next(numbers))
-        taken += [numbered.weight if body.overwrites_weight else None, *numbered.moments]
+        taken += [numbered.weight if body.overwrites_weight else None, *numbered.kept.flat[1:]]
     return {operand: result for result, operand in enumerate(taken) if operand is not None}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kernels_pallas.elementwise.printer import Operation, Program, Value
+from kernels_pallas.elementwise.printer import LARGEST_OF_GROUP, Operation, Program, Value
 
 _FUNCTIONS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
@@ -13,6 +13,8 @@ _FUNCTIONS: dict[str, Any] = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"abs": np.abs, "sqrt": np.sqrt, "max": np.maximum, "min": np.minimum},
+    "shift_right_arithmetic": np.right_shift,
+    LARGEST_OF_GROUP: lambda x: x.max(axis=-1, keepdims=True),
     "select_n": lambda condition, if_false, if_true: np.where(condition, if_true, if_false),
 }
 

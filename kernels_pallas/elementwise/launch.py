@@ -69,21 +69,23 @@ def _run_alike(
     def run_tail(leaf: int, operands: Operands) -> Results:
         key = Key.from_array(keys[rows[leaf]])
         index = kernel.indices(key, lax.iota(jnp.uint32, size - covered) + np.uint32(covered))
-        return xla.run_at(kernel.body, scalars, key, index, operands.map(lambda x: x[covered:]))
+        return xla.run_at(kernel.body, scalars, key, index, operands.part(covered))
 
     def add_tail(leaf: int, results: Results) -> Results:
         # Reading the tail from the kernel's results leaves it the only user of its operands.
-        current = leaves[leaf]._replace(moments=results.moments)
+        current = leaves[leaf]._replace(moments=results.moments, scales=results.scales)
         if kernel.body.overwrites_weight:
             current = current._replace(weight=results.value)
         tails = lax.optimization_barrier(run_tail(leaf, current))
         return jax.tree.map(
-            lambda x, tail: lax.dynamic_update_slice(x, tail, (covered,)), results, tails
+            lambda x, tail: lax.dynamic_update_slice(x, tail, (len(x) - len(tail),)), results, tails
         )
 
     if covered == 0:
         return [run_tail(*pair) for pair in enumerate(leaves)]
-    results = launcher.run_blocks(kernel, scalars, keys.reshape(-1), rows, leaves)
+    blocked = tuple(leaf.in_groups() if leaf.scales else leaf for leaf in leaves)
+    results = launcher.run_blocks(kernel, scalars, keys.reshape(-1), rows, blocked)
+    results = jax.tree.map(jnp.ravel, results)
     return results if covered == size else [add_tail(*pair) for pair in enumerate(results)]
 
 
@@ -113,6 +115,6 @@ def run(
             arrays = scalars, keys, jnp.stack(list(map(jnp.int32, rows))), flat
             results.update(zip(rows, _run_alike(launcher, kernel, *arrays), strict=True))
     return [
-        results[row].map(functools.partial(jnp.reshape, shape=leaf.source.shape))
+        jax.tree.map(lambda x, like: x.reshape(like.shape), results[row], leaf.kept)
         for row, leaf in enumerate(leaves)
     ]

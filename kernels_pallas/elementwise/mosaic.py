@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
 from kernels_pallas.elementwise.body import Operands, Results, result_dtypes
+from kernels_pallas.formats.int8 import GROUP
 
 plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
 
@@ -26,18 +26,36 @@ def run_blocks(
     size, in_place = leaves[0].source.size, kernel.body.overwrites_weight
     # Eight elements a thread make 128-bit loads; the default layout makes 32-bit ones.
     layout = plgpu.Layout.WG_STRIDED((block,), vec_size=8)
+    if leaves[0].scales:  # that layout has no maximum by rows. Here a warp takes four groups.
+        tiling = plgpu.Tiling(((16, GROUP), (4, GROUP), (8,)))
+        layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
     def load(ref: Any, window: Any) -> jax.Array:
-        return plgpu.load(ref.at[window], layout=layout, optimized=False)
+        its_layout = layout.reduce((1,)) if ref.ndim < leaves[0].source.ndim else layout
+        return plgpu.load(ref.at[window], layout=its_layout, optimized=False)
+
+    def store(ref: Any, window: Any, value: jax.Array) -> None:
+        # Newer versions refuse a store as narrow as a scale's, unless they are told not to mind.
+        if ref.ndim < leaves[0].source.ndim and hasattr(plgpu, "store") and not interpret:
+            plgpu.store(ref.at[window], value, optimized=False)
+        else:
+            ref[window] = value
 
     def halfstep_elementwise(scalars: Any, keys: Any, rows: Any, read: Any, written: Any) -> None:
         operands = [
-            Operands(source, results.value if in_place else weight, results.moments)
+            Operands(source, results.value if in_place else weight, *results[1:])
             for (source, weight), results in zip(read, written, strict=True)
         ]
-        lanes = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, (block,), 0), layout)
         refs = Refs(scalars, keys, rows, operands, written)
-        run_block(kernel, refs, lax.axis_index("program"), lanes, load)
+        run_block(
+            kernel,
+            refs,
+            lax.axis_index("program"),
+            block,
+            load,
+            store,
+            lambda x: plgpu.layout_cast(x, layout),
+        )
 
     launch = plgpu.kernel(
         halfstep_elementwise,
@@ -48,7 +66,7 @@ def run_blocks(
     dtype = result_dtypes(kernel.body, leaves[0]).value
     only_read = [(leaf.source, None if in_place else leaf.weight) for leaf in leaves]
     to_write = tuple(
-        Results(leaf.weight if in_place else lax.empty((size,), dtype), leaf.moments)
+        leaf.kept._replace(value=leaf.weight if in_place else lax.empty(leaf.source.shape, dtype))
         for leaf in leaves
     )
 

@@ -18,10 +18,12 @@ from jax.extend import core
 from kernels_pallas.elementwise.body import Body, Operands, Step
 from kernels_pallas.elementwise.indexing import Index, spread
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
+from kernels_pallas.formats.int8 import SCALE_DTYPE, Codec, Int8
+from kernels_pallas.formats.rounding import HALFWAY
 
 INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"shift_left": "<<", "shift_right_logical": ">>"},
+    **{"shift_left": "<<", "shift_right_logical": ">>", "shift_right_arithmetic": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 """The operations that C++ and Python spell alike."""
@@ -31,6 +33,9 @@ SPELLED_OUT = (
     *("convert_element_type", "bitcast_convert_type"),
 )
 """The operations for which each language gives its own text."""
+
+LARGEST_OF_GROUP = "largest_of_group"
+"""The one operation that is not elementwise. Only a whole body with int8 moments has it."""
 
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _IDENTITIES = ("copy", "broadcast_in_dim", "stop_gradient")
@@ -60,6 +65,12 @@ class Program(NamedTuple):
     outputs: list[Value]
 
 
+@jax.jit
+def largest_of_group(x: jax.Array) -> jax.Array:
+    """Stands for that operation in a trace, which knows it by this name."""
+    return x
+
+
 def _constant(value: Any, dtype: np.dtype) -> Value:
     if np.ndim(value):
         raise Unprintable("it uses a constant array")
@@ -81,13 +92,15 @@ def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -
         dtype = equation.outvars[0].aval.dtype
         if any(variable.aval.shape for variable in equation.outvars):
             raise Unprintable(f"its {name} is not elementwise")
+        if name in _CALLS and equation.params.get("name") == LARGEST_OF_GROUP:
+            name = LARGEST_OF_GROUP
         if name in _CALLS:
             results = _inline(equation.params[_CALLS[name]], operands, operations)
         elif name in _IDENTITIES or ("convert" in name and operands[0].dtype == dtype):
             results = list(operands)
         elif name == "convert_element_type" and not operands[0].name:
             results = [_constant(operands[0].constant, dtype)]
-        elif name in INFIX or name in SPELLED_OUT:
+        elif name in INFIX or name in (*SPELLED_OUT, LARGEST_OF_GROUP):
             results = [Value(dtype, f"v{len(operations)}")]
             operations.append(Operation(name, operands, results[0]))
         else:
@@ -180,13 +193,38 @@ def trace_element(body: Body, dtypes: Operands, huge: bool = False, gap_count: i
     def element(scalars: Any, key: Key, gaps: Any, position: Any, stored: Operands) -> Any:
         hashed = element_hash(key, spread(key.origin(huge), position, gaps))
         if isinstance(body, Step):
-            return body(scalars, hashed, stored, times=operator.mul)
+            return body(
+                scalars, hashed, stored, times=operator.mul, largest_of_group=largest_of_group
+            )
         return body(scalars, hashed, Operands(stored.source.astype(jnp.float32)))
 
     word = jnp.uint32
     scalars = [jnp.float32] * body.scalar_count if isinstance(body, Step) else []
     gaps = [(word, Index(word, word))] * gap_count
     return trace(element, scalars, Key(*[word] * 4), gaps, word, dtypes)
+
+
+def trace_codec(codec: Codec) -> dict[str, Program]:
+    """Each of its methods, with the arguments that it has there."""
+    number, word = jnp.float32, jnp.uint32
+    return {
+        "decode": trace(codec.decode, jnp.int32, number, number),
+        "measure": trace(codec.measure, number, word, number),
+        "scale": trace(codec.scale, number),
+        "code": trace(functools.partial(codec.code, times=operator.mul), number, number, word),
+    }
+
+
+@functools.cache
+def trace_conversions(format: Int8) -> tuple[Program, Program]:
+    """From codes and scales to float32 moments, and back to the nearest codes."""
+    count = len(format.codecs)
+
+    def encode(values: Any) -> Any:
+        return format.encode(values, [jnp.uint32(HALFWAY)] * count, largest_of_group, operator.mul)
+
+    decoding = trace(format.decode, [x.dtype for x in format.codecs], [SCALE_DTYPE] * count)
+    return decoding, trace(encode, [jnp.float32] * count)
 
 
 def trace_key() -> Program:

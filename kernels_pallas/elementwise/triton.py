@@ -4,8 +4,6 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
@@ -25,13 +23,14 @@ def run_blocks(
     size, shared = leaves[0].source.size, (scalars, keys, rows)
 
     def program(scalars: Any, keys: Any, rows: Any, operands: Any, *results: Any) -> None:
-        lanes = lax.broadcasted_iota(jnp.int32, (block,), 0)
         refs = Refs(scalars, keys, rows, operands, results)
-        run_block(kernel, refs, pl.program_id(0), lanes, operator.getitem)
+        run_block(kernel, refs, pl.program_id(0), block, operator.getitem, operator.setitem)
 
     manual = jax.typeof(scalars).manual_axis_type  # which shard_map demands of a kernel
-    shapes = result_dtypes(kernel.body, leaves[0]).map(
-        lambda dtype: jax.ShapeDtypeStruct((size,), dtype, manual_axis_type=manual)
+    shapes = jax.tree.map(
+        lambda x, dtype: jax.ShapeDtypeStruct(x.shape, dtype, manual_axis_type=manual),
+        leaves[0].kept,
+        result_dtypes(kernel.body, leaves[0]),
     )
     return pl.pallas_call(
         program,

@@ -9,6 +9,10 @@ from jax.typing import DTypeLike
 from kernels_pallas.formats.plain import Plain, compute_dtype
 
 
+def is_int8(state_dtype: DTypeLike | None) -> bool:
+    return state_dtype is not None and jnp.dtype(state_dtype) == jnp.int8
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     """All that allocation, checkpoints and launches know about one buffer.
@@ -36,10 +40,10 @@ class Buffer:
         return tuple(parameter_shape) if self.own_shape is None else self.own_shape
 
     def format(self, weight_dtype: np.dtype, state_dtype: DTypeLike | None) -> Plain:
-        """The format in which a new buffer starts."""
+        """The format in which a new buffer starts, unless it is quantised."""
         if not self.follows_parameter:
             return Plain(compute_dtype(weight_dtype))
         if state_dtype is not None:
-            return Plain(jnp.dtype(state_dtype))
+            return Plain(jnp.dtype(jnp.bfloat16 if is_int8(state_dtype) else state_dtype))
         # In float16 a second moment underflows before the first, and steps blow up.
         return Plain(jnp.dtype(jnp.bfloat16 if weight_dtype == jnp.float16 else weight_dtype))

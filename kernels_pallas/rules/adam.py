@@ -77,6 +77,10 @@ class Adam(Rule):
         numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
         return numerator / (spread + s.eps), (mean, rms, *peak)
 
+    def why_not_int8(self) -> str | None:
+        reason = "AMSGrad's maximum would keep the largest noise of rounding, and shrink every step"
+        return reason if self.amsgrad else None
+
     def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:
         rms = formats[self.buffers.index(_RMS)]
         if self.amsgrad and rms.is_narrow and known.get("b2", 1) > _NOISE_MATTERS_ABOVE:

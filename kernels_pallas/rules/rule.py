@@ -18,6 +18,7 @@ import jax
 from jax.typing import ArrayLike
 
 from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.plain import Plain
 
 Moments = tuple[jax.Array, ...]
@@ -60,6 +61,10 @@ class Rule(abc.ABC):
     def buffers(self) -> tuple[Buffer, ...]:
         """The moments, in the order in which `direction` takes and returns them."""
 
+    @property
+    def int8(self) -> Int8:
+        return Int8.of([buffer.is_root for buffer in self.buffers])
+
     @abc.abstractmethod
     def scalars(self, hyper: Hyper, count: jax.Array, times: Product) -> tuple[ArrayLike, Any]:
         """The rate that multiplies the direction, and the `Scalars`, after `count` steps."""
@@ -72,6 +77,9 @@ class Rule(abc.ABC):
 
     def conflict(self, known: Mapping[str, float]) -> str | None:
         """What is wrong with these hyperparameters together. Traced ones are left out."""
+        return None
+
+    def why_not_int8(self) -> str | None:
         return None
 
     def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
 
@@ -200,3 +201,57 @@ def test_each_shard_of_such_a_leaf_is_told_where_it_starts():
         jax.effects_barrier()
     starts = {(20 * x * 8192 + 4096 * y) * 28672 for x in range(4) for y in range(2)}
     assert {low + (high << 32) for low, high in seen} == starts
+
+
+INT8_LEAVES = [
+    ((64, 576), P("x")),
+    ((6, 1024), P(None, ("x", "y"))),
+    ((128, 64), P(("x", "y"))),
+    ((4, 8, 128), P("x", None, "y")),
+]
+
+
+@axis_types
+@pytest.mark.parametrize("name", ["auto", "xla"])
+def test_int8_state_is_sharded_and_moves_to_other_devices(name, axis_type, tmp_path):
+    tx, mesh = jax_opt.sr_adamw(0.01, state_dtype="int8", backend=name), mesh_of(axis_type)
+    whole = [normal(i, shape, "bfloat16") for i, (shape, _) in enumerate(INT8_LEAVES)]
+    params = jax.device_put(whole, [jax.NamedSharding(mesh, spec) for _, spec in INT8_LEAVES])
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        got, hlo = two_steps(tx, params, params)
+        states = got[1], tx.init(params), jax.jit(tx.init)(params)
+    assert collectives(hlo) == []
+    assert_same_bits(jax.device_get(got), jax.device_get(two_steps(tx, whole, whole)[0]))
+    for state in states:
+        for x, wanted in zip(
+            *map(jax.tree.leaves, (state.mu, jax_opt.state_shardings(tx, params).mu)), strict=True
+        ):
+            assert x.sharding.is_equivalent_to(wanted, x.ndim)
+
+    pair = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), P("x"))
+    moved = jax.device_put(whole, pair)
+    target = jax.jit(tx.init, out_shardings=jax_opt.state_shardings(tx, moved))(moved)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", got[1])
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", target)
+    assert_same_bits(jax.device_get(restored), jax.device_get(got[1]))
+
+
+def test_a_shard_edge_inside_an_int8_group_is_refused_or_gives_the_same_bits():
+    tx, whole = jax_opt.sr_adamw(0.01, state_dtype="int8"), normal(0, (8, 576), "bfloat16")
+    for axis_type in (AxisType.Explicit, AxisType.Auto):
+        params = jax.device_put(whole, jax.NamedSharding(mesh_of(axis_type), P(None, "y")))
+        for call in (tx.init, functools.partial(jax_opt.state_shardings, tx)):
+            with pytest.raises(ValueError, match="splits int8's groups of 64"):
+                call(params)
+    step = jax.jit(lambda p: jax_opt.step(tx, p, tx.init(p), p))
+    assert_same_bits(jax.device_get(step(params)), jax.device_get(step(whole)))
+
+
+@axis_types
+def test_accumulation_takes_no_collective(axis_type):
+    tx = jax_opt.accumulate(jax_opt.sr_adamw(0.01), 2)
+    got, hlo = sharded_steps(tx, axis_type)
+    assert_same_bits(got, unsharded_steps(tx))
+    assert collectives(hlo) == []

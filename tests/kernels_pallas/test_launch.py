@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_opt._core.moments import encode
 from kernels_pallas.elementwise import launch, xla
 from kernels_pallas.elementwise.body import Operands, Round, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index
@@ -143,3 +144,45 @@ def test_compiles_for_h100(compiler, name, shape, count):
     assert program.aliased_bytes == count * sum(
         inputs[i].size * inputs[i].dtype.itemsize for i in overwritten
     )
+
+
+def int8_leaf(rule, shape, dtype=BF16):
+    moments = [
+        abs(normal(i, shape)) if x.is_root else normal(i, shape) for i, x in enumerate(rule.buffers)
+    ]
+    codes, scales = zip(*encode(rule.int8, moments), strict=True)
+    return Operands(normal(5, shape, dtype), normal(6, shape, dtype), codes, scales)
+
+
+INT8_BODIES = {
+    "adamw": Step(ADAMW),
+    "lion-skip": Step(Lion("decoupled"), skippable=True),
+    "momentum-update": Step(Sgd("l2", True), emits_update=True),
+}
+
+
+@pytest.mark.parametrize("name", INT8_BODIES)
+def test_int8_moments(compiler, name):
+    launcher, body = Launcher(compiler, jax.default_backend() != "gpu"), INT8_BODIES[name]
+    leaves = [int8_leaf(body.rule, (5, 576))] * 2
+    for key, got in zip(KEYS, run(launcher, body, leaves), strict=False):
+        expected = xla.run(body, (5, 576), scalars_for(body), key, leaves[0])
+        for x, y in zip(got.flat, expected.flat, strict=True):
+            assert (x.shape, x.dtype) == (y.shape, y.dtype)
+            assert np.mean(bits(x) != bits(y)) <= (0 if launcher.interpret else 0.03)
+
+
+@pytest.mark.parametrize("name", INT8_BODIES)
+def test_int8_moments_compile_for_h100(compiler, name):
+    body = INT8_BODIES[name]
+    leaf = jax.eval_shape(lambda: int8_leaf(body.rule, (4099, 576)))
+
+    def step(kept, source):
+        (results,) = run(Launcher(compiler), body, [Operands(source, *kept)])
+        return results
+
+    program = h100.compile_for_h100(step, leaf.kept, leaf.source, donate=(0,))
+    (ptx,) = program.kernels
+    assert h100.spilled_bytes(ptx) == 0
+    assert h100.load_widths(ptx).count(128) >= 2
+    assert program.temporary_bytes < (2.1 if body.emits_update else 0.1) * leaf.source.size

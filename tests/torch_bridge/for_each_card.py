@@ -96,6 +96,20 @@ def test_a_step(card, rule, storage, tmp_path):
 
 @each_card
 @pytest.mark.parametrize(
+    ("rule", "gaps"), [("adamw", 0), ("adamw", 1), ("lion", 0), ("momentum", 0)]
+)
+def test_a_step_with_int8_moments(card, rule, gaps, tmp_path):
+    codes = tuple(codec.dtype for codec in RULES[rule].int8.codecs)
+    dtypes = Operands(BF16, BF16, codes, (BF16,) * len(codes))
+    kernel = source.load(source.step_source(Step(RULES[rule]), dtypes, False, gaps))
+    accesses = compiled(kernel, card, tmp_path)
+    assert wide_bytes(accesses, "load") >= 3 * 16
+    assert wide_bytes(accesses, "store") >= 2 * 16
+    assert accesses.count(("store", 64)) >= 2 * len(codes)  # a thread's 8 codes at once
+
+
+@each_card
+@pytest.mark.parametrize(
     ("given", "dtype"), [*((F32, x) for x in NARROW_DTYPES), (F16, BF16)], ids=str
 )
 def test_a_rounding(card, given, dtype, tmp_path):

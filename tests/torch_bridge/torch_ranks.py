@@ -1,5 +1,6 @@
 """One gloo rank: RANK COUNT FOLDER. Two ranks check, save and are killed; others resume."""
 
+import contextlib
 import datetime
 import functools
 import importlib.util
@@ -28,10 +29,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from jax_opt._for_torch import psgd
 from tests.torch_bridge.graphs import Recorder
 from tests.torch_bridge.helpers import MAKERS, assert_same_tensors, parameters, set_grads, train
-from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW
+from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW, step_in_backward
 from torch_bridge._distributed import agreement, dtensor
-from torch_bridge._routes import selection
+from torch_bridge._routes import offload, selection
 from torch_bridge._routes.triton import route as triton_route
+from torch_bridge._step import backward
 
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
 TRITON = ["triton"] if INTERPRETS else []
@@ -236,10 +238,66 @@ def check_fsdp_over_tensor_parallelism():
     check_against_unsharded(params[:1], "kron")
 
 
+def check_int8_and_offload(mesh):
+    layouts = [((6, 1024), Shard(0)), ((6, 1024), Shard(1)), ((1601, 64), Shard(0))]
+    layouts += [((1, 4096), Shard(0)), ((9, 576), Replicate())]
+    variants = [{}, {"offload": True}, {"backend": "xla"}, *({"backend": x} for x in TRITON)]
+    for options in variants:
+        sharded = [
+            torch.nn.Parameter(distribute_tensor(parameters([shape])[0].detach(), mesh, [how]))
+            for shape, how in layouts[: 2 if options.get("backend") == "triton" else None]
+        ]
+        with mock.patch.object(offload, "BUCKET_ELEMENTS", 2048):
+            check_against_unsharded(sharded, "adamw", state_dtype="int8", **options)
+    split = torch.nn.Parameter(distribute_tensor(torch.ones(8, 576), mesh, [Shard(1)]))
+    with pytest.raises(ValueError, match="splits int8's groups of 64"):
+        SRAdamW([split], state_dtype="int8")
+
+    # A sharded checkpoint is converted shard by shard, to the bits of a whole one.
+    def converted(params, take_steps):
+        take_steps(old := SRAdamW(params), params, range(2))
+        for state_dtype in ("int8", "float32"):
+            (new := SRAdamW(params, state_dtype=state_dtype)).load_state_dict(old.state_dict())
+            old = new
+        return [dtensor.whole(state["exp_avg"]) for state in old.state.values()]
+
+    plain = parameters([p.shape for p in sharded])
+    expected = converted(plain, lambda optimizer, _, steps: train(optimizer, steps))
+    assert_same_tensors(converted(sharded, train_sharded), expected)
+
+
+def check_stepping_in_backward(rank, mesh):
+    def run(early):
+        sharded = model((64, 65, 3))
+        for module in (*sharded, sharded):
+            fully_shard(module, mesh=mesh)
+        optimizer = SRAdamW(sharded.parameters(), state_dtype="int8")
+        handle = early and step_in_backward(optimizer)
+        for t in range(3):
+            x = torch.full((2, 64), 1.0 + t + rank, dtype=torch.bfloat16)
+            with handle.accumulating() if early else contextlib.nullcontext():
+                sharded(-x).square().sum().backward()
+            sharded(x).square().sum().backward()
+            assert all((p.grad is None) == early for p in sharded.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+        return [p.full_tensor() for p in sharded.parameters()]
+
+    for fewest in (1, 2**16):
+        with mock.patch.object(backward, "_FEWEST_ELEMENTS", fewest):
+            assert_same_tensors(run(True), run(False))
+
+    replica = torch.nn.parallel.DistributedDataParallel(model())
+    with pytest.raises(ValueError, match="before DistributedDataParallel has averaged"):
+        step_in_backward(SRAdamW(replica.parameters()))
+
+
 def save_or_resume(name, mesh, folder, saving):
-    sharded = fully_shard(model(), mesh=mesh)
+    widths = (64, 65, 1) if name == "int8" else (5, 7, 1)
+    make = functools.partial(MAKERS["adamw"], state_dtype=name) if name == "int8" else MAKERS[name]
+    sharded = fully_shard(model(widths), mesh=mesh)
     params = list(sharded.parameters())
-    optimizer = MAKERS[name](params)
+    optimizer = make(params)
     if saving:
         train_sharded(optimizer, params, range(2))
     state = dict(zip(("model", "optimizer"), get_state_dict(sharded, optimizer), strict=True))
@@ -251,14 +309,14 @@ def save_or_resume(name, mesh, folder, saving):
         sharded, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
     train_sharded(optimizer, params, range(2, 4))
-    train(MAKERS[name](plain := list(model().parameters())), range(4))
+    train(make(plain := list(model(widths).parameters())), range(4))
     assert_matches(name, params, plain)
-    sharded(torch.ones(2, 5, dtype=torch.bfloat16)).sum().backward()
+    sharded(torch.ones(2, widths[0], dtype=torch.bfloat16)).sum().backward()
     optimizer.step()
     with torch.no_grad():  # FSDP2 must gather the weights that the step wrote
         for p, source in zip(plain, params, strict=True):
             p.copy_(source.full_tensor())
-        x = torch.ones(5, dtype=torch.bfloat16)
+        x = torch.ones(widths[0], dtype=torch.bfloat16)
         expected = torch.nn.functional.linear(torch.nn.functional.linear(x, *plain[:2]), *plain[2:])
         assert torch.equal(sharded(x), expected)
 
@@ -277,12 +335,15 @@ if __name__ == "__main__":
         if TRITON:
             check_a_sharded_norm_stays_on_the_device(mesh)
             check_replicas_take_one_route(rank)
+        check_stepping_in_backward(rank, mesh)
         check_a_late_rank(rank)
         check_ranks_that_disagree(rank, mesh)
         check_collectives_stay_on_the_meshs_device(mesh)
     if count == 4:
         check_fsdp_over_tensor_parallelism()
-    for name in ("adamw", "kron"):
+    if count > 1:
+        check_int8_and_offload(mesh)
+    for name in ("adamw", "int8", "kron"):
         save_or_resume(name, mesh, folder, saving=count == 2)
     dist.barrier()
     if count == 2:

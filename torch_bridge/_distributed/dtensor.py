@@ -106,6 +106,30 @@ def placed_like(value: Any, param: Any) -> torch.Tensor:
     return result
 
 
+def cuts_rows_at_multiples(tensor: Any, unit: int) -> bool:
+    """Whether every rank's part of a row is a multiple of `unit` long. All ranks agree on this."""
+    pairs = enumerate(tensor.placements) if is_sharded(tensor) else ()
+    last = (-1, tensor.ndim - 1)
+    cuts = [tensor.device_mesh.size(axis) for axis, p in pairs if getattr(p, "dim", None) in last]
+    width, shards = tensor.shape[-1], math.prod(cuts)
+    return -(-width // shards) % unit == 0 and (len(cuts) < 2 or width % shards == 0)
+
+
+def with_shorter_rows(tensor: Any, width: int) -> torch.Tensor:
+    """A tensor with no memory that is sharded alike, whose rows are `width` long."""
+    shape, own = (*tensor.shape[:-1], width), local(tensor).shape
+    shard = torch.empty((*own[:-1], own[-1] * width // tensor.shape[-1]), device="meta")
+    if not is_sharded(tensor):
+        return shard
+    return type(tensor).from_local(
+        shard,
+        tensor.device_mesh,
+        tensor.placements,
+        shape=torch.Size(shape),
+        stride=tuple(strides(shape)),
+    )
+
+
 def replicas(tensor: Any) -> int:
     """How many ranks of the tensor's mesh hold each of its elements."""
     pairs = enumerate(tensor.placements) if is_sharded(tensor) else ()

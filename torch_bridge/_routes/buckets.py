@@ -46,7 +46,7 @@ class Piece(NamedTuple):
         return -(-self.flat.source.numel() // _ROW)
 
     def part(self, begin: int, end: int | None = None) -> "Piece":
-        return self._replace(start=self.start + begin, flat=self.flat.map(lambda x: x[begin:end]))
+        return self._replace(start=self.start + begin, flat=self.flat.part(begin, end))
 
 
 def key_words(hashes: np.ndarray, origins: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def _run(
     scalars, keys = lax.optimization_barrier((scalars, keys))
     key, lanes = Key.from_array(keys[:, None]), lax.iota(jnp.uint32, _ROW)
     index = kernel.indices(key, positions[:, None] + lanes if kernel.gaps else lanes)
-    grid = operands.map(lambda x: x.reshape(-1, _ROW))
+    grid = operands.map(lambda x: x.reshape(len(keys), -1))
     return xla.run_at(kernel.body, scalars, key, index, grid).map(jnp.ravel)
 
 
@@ -102,19 +102,22 @@ def _step_bucket(
     counts[-1] += rows - used
     pads = [n * _ROW - piece.flat.source.numel() for n, piece in zip(counts, pieces, strict=True)]
 
-    def with_padding(column: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def with_padding(span: int, column: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         zeros = column[0].new_zeros(max(pads))
-        fillers = {pad: zeros[:pad] for pad in set(pads)}
+        fillers = {pad: zeros[: pad // span] for pad in set(pads)}
         parts = []
         for tensor, pad in zip(column, pads, strict=True):
             parts += [tensor, fillers[pad]] if pad else [tensor]
         return parts
 
     like = pieces[0].flat
-    columns = like.like(map(with_padding, zip(*(piece.flat.flat for piece in pieces), strict=True)))
+    by_operand = zip(*(piece.flat.flat for piece in pieces), strict=True)
+    columns = like.like(map(with_padding, like.spans, by_operand))
     kind = rows, like.source.device, *(x.dtype for x in like.flat)
     packed, spare = _scratch.pop(kind, ([], None))
-    packed = packed or [x.new_empty(rows * _ROW) for x in like.flat]
+    packed = packed or [
+        x.new_empty(rows * _ROW // span) for x, span in zip(like.flat, like.spans, strict=True)
+    ]
     operands = like.like(
         parts[0] if len(parts) == 1 else torch.cat(parts, out=out)
         for parts, out in zip(columns.flat, packed, strict=True)
@@ -123,13 +126,13 @@ def _step_bucket(
     results = exchange.call(
         functools.partial(_run, selection, kernel, scalars, *where, spare), operands
     )
-    borrowed, sizes = results.map(exchange.borrow), [part.numel() for part in columns.source]
+    borrowed = results.map(exchange.borrow)
     written[[piece.row for piece in pieces]] = True
-    for result, parts in zip(borrowed.flat, (columns.weight, *columns.moments), strict=True):
+    for result, parts in zip(borrowed.flat, columns.kept.flat, strict=True):
         if len(parts) == 1:
             parts[0].copy_(result)
         else:
-            torch.split_with_sizes_copy(result, sizes, out=parts)
+            torch.split_with_sizes_copy(result, [part.numel() for part in parts], out=parts)
     finish_copies(like.source.device)
     if like.source.is_cpu:
         _scratch[kind] = packed, results

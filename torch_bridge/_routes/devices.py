@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -120,3 +120,31 @@ def finish_copies(device: torch.device) -> None:
     """Waits for torch's copies, after which JAX may reuse the memory that they read."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+class CopyQueue:
+    """Copies between a device and the host that run in order, behind the work that is queued now
+    and beside the caller. Between CPU tensors they run at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+
+    def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Any = None) -> Any:
+        """Takes (target, source) pairs. Returns a mark of their end, for `wait` or `after`."""
+        if after is not None:
+            self._stream.wait_event(after)
+        is_queued = self._stream is not None
+        with torch.cuda.stream(self._stream) if is_queued else contextlib.nullcontext():
+            for target, source in pairs:
+                target.copy_(source, non_blocking=is_queued)
+        return self._stream.record_event() if is_queued else None
+
+    def wait(self, mark: Any) -> None:
+        if mark is not None:
+            mark.synchronize()
+
+    def finish(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -108,7 +108,8 @@ class InPlacePallas(DLPack):
         return dataclasses.replace(route, least=MIN_SIZE) if automatic else route
 
     def supports(self, work: Work) -> bool:
-        return torch.float64 not in work.dtypes.flat and fits_a_kernel(work.body)
+        is_plain = torch.float64 not in work.dtypes.flat and not work.dtypes.scales
+        return is_plain and fits_a_kernel(work.body)
 
     def _whole_blocks(self, flat: Operands) -> int:
         size = flat.source.numel()

@@ -14,7 +14,7 @@ FORMAT = 1
 STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
 
 # How a step is run belongs to this machine, not to the checkpoint.
-_LOCAL_KEYS = ("params", "backend", "capturable")
+_LOCAL_KEYS = ("params", "backend", "capturable", "offload")
 
 
 class Reader(Protocol):
@@ -78,6 +78,8 @@ def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch
                 "load it into the optimizer that saved it"
             )
         local = {key: live[key] for key in _LOCAL_KEYS if key in live}
+        if live["state_dtype"] is not None:  # it was asked for, so the state is converted
+            local["state_dtype"] = live["state_dtype"]
         group = {**live, **saved_group, **local, **stamp(reader._kind)}
         reader._check_group({**group, "lr": abs(group["lr"])})
 

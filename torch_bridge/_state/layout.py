@@ -4,17 +4,21 @@
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats import int8
+from kernels_pallas.formats.buffer import Buffer, is_int8
+from kernels_pallas.rules.rule import Rule
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 
 Group = dict[str, Any]
 State = dict[str, Any]
+
+_HOST = torch.device("cpu")
 
 
 class Entry(NamedTuple):
@@ -31,22 +35,67 @@ class Stored(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype  # when it is new; a checkpoint may bring another trainable one
-    follows_parameter: bool
+    follows_parameter: bool  # in its sharding
+    on_host: bool = False
+    is_coded: bool = False  # an int8 moment's codes or scales, whose dtype is fixed
 
 
 Layout = dict[str, Stored]
 
 
-def layout_of(buffers: Iterable[Buffer], param: torch.Tensor, state_dtype: Any) -> Layout:
+def layout_of(
+    buffers: Iterable[Buffer], param: torch.Tensor, state_dtype: Any, on_host: bool = False
+) -> Layout:
+    """That of buffers in the plain format."""
     weight_dtype = _tensors.jax_dtype(param.dtype)
     return {
         buffer.torch_name: Stored(
             buffer.shape(param.shape),
             _tensors.torch_dtype(buffer.format(weight_dtype, state_dtype).dtype),
             buffer.follows_parameter,
+            on_host,
         )
         for buffer in buffers
     }
+
+
+def int8_names(buffers: Sequence[Buffer]) -> list[str]:
+    """Not those of plain moments: torch.distributed.checkpoint would cast one into the other."""
+    return [f"{buffer.torch_name}_{part}" for part in int8.Quantised._fields for buffer in buffers]
+
+
+def int8_layout(rule: Rule, shape: Sequence[int], on_host: bool) -> Layout:
+    forms = [(tuple(shape), codec.dtype) for codec in rule.int8.codecs]
+    forms += [(int8.scales_shape(shape), int8.SCALE_DTYPE)] * len(forms)
+    return {
+        name: Stored(its_shape, _tensors.torch_dtype(dtype), True, on_host, is_coded=True)
+        for name, (its_shape, dtype) in zip(int8_names(rule.buffers), forms, strict=True)
+    }
+
+
+def quantises(rule: Rule, param: torch.Tensor, state_dtype: Any) -> bool:
+    return bool(rule.buffers) and is_int8(state_dtype) and int8.takes(param.shape)
+
+
+def kept_names(rule: Rule, param: torch.Tensor, state_dtype: Any) -> list[str]:
+    """In the order of a kernel's operands."""
+    if quantises(rule, param, state_dtype):
+        return int8_names(rule.buffers)
+    return [buffer.torch_name for buffer in rule.buffers]
+
+
+def rule_layout(
+    rule: Rule, param: torch.Tensor, name: str, state_dtype: Any, on_host: bool
+) -> Layout:
+    if not quantises(rule, param, state_dtype):
+        return layout_of(rule.buffers, param, state_dtype, on_host)
+    if not dtensor.cuts_rows_at_multiples(param, int8.GROUP):
+        raise ValueError(
+            f"the rows of {name}, {param.shape[-1]} wide, are sharded in a way that splits int8's "
+            f"groups of {int8.GROUP}; shard it by rows, or put it in a group with "
+            "state_dtype=torch.bfloat16"
+        )
+    return int8_layout(rule, param.shape, on_host)
 
 
 def param_name(group: Group, group_index: int, index: int) -> str:
@@ -55,14 +104,27 @@ def param_name(group: Group, group_index: int, index: int) -> str:
     return f"parameter {index} of group {group_index}"
 
 
+def _model_of(stored: Stored, param: torch.Tensor) -> torch.Tensor:
+    """A tensor with the buffer's shape and sharding, which may have no memory."""
+    if not stored.follows_parameter:
+        return torch.empty(stored.shape, device="meta")
+    return (
+        param if stored.shape == param.shape else dtensor.with_shorter_rows(param, stored.shape[-1])
+    )
+
+
+def _allocate(stored: Stored, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_like(
+        _model_of(stored, param),
+        dtype=dtype,
+        device=_HOST if stored.on_host else param.device,
+        pin_memory=stored.on_host and param.is_cuda,
+        memory_format=torch.contiguous_format,
+    )
+
+
 def zeros(layout: Layout, param: torch.Tensor) -> State:
-    buffers = {
-        key: torch.zeros_like(param, dtype=dtype, memory_format=torch.contiguous_format)
-        if follows_parameter
-        else torch.zeros(shape, dtype=dtype, device=param.device)
-        for key, (shape, dtype, follows_parameter) in layout.items()
-    }
-    return {"step": 0, **buffers}
+    return {"step": 0, **{key: _allocate(x, param, x.dtype).zero_() for key, x in layout.items()}}
 
 
 def is_device_count(step: Any, param: torch.Tensor) -> bool:
@@ -89,6 +151,10 @@ def step_count(name: str, state: State) -> int:
     raise ValueError(f"the state 'step' of {name} is {step!r}; set it to the steps taken so far")
 
 
+def _may_differ(found: torch.Tensor, stored: Stored) -> bool:
+    return not stored.is_coded and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
+
+
 def check_buffer(name: str, key: str, found: Any, stored: Stored) -> None:
     label = f"the state {key!r} of {name}"
     if not isinstance(found, torch.Tensor) or found.shape != stored.shape:
@@ -98,7 +164,7 @@ def check_buffer(name: str, key: str, found: Any, stored: Stored) -> None:
             f"{label} {fault}, where shape {stored.shape} is needed; use the model, order of "
             "parameters and settings that the state was made with"
         )
-    if found.dtype != stored.dtype and not {found.dtype, stored.dtype} <= _tensors.TRAINABLE:
+    if found.dtype != stored.dtype and not _may_differ(found, stored):
         raise ValueError(
             f"{label} is {found.dtype}, which this optimizer does not store; decode it to "
             f"{stored.dtype} with the library that quantised it"
@@ -115,14 +181,14 @@ def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> b
             return False
         local = dtensor.local(found)
         # Until the first step, buffers follow a cast of the model or a change of `state_dtype`.
-        kept = count and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
+        kept = count and _may_differ(found, stored)
+        like = _model_of(stored, param)
         return (
             found.shape == stored.shape
             and (kept or found.dtype == stored.dtype)
-            and found.device == param.device
-            and dtensor.spread(found)
-            == (dtensor.spread(param) if stored.follows_parameter else None)
-            and (not stored.follows_parameter or local.shape == dtensor.local(param).shape)
+            and found.device == (_HOST if stored.on_host else param.device)
+            and dtensor.spread(found) == dtensor.spread(like)
+            and local.shape == dtensor.local(like).shape
             and _tensors.is_addressable(local)
             and _tensors.fits_its_storage(local)
         )
@@ -130,15 +196,21 @@ def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> b
     return all(fits(state.get(key), stored) for key, stored in layout.items())
 
 
-def own_copy(name: str, state: State, layout: Layout, param: torch.Tensor) -> State:
-    """A copy on the parameter's device, with the buffers that follow it sharded as it is."""
+def own_copy(
+    name: str, state: State, layout: Layout, param: torch.Tensor, casts: bool = False
+) -> State:
+    """A copy where the layout has it, with the buffers that follow the parameter sharded as it is.
+    They keep their dtypes, unless it `casts` them."""
     result = {**state, "step": step_count(name, state)}
     for key, value in result.items():
-        if isinstance(value, torch.Tensor):
-            if key in layout:
-                follows = layout[key].follows_parameter
-                value = dtensor.placed_like(value, param) if follows else dtensor.whole(value)
-            result[key] = value.detach().to(
-                param.device, copy=True, memory_format=torch.contiguous_format
-            )
+        if not isinstance(value, torch.Tensor):
+            continue
+        if (stored := layout.get(key)) is None:
+            result[key] = value.detach().to(param.device, copy=True)
+            continue
+        follows = stored.follows_parameter
+        result[key] = _allocate(stored, param, stored.dtype if casts and follows else value.dtype)
+        placed = dtensor.placed_like(value.detach(), result[key])
+        with torch.no_grad():
+            dtensor.local(result[key]).copy_(dtensor.local(placed))
     return result

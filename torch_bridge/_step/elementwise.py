@@ -15,16 +15,16 @@ from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._routes.route import DeviceValues, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state import counterpart
+from torch_bridge._state import counterpart, quantised
 from torch_bridge._state.checkpoint import STAMP_KEYS
-from torch_bridge._state.layout import Group, Layout, State, layout_of
+from torch_bridge._state.layout import Group, Layout, State, layout_of, rule_layout
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.optimizer import HalfstepOptimizer
 from torch_bridge._step.plan import Checker, Planner, Rows, with_copies
-from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Rates, Settings
+from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Rates, Settings, SettingsReader
 from torch_bridge._tensors import jax_dtype
 
-_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps")
+_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
@@ -39,7 +39,9 @@ class PlannedStep:
         plan = self._rows.plan
         if plan.norm is None:
             grads = {row: self._rows.grads[row] for row in plan.distinct_rows}
-            plan.norm = Norm(self._settings[0].backend, grads, plan.meshes)
+            # With offload, `backend` says how the host steps, and the gradients are not there.
+            backend = "auto" if self._settings[0].offload else self._settings[0].backend
+            plan.norm = Norm(backend, grads, plan.meshes)
         return plan.norm
 
     def gradients(self) -> Tensors:
@@ -89,8 +91,9 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for group in (self.defaults, *self.param_groups):  # older pickles lack it
+        for group in (self.defaults, *self.param_groups):  # older pickles lack them
             group.setdefault("capturable", False)
+            group.setdefault("offload", False)
 
     @staticmethod
     def _rule(group: Group) -> Rule:
@@ -108,11 +111,22 @@ class ElementwiseOptimizer(HalfstepOptimizer):
             name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
         }
         arguments.check_hyper(rule, hyper, _BETAS)
-        return Algorithm(hyper, rule, more_backends=("triton",))
+        arguments.check_flag("offload", offload := group["offload"])
+        return Algorithm(hyper, rule, ("triton",), offload)
+
+    @functools.cached_property
+    def _settings_reader(self) -> SettingsReader:
+        return SettingsReader((*self._setting_names, "offload"), self._parse)
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings = self._settings_reader.read(group)
-        return layout_of(settings.rule.buffers, param, settings.options.state_dtype)
+        return rule_layout(
+            settings.rule, param, name, settings.options.state_dtype, settings.offload
+        )
+
+    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
+        rule, layout = self._settings_reader.read(group).rule, self._layout(group, param, name)
+        return quantised.in_layout(name, rule, state, layout, param)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""
@@ -147,6 +161,8 @@ class ElementwiseOptimizer(HalfstepOptimizer):
                 self._settings_reader.read(group).rule.buffers,
                 self._layout(group, param, name),
             )
+            if any(stored.is_coded for stored in layout.values()):
+                layout = layout_of(buffers, param, "float32")
             saved = counterpart.from_torch_optim(name, saved, buffers, layout, param)
         return super()._read_state(group, param, name, saved, is_foreign)
 
@@ -155,12 +171,13 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         saved, groups, states = self.state_dict(), [], {}
         for group in saved["param_groups"]:
             groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
-            buffers = self._settings_reader.read(group).rule.buffers
+            rule = self._settings_reader.read(group).rule
             for key in group["params"]:
                 # torch.optim has no state for a parameter before its first step.
                 if (state := saved["state"].get(key)) and state["step"]:
+                    state = quantised.decoded(f"parameter {key}", rule, state, torch.float32)
                     states[key] = counterpart.to_torch_optim(
-                        state, buffers, self._counterpart_counts_steps
+                        state, rule.buffers, self._counterpart_counts_steps
                     )
         return {
             "state": {key: state for key, state in states.items() if state},

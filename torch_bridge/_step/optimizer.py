@@ -11,7 +11,6 @@ from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.verdict import Limits, Verdict
-from kernels_pallas.formats.plain import DTYPES
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
 from torch_bridge._routes.route import Tensors
 from torch_bridge._state import checkpoint, layout
@@ -65,6 +64,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     """Subclasses say what their settings mean, what state a parameter has, and how to step."""
 
     _step_supports_amp_scaling = property(scaling.unscales_in_step)
+    _in_backward: Any = None  # the handle of `step_in_backward`
     _kind: str  # names the optimizer in checkpoints
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
 
@@ -103,9 +103,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             raise ValueError(
                 f"capturable=True is not supported with backend={group['backend']!r}; use 'auto'"
             )
+        if group.get("capturable") and group.get("offload"):
+            raise ValueError("a CUDA graph cannot run offload's steps on the CPU; omit capturable")
         if group["state_dtype"] is not None:  # a name, so that a state_dict holds plain values
             group["state_dtype"] = arguments.parse_dtype(
-                "state_dtype", dtype_name(group["state_dtype"]), DTYPES
+                "state_dtype", dtype_name(group["state_dtype"]), arguments.STATE_DTYPES
             ).name
         arguments.check_number("lr", plain(group["lr"]))
         self._settings_reader.read(group)
@@ -180,11 +182,16 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             return old
         new = self._new_state(group, param, name)
         if count:
+            old = self._in_format(group, param, name, old)
             for key in expected.keys() & old.keys():
                 layout.check_buffer(name, key, old[key], expected[key])
             new |= layout.own_copy(name, old, expected, param)
         self.state[param] = new
         return new
+
+    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
+        """The state with the buffers of its layout, if it has them in another format."""
+        return state
 
     def _check_entry(self, group_index: int, index: int, grad: torch.Tensor) -> State:
         """Checks all about a parameter and its settled gradient, and returns its state."""
@@ -204,10 +211,20 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._take_step()
+            if self._in_backward is None:
+                self._take_step()
+            else:
+                self._in_backward._finish_step()
         return loss
 
-    def _take_step(self) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch.optim."""
+        if self._in_backward is not None:
+            self._in_backward._drop_step()
+        super().zero_grad(set_to_none)
+
+    def _take_step(self, *subset: list[int]) -> None:
+        """Those that can step some of their parameters take the positions of those."""
         capturing = is_capturing()
         if capturing and not self._is_capturable():
             raise RuntimeError(
@@ -215,7 +232,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
             )
         settings = self._settings_reader.read_all(self.param_groups)
-        prepared = self._prepare(settings)
+        prepared = self._prepare(settings, *subset)
         if not (prepared.params or prepared.meshes):
             return
         if capturing and not prepared.counts_on_device:
@@ -308,17 +325,21 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     ) -> State | None:
         if not saved:
             return self._new_state(group, param, name) if param in self.state else None
-        expected = self._layout(group, param, name)
+        expected, saved = (
+            self._layout(group, param, name),
+            self._in_format(group, param, name, saved),
+        )
         for key, stored in expected.items():
             layout.check_buffer(name, key, saved.get(key), stored)
         # Accelerate loads an optimizer's own state back into it. A copy would double the memory.
         live = self.state.get(param, {})
         if all(saved[key] is live.get(key) for key in expected) and saved.keys() == live.keys():
             return {**saved, "step": layout.step_count(name, saved)}
-        return layout.own_copy(name, saved, expected, param)
+        return layout.own_copy(name, saved, expected, param, group["state_dtype"] is not None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a copy of a checkpoint with its dtypes kept, or raises and changes nothing."""
+        """Loads a copy of a checkpoint, or raises and changes nothing. Its format is kept, unless
+        this optimizer was given a `state_dtype`."""
         states: dict[torch.Tensor, State] = {}
 
         # torch would cast every buffer to its parameter's dtype, so it gets only the groups.

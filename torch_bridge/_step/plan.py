@@ -23,10 +23,10 @@ import torch
 from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import selection
+from torch_bridge._routes import offload, selection
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
-from torch_bridge._state.layout import Group, State, is_device_count
+from torch_bridge._state.layout import Group, State, is_device_count, kept_names
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.settings import Settings
@@ -46,7 +46,7 @@ class _Checked(NamedTuple):
     """What is known of one parameter, for as long as `facts` hold."""
 
     facts: Any
-    launch: tuple[str, Work]  # the `backend` and the work
+    launch: tuple[str, bool, Work]  # the `backend`, `offload` and the work
     size: int
     place: dtensor.Place
     odd: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
@@ -93,10 +93,15 @@ def _launches(
         alike[turn, known.launch, stage].append(member)
     devices: set[Any] = set()
     launches, odd = [], [known.odd for known in checked]
-    for (_, (backend, work), stage), same in sorted(alike.items(), key=lambda item: item[0][0]):
-        route = selection.route_for(backend, work)
-        devices.add(work.device if route.reads_device_values else None)
-        launch = route.prepare(work, same)
+    for (_, (backend, offloads, work), stage), same in sorted(
+        alike.items(), key=lambda item: item[0][0]
+    ):
+        if offloads:
+            launch, reads_device_values = offload.prepare(backend, work, same), False
+        else:
+            route = selection.route_for(backend, work)
+            launch, reads_device_values = route.prepare(work, same), route.reads_device_values
+        devices.add(work.device if reads_device_values else None)
         launches.append(launch if stage is None else _through_copies(launch, same, odd))
     return launches, set() if None in devices else devices
 
@@ -162,7 +167,8 @@ def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bo
 
 class Planner:
     def __init__(self) -> None:
-        self._plan: Plan | None = None
+        # For each subset that was asked for, and under None for all that have gradients.
+        self._plans: dict[tuple[int, ...] | None, Plan] = {}
         self._checked: dict[int, _Checked] = {}  # by position
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -182,15 +188,19 @@ class Planner:
         tensor for every parameter, to be read in place of its gradient."""
         lists = list(map(_PARAMS, groups))
         params = list(itertools.chain.from_iterable(lists))
+        if (subset := None if positions is None else tuple(positions)) is not None:
+            if len(self._plans) > len(params):  # as when each pass uses other parameters
+                self._plans.clear()
+            params = [params[position] for position in subset]
         grads = list(map(_GRAD, params)) if sources is None else sources
         if positions is None:
             positions = [position for position, grad in enumerate(grads) if grad is not None]
-        if len(positions) < len(params):
-            params, grads = ([each[i] for i in positions] for each in (params, grads))
+            if len(positions) < len(params):
+                params, grads = ([each[i] for i in positions] for each in (params, grads))
         if sharded := not set(map(type, grads)) <= _PLAIN:
             grads = list(map(checks.settled, grads, params))
 
-        plan = self._plan
+        plan = self._plans.get(subset)
         outline = _Outline(
             positions,
             list(map(len, lists)),
@@ -207,9 +217,9 @@ class Planner:
                     return Rows(plan, params, grads, states, plan.counts(states), tensors)
             except _UNUSUAL:
                 pass
-        self._plan = None
+        self._plans.pop(subset, None)
         rows = self._replan(outline, groups, settings, state, checker, params, grads)
-        self._plan = rows.plan
+        self._plans[subset] = rows.plan
         return rows
 
     def _check(
@@ -221,7 +231,7 @@ class Planner:
         states: dict[Any, State],
         check_entry: Callable[[], State],
     ) -> _Checked:
-        names = [[buffer.torch_name for buffer in setting.rule.buffers]]
+        names = [kept_names(setting.rule, param, setting.options.state_dtype)]
 
         def look(state: Any) -> tuple[Gathered, Any]:
             seen = gather([grad], [param], [state], names, type(grad) is not torch.Tensor)
@@ -233,11 +243,11 @@ class Planner:
             if is_count and known.facts == look(state)[1]:
                 return known
         seen, facts = look(check_entry())
-        shard, weight, *moments = seen.flat
-        dtypes = dtypes_of(Operands(shard, weight, tuple(moments)))
+        (shard, weight, *kept), count = seen.flat, len(setting.rule.buffers)
+        dtypes = dtypes_of(Operands(shard, weight, tuple(kept[:count]), tuple(kept[count:])))
         self._checked[position] = known = _Checked(
             facts,
-            (setting.backend, Work(Step(setting.rule), weight.device, dtypes)),
+            (setting.backend, setting.offload, Work(Step(setting.rule), weight.device, dtypes)),
             weight.numel(),
             dtensor.locate(param),
             (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
@@ -266,10 +276,12 @@ class Planner:
             check_entry = functools.partial(checker.check_entry, group, index, grad)
             known = self._check(position, settings[group], grad, param, state, check_entry)
             checked.append(known)
-            names.append([buffer.torch_name for buffer in settings[group].rule.buffers])
-            moments = tuple(range(moments_at, moments_at := moments_at + len(names[-1])))
+            names.append(
+                kept_names(settings[group].rule, param, settings[group].options.state_dtype)
+            )
+            kept = range(moments_at, moments_at := moments_at + len(names[-1]))
             if distinct.setdefault(id(param), row) == row and known.size:
-                operands = Operands(row, len(params) + row, moments)
+                operands = known.launch[-1].dtypes.like([row, len(params) + row, *kept])
                 members.append(Member(row, position, group, known.size, known.place, operands))
 
         states = [state[param] for param in params]

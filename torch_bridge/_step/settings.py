@@ -84,6 +84,7 @@ class Algorithm(NamedTuple):
     hyper: dict[str, Any]  # checked, under their names in `jax_opt`
     rule: Rule | None = None
     more_backends: tuple[str, ...] = ()  # than JAX has
+    offload: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,6 +95,7 @@ class Settings:
     hyper: dict[str, Any]
     rule: Any
     backend: str  # `options` has only those that JAX knows
+    offload: bool
     sign: float  # -1 to maximize
     seed: tuple[int, int]
     structure: tuple[Any, ...]  # those on which a plan depends
@@ -107,13 +109,17 @@ class SettingsReader:
         self._known: dict[tuple[Any, ...], Settings] = {}
 
     def _check(self, group: Group) -> Settings:
-        hyper, rule, more_backends = self._parse(group)
+        hyper, rule, more_backends, offload = self._parse(group)
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
         options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
+        arguments.check_int8(options, rule.why_not_int8() if rule else "PSGD has no int8 momentum")
         low, high = map(int, arguments.seed_words(options.seed))
-        sign, structure = -1 if group["maximize"] else 1, (rule, options.state_dtype, backend)
-        return Settings(options, hyper, rule, backend, sign, (low, high), structure)
+        sign, structure = (
+            -1 if group["maximize"] else 1,
+            (rule, options.state_dtype, backend, offload),
+        )
+        return Settings(options, hyper, rule, backend, offload, sign, (low, high), structure)
 
     def read(self, group: Group) -> Settings:
         values = self._values(group)

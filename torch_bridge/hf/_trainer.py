@@ -118,6 +118,9 @@ def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
             if isinstance(model, torch.nn.Module):
                 narrow = {name for name, param in _trained(model).items() if param.itemsize == 2}
                 stack.enter_context(_frozen(model, narrow))
+        if any(each and each.defaults.get("offload") for each in map(_ours, objects)):
+            # Accelerate would send the moments to the GPU.
+            kwargs.setdefault("device_placement", [False if _ours(x) else None for x in objects])
         prepared = type(accelerator).prepare(accelerator, *objects, **kwargs)
     for optimizer in filter(None, map(_ours, objects)):
         optimizer._follow_swaps()

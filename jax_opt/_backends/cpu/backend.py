@@ -23,7 +23,6 @@ from kernels_pallas.elementwise.body import (
     Round,
     aliases,
     dtypes_of,
-    result_dtypes,
 )
 from kernels_pallas.elementwise.indexing import shard_gaps
 from kernels_pallas.elementwise.printer import fits_a_kernel
@@ -63,7 +62,7 @@ def kernel_id(body: Body, dtypes: Operands) -> int:
 def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
     fits = isinstance(body, Round) or (
-        len(dtypes.moments) <= _MOST_MOMENTS and body.scalar_count <= _MOST_SCALARS
+        len(dtypes.moments + dtypes.scales) <= _MOST_MOMENTS and body.scalar_count <= _MOST_SCALARS
     )
     if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
         return False
@@ -110,9 +109,13 @@ class Cpu(Backend):
         shapes = []
         for body, whole, leaf in zip(bodies, wholes, leaves, strict=True):
             gaps = shard_gaps(leaf.source.shape, whole)
-            description += kernel_id(body, dtypes_of(leaf)), len(gaps), *itertools.chain(*gaps)
-            like = functools.partial(jax.ShapeDtypeStruct, leaf.source.shape)
-            shapes.append(result_dtypes(body, leaf).map(like))
+            description += (
+                kernel_id(body, dtypes := dtypes_of(leaf)),
+                len(gaps),
+                *itertools.chain(*gaps),
+            )
+            like = leaf.kept.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
+            shapes.append(like._replace(value=like.value.update(dtype=body.value_dtype(dtypes))))
         flat, treedef = jax.tree.flatten(shapes)
         call = jax.ffi.ffi_call(
             "halfstep_run", flat, input_output_aliases=aliases(bodies, leaves, first=2)

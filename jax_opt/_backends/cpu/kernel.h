@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int kMostMoments = 6, kMostScalars = 32;
+constexpr int kTile = 256;  // the elements that a step's loops take in turn
 
 struct Kernel;
 
@@ -30,7 +31,7 @@ struct Kernel {
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
                   Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
-  int moment_count;
+  int moment_count;  // the scales of int8 moments count too
 };
 
 // Runs whole vectors, whose first element has the given index.

@@ -6,9 +6,11 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+from kernels_pallas.formats.int8 import GROUP, Int8
 
 DTYPES = tuple(
-    jnp.dtype(name) for name in ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2")
+    jnp.dtype(name)
+    for name in ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 )
 """In the order of `Dtype` in vectors.h."""
 
@@ -43,20 +45,41 @@ def _template(operation: Operation) -> str:
             return "{0} != 0"
         sign = "-" if operation.operands[0].dtype == bool else ""
         return f"__builtin_convertvector({sign}{{0}}, {_type(operation.result)})"
+    constant = any(not x.name and x.constant == x.constant for x in operation.operands[1:])
+    if operation.primitive in ("max", "min") and (constant or operation.result.dtype.kind == "i"):
+        return f"{operation.primitive.title()}({{1}}, {{0}})"  # a NaN in second place is kept
     return _TEMPLATES[operation.primitive]
 
 
 _CPP = Language(_constant, _template, lambda to, text: f"{_type(to)} {to.name} = {text};")
 
 
-def _function(name: str, program: Program) -> str:
+def _block(program: Program) -> str:
     """Inputs and outputs of every type travel as the bits of `Floats`."""
     lines = [
         *(_CPP.statement(x, f"({_type(x)})in[{i}]") for i, x in enumerate(program.inputs)),
         *_CPP.statements(program),
         *(f"out[{i}] = (Floats){_CPP.text(x)};" for i, x in enumerate(program.outputs)),
     ]
-    return "\n  ".join([f"INLINE void {name}(const Floats* in, Floats* out) {{", *lines]) + "\n}"
+    return "\n  ".join(["{", *lines]) + "\n}"
+
+
+def _function(name: str, program: Program) -> str:
+    return f"INLINE void {name}(const Floats* in, Floats* out) {_block(program)}"
+
+
+def _codecs(format: Int8) -> str:
+    """What int8.h needs: each method of the codecs, as a function of the moment's number."""
+    programs = list(map(printer.trace_codec, format.codecs))
+    lines = [
+        "#define IS_INT8",
+        f"constexpr int kGroup = {GROUP}, kOrder[] = {{{', '.join(map(str, format.order))}}};",
+    ]
+    for name in programs[0]:
+        cases = "\n".join(f"if (m == {m}) {_block(x[name])}" for m, x in enumerate(programs))
+        lines.append(f"INLINE void {name.title()}(int m, const Floats* in, Floats* out) {{")
+        lines.append(f"{cases}\n}}")
+    return "\n".join(lines)
 
 
 def step_source(body: Step, dtypes: Operands) -> str:
@@ -66,11 +89,13 @@ def step_source(body: Step, dtypes: Operands) -> str:
 namespace {{
 constexpr Dtype kDtypes[] = {{{codes}}};
 constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
+constexpr int kMomentCount = {len(dtypes.moments)};
 constexpr int kActive = {SharedScalars._fields.index("active")};
 constexpr bool kEmitsUpdate = {int(body.emits_update)};
 {_function("Preparation", printer.trace_preparation(body))}
 {_function("Direction", direction)}
 {_function("Descent", descent)}
+{_codecs(body.rule.int8) if dtypes.scales else ""}
 }}
 #include "step.h"
 """

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 namespace {
 
@@ -25,9 +26,9 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
 
-enum Dtype : int32_t { kBf16, kF16, kF32, kE4m3, kE5m2 };  // as DTYPES in source.py
+enum Dtype : int32_t { kBf16, kF16, kF32, kE4m3, kE5m2, kI8, kU8 };  // as DTYPES in source.py
 constexpr int64_t ItemSize(Dtype dtype) { return dtype == kF32 ? 4 : dtype < kF32 ? 2 : 1; }
 
 INLINE Floats Splat(float x) { return x - Floats{}; }  // adding zero would lose the sign of -0
@@ -54,6 +55,11 @@ INLINE Floats Sqrt(Floats x) {
   return x;
 }
 #endif
+
+INLINE Words Min(Words a, Words b) { return a < b ? a : b; }
+INLINE Words Max(Words a, Words b) { return a > b ? a : b; }
+INLINE Ints Min(Ints a, Ints b) { return a < b ? a : b; }
+INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
 
 INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
   if (dtype == kF32) {

@@ -62,8 +62,26 @@ def pointers(address, at, TYPE: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.c
 
 
 @triton.jit
+def load(where, left, SPAN: tl.constexpr):
+    """`left` elements remain, or None for a whole block. Each value stands for `SPAN` of them."""
+    if left is None:
+        values = tl.load(where)
+    else:
+        values = tl.load(where, tl.arange(0, where.shape[0]) * SPAN < left)
+    return values
+
+
+@triton.jit
+def store(where, values, left, SPAN: tl.constexpr):
+    if left is None:
+        tl.store(where, values)
+    else:
+        tl.store(where, values, tl.arange(0, where.shape[0]) * SPAN < left)
+
+
+@triton.jit
 def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses):
-    """Calls `run_block(context, at, mask, LANES, SOURCE_ALIGNED, ALIGNED)` over `size` elements.
+    """Calls `run_block(context, at, left, LANES, SOURCE_ALIGNED, ALIGNED)` over `size` elements.
 
     `kept_addresses` is all the other addresses, or-ed together. A gradient that DDP or FSDP2 made
     a view of a larger buffer may be unaligned alone, and then narrows only its own loads.
@@ -79,7 +97,7 @@ def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses)
                 run_block(context, at, None, BLOCK, False, True)
                 at += BLOCK
     while at < size:
-        run_block(context, at, tl.arange(0, MASKED_BLOCK) < size - at, MASKED_BLOCK, False, False)
+        run_block(context, at, size - at, MASKED_BLOCK, False, False)
         at += MASKED_BLOCK
 
 

@@ -176,9 +176,12 @@ class Triton(Route):
         return trial.vetted(cls(), backend, device, missing, alone)
 
     def supports(self, work: Work) -> bool:
-        return set(work.dtypes.flat) <= set(_DTYPES) and fits_a_kernel(work.body)
+        floats = work.dtypes[:2] if work.dtypes.scales else work.dtypes.flat
+        return set(floats) <= set(_DTYPES) and fits_a_kernel(work.body)
 
     def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+        if work.dtypes.scales:
+            trial.check_int8(_StepLaunch, work.device)
         return _StepLaunch(work, members)
 
     def prepare_squares(

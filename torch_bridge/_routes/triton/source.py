@@ -13,6 +13,7 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Round, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+from kernels_pallas.formats.int8 import GROUP
 from torch_bridge._routes.table import Fields
 from torch_bridge._routes.triton import layout
 
@@ -22,6 +23,7 @@ _TEMPLATES = {
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "select_n": "tl.where({0}, {2}, {1})",
+    printer.LARGEST_OF_GROUP: "tl.max({0}, 1, keep_dims=True)",
 }
 # IEEE division and roots would make a fast card compute-bound, so elements get the approximate
 # instructions, as they do from XLA and Mosaic. Scalars can afford to be exact.
@@ -80,20 +82,37 @@ def _names(prefix: str, count: int) -> str:
 def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
     """`run_block`, whose context is the addresses, the first position and the element's inputs."""
     program = printer.trace_element(body, dtypes, huge, gap_count)
-    results = body.value_dtype(dtypes), *dtypes.moments
-    shared = len(program.inputs) - len(dtypes.flat) - 1
+    results = dtypes.kept._replace(value=body.value_dtype(dtypes)).flat
+    shared, spans = len(program.inputs) - len(dtypes.flat) - 1, dtypes.spans
+    spans = (*spans, 1) if dtypes.weight is None else spans  # for a rounding's result
 
     def at(number: int, dtype: np.dtype) -> str:
+        if spans[number] > 1:
+            lanes = f"at // {GROUP}, {_type(dtype)}, LANES // {GROUP}, False"
+            return f"pointers(address{number}, {lanes})"
         aligned = "ALIGNED" if number else "SOURCE_ALIGNED"
         return f"pointers(address{number}, at, {_type(dtype)}, LANES, {aligned})"
 
+    def in_groups(text: str, span: int = 1) -> str:
+        shape = f"(LANES // {GROUP}, {GROUP // span})"
+        return f"tl.reshape({text}, {shape})" if dtypes.scales else text
+
+    def flat(text: str, span: int) -> str:
+        return f"tl.reshape({text}, (LANES // {span},))" if dtypes.scales else text
+
     lines = [
         f"{_names('address', 1 + len(results))}position, {_names('shared', shared)} = context",
-        *(f"old{i} = tl.load({at(i, dtype)}, mask)" for i, dtype in enumerate(dtypes.flat)),
-        "positions = position + (at + tl.arange(0, LANES)).to(tl.uint32)",
+        *(
+            f"old{i} = {in_groups(f'load({at(i, dtype)}, left, {spans[i]})', spans[i])}"
+            for i, dtype in enumerate(dtypes.flat)
+        ),
+        f"positions = position + (at + {in_groups('tl.arange(0, LANES)')}).to(tl.uint32)",
         f"{_names('new', len(results))} = "
         f"element({_names('shared', shared)}positions, {_names('old', len(dtypes.flat))})",
-        *(f"tl.store({at(1 + i, dtype)}, new{i}, mask)" for i, dtype in enumerate(results)),
+        *(
+            f"store({at(i, dtype)}, {flat(f'new{i - 1}', spans[i])}, left, {spans[i]})"
+            for i, dtype in enumerate(results, start=1)
+        ),
     ]
     statements = "\n    ".join(lines)
     return f"""
@@ -113,7 +132,7 @@ def high(x):
 
 @triton.jit
 def run_block(
-    context, at, mask, LANES: tl.constexpr, SOURCE_ALIGNED: tl.constexpr, ALIGNED: tl.constexpr
+    context, at, left, LANES: tl.constexpr, SOURCE_ALIGNED: tl.constexpr, ALIGNED: tl.constexpr
 ):
     {statements}
 """
@@ -143,14 +162,17 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         # Counted from the start of the longest run, a position fits 32 bits in any shard.
         f"before = {'start - start % run0' if gap_count else 'start'}",
         f"origin += before{''.join(f' + before // run{i} * gap{i}' for i in gaps)}",
-        *(f"address{i} += start * {dtype.itemsize}" for i, dtype in enumerate(dtypes.flat)),
+        *(
+            f"address{i} += start // {span} * {dtype.itemsize}"
+            for i, (dtype, span) in enumerate(zip(dtypes.flat, dtypes.spans, strict=True))
+        ),
         f"context = ({_names('address', operands)}low(start - before), "
         f"{_names('derived', body.scalar_count + 2)}low(origin), high(origin), "
         f"{''.join(f'low(run{i}), low(gap{i}), high(gap{i}), ' for i in gaps)})",
         "size = tl.minimum(size - start, STEP_STRETCH).to(tl.int32)",
         "if is_active(table):",
         "    walk(run_block, context, size, address0, "
-        f"{' | '.join(f'address{i}' for i in range(1, operands))})",
+        f"{' | '.join(f'address{i}' for i in range(1, operands - len(dtypes.scales)))})",
     ]
     statements = "\n    ".join(lines)
     return f"""{_block(body, dtypes, huge, gap_count)}

@@ -1,0 +1,171 @@
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import assert_same_bits
+from tests.torch_bridge.helpers import MAKERS, snapshot
+from torch_bridge import SRSGD, SRAdamW, step_in_backward
+from torch_bridge._step import backward
+from torch_bridge._step.elementwise import PlannedStep
+from torch_bridge._step.plan import Planner
+
+BF16 = torch.bfloat16
+
+
+class Net(nn.Module):
+    """With tied weights, and a layer that only odd passes use."""
+
+    def __init__(self, reentrant=None, width=64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(70, width), nn.Linear(width, 70)
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.head.weight, self.reentrant = self.embed.weight, reentrant
+        self.to(BF16)
+
+    def forward(self, t):
+        x = self.embed(torch.arange(5) + t)
+        for block in self.blocks[: 2 + t % 2]:
+            if self.reentrant is not None:
+                block = functools.partial(checkpoint, block, use_reentrant=self.reentrant)
+            x = block(x).tanh()
+        return self.head(x).float().square().mean()
+
+
+@pytest.fixture(autouse=True)
+def _several_launches(monkeypatch):
+    monkeypatch.setattr(backward, "_FEWEST_ELEMENTS", 5000)
+
+
+def run(make, early, reentrant=None, micro_batches=1, steps=3):
+    model = Net(reentrant)
+    optimizer = make(model.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    handle = step_in_backward(optimizer) if early else None
+    for t in range(steps):
+        optimizer.zero_grad()
+        with handle.accumulating() if early else contextlib.nullcontext():
+            for micro in range(1, micro_batches):
+                model(t + micro).backward()
+        model(t).backward()
+        if early and micro_batches == 1:
+            assert all(p.grad is None for p in model.parameters())
+        optimizer.step()
+        schedule.step()
+    return snapshot(optimizer)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "lion"])
+def test_the_bits_of_an_ordinary_step(route, name):
+    make = functools.partial(MAKERS[name], backend=route)
+    assert_same_bits(run(make, True), run(make, False))
+
+
+@pytest.mark.parametrize(
+    ("options", "loop"),
+    [
+        ({}, {"reentrant": False}),
+        ({}, {"reentrant": True}),
+        ({}, {"micro_batches": 8}),
+        ({"state_dtype": "int8"}, {}),
+        ({"state_dtype": "int8", "offload": True}, {}),
+    ],
+)
+def test_with_checkpointing_accumulation_and_the_other_savings(options, loop):
+    make = functools.partial(MAKERS["adamw"], **options)
+    assert_same_bits(run(make, True, **loop), run(make, False, **loop))
+
+
+def test_few_gradients_are_alive_launches_are_few_and_plans_are_kept():
+    model = nn.Sequential(*(nn.Linear(16, 16, dtype=BF16) for _ in range(100)))
+    step_in_backward(optimizer := SRAdamW(model.parameters()))
+    alive, launch = [], PlannedStep.run
+
+    def counting(*args):
+        alive.append(sum(p.numel() for p in model.parameters() if p.grad is not None))
+        launch(*args)
+
+    for plans in (6, 0):
+        with (
+            mock.patch.object(PlannedStep, "run", counting),
+            mock.patch.object(
+                Planner, "_replan", autospec=True, side_effect=Planner._replan
+            ) as spy,
+        ):
+            model(torch.ones(16, dtype=BF16)).sum().backward()
+            optimizer.step()
+        assert spy.call_count == plans
+    assert len(alive) == 2 * 6
+    assert max(alive) < 5000 + 256
+
+
+def test_equal_tensors_get_noise_of_their_own():
+    pair = [nn.Parameter(torch.ones(8192, dtype=BF16)) for _ in range(2)]
+    step_in_backward(SRSGD(pair, 2**-9))
+    (pair[0].sum() + pair[1].sum()).backward()
+    assert 0.45 < (pair[0] == pair[1]).float().mean() < 0.55
+
+
+def test_it_takes_up_new_parameters_and_can_be_removed():
+    first, second = (nn.Parameter(torch.zeros(2)) for _ in range(2))
+    handle = step_in_backward(optimizer := SRSGD([first], 1.0))
+    optimizer.add_param_group({"params": [second]})
+    for expected in ([-1, 0], [-2, -2]):
+        (first + second).sum().backward()
+        assert [first[0], second[0]] == expected
+        optimizer.step()
+    with pytest.raises(ValueError, match=r"call remove\(\)"):
+        step_in_backward(SRSGD([first]))
+    handle.remove()
+    first.sum().backward()
+    assert (first[0], first.grad[0]) == (-2, 1)
+    optimizer.step()
+    assert first[0] == -3
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda params: SRAdamW(params, max_grad_norm=1.0), "max_grad_norm needs every gradient"),
+        (lambda params: SRAdamW(params, skip_nonfinite=True), "skip_nonfinite needs every"),
+        (MAKERS["kron"], "must be an SRAdamW"),
+        (torch.optim.AdamW, "must be an SRAdamW"),
+    ],
+)
+def test_refused_when_it_is_set_up(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        step_in_backward(make(Net().parameters()))
+
+
+def test_loops_that_it_cannot_serve_are_never_ignored():
+    def start():
+        step_in_backward(optimizer := SRAdamW((model := Net()).parameters()))
+        return model, optimizer
+
+    model, optimizer = start()
+    model(0).backward()
+    with pytest.raises(RuntimeError, match=r"handle\.accumulating\(\)"):
+        model(0).backward()
+    with pytest.warns(UserWarning, match="does not skip it"):
+        optimizer.zero_grad()
+
+    model(0).backward()
+    optimizer.param_groups[0]["lr"] = 0.5
+    with pytest.raises(RuntimeError, match="change it before backward"):
+        optimizer.step()
+
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        model(0).backward()
+    assert_same_bits(snapshot(optimizer), before)
+
+    (model, optimizer), scaler = start(), torch.amp.GradScaler("cpu")
+    scaler.scale(model(0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)

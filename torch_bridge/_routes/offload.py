@@ -1,0 +1,121 @@
+"""Steps parameters on any device with moments that stay on the host.
+
+The gradients and weights come to the host a bucket at a time, a route of the CPU steps them there,
+and the weights go back. While one bucket is stepped, the next comes down and the last goes up. The
+host keeps no copy of the weights between steps, so they may be loaded or changed at any time.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_bridge._routes import selection
+from torch_bridge._routes.devices import CopyQueue
+from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
+
+BUCKET_ELEMENTS = 2**22
+_HOST = torch.device("cpu")
+_ROOMS = 3  # one for each of the three stages
+_ALIGNMENT = 64  # elements
+
+
+class _Piece(NamedTuple):
+    member: Member  # of the whole tensor
+    start: int
+    size: int
+    at: int  # in the bucket
+
+
+def _cuts(member: Member) -> Iterator[tuple[int, int]]:
+    """A shard with gaps is cut between its longest runs, so that each piece has the same gaps."""
+    run = member.place.gaps[0][0] if member.place.gaps else 1
+    length = max(BUCKET_ELEMENTS // run, 1) * run
+    return ((start, min(length, member.size - start)) for start in range(0, member.size, length))
+
+
+def _buckets(members: Sequence[Member]) -> list[list[_Piece]]:
+    buckets: list[list[_Piece]] = []
+    filled = 0
+    for member in members:
+        for start, size in _cuts(member):
+            if not buckets or filled + size > BUCKET_ELEMENTS:
+                buckets.append([])
+                filled = 0
+            buckets[-1].append(_Piece(member, start, size, filled))
+            filled += size + -size % _ALIGNMENT
+    return buckets
+
+
+def _on_the_host(pieces: list[_Piece]) -> list[Member]:
+    """The pieces as members of a launch of their own."""
+    numbers, members = itertools.count(), []
+    for member, start, size, _ in pieces:
+        place = member.place
+        origin = place.origin + start + sum(start // run * gap for run, gap in place.gaps)
+        operands = member.operands.map(lambda _: next(numbers))
+        members.append(
+            member._replace(size=size, place=place._replace(origin=origin), operands=operands)
+        )
+    return members
+
+
+class _Step:
+    """One launch's way through its buckets."""
+
+    def __init__(self, work: Work, buckets: list[list[_Piece]], tensors: Tensors) -> None:
+        length = max(pieces[-1].at + pieces[-1].size for pieces in buckets)
+        like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
+        self._rooms = [
+            [torch.empty(length, dtype=dtype, **like) for dtype in work.dtypes[:2]]  # type: ignore[call-overload]
+            for _ in buckets[:_ROOMS]
+        ]
+        self._buckets, self._tensors = buckets, tensors
+        self.down, self.up = CopyQueue(work.device), CopyQueue(work.device)
+        self._left: list[Any] = [None] * _ROOMS  # when each room's weights have gone up
+
+    def _pairs(self, number: int) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+        """Each piece's own operands, and the room for its gradient and weight."""
+        for member, start, size, at in self._buckets[number]:
+            own = self._tensors.of(member).map(lambda x: x.view(-1)).part(start, start + size)
+            yield own, [x[at : at + size] for x in self._rooms[number % _ROOMS]]
+
+    def fetch(self, number: int) -> Any:
+        copies = [
+            pair for own, room in self._pairs(number) for pair in zip(room, own, strict=False)
+        ]
+        return self.down.copy(copies, after=self._left[number % _ROOMS])
+
+    def staged(self, number: int) -> Tensors:
+        flat = [x for own, room in self._pairs(number) for x in (*room, *own.flat[len(room) :])]
+        return Tensors(flat, np.array(list(map(torch.Tensor.data_ptr, flat)), np.int64))
+
+    def send(self, number: int) -> None:
+        copies = [(own.weight, weight) for own, (_, weight) in self._pairs(number)]
+        self._left[number % _ROOMS] = self.up.copy(copies)
+
+
+def prepare(backend: str, work: Work, members: Sequence[Member]) -> Launch:
+    on_host, buckets = work._replace(device=_HOST), _buckets(members)
+    route = selection.route_for(backend, on_host)
+    launches = [route.prepare(on_host, _on_the_host(pieces)) for pieces in buckets]
+
+    def launch(values: StepValues, tensors: Tensors) -> None:
+        step = _Step(work, buckets, tensors)
+        try:
+            arrival = step.fetch(0)
+            for number, step_bucket in enumerate(launches):
+                following = step.fetch(number + 1) if number + 1 < len(buckets) else None
+                step.down.wait(arrival)
+                try:
+                    step_bucket(values, step.staged(number))
+                finally:
+                    step.send(number)
+                arrival = following
+        finally:
+            step.down.finish()
+            step.up.finish()
+
+    return launch
