@@ -16,6 +16,7 @@ SUITES = (
     "psgd_time",
     "psgd_steps",
     "bridge",
+    "memory",
     "host",
     "losses",
     "matmul",
@@ -29,9 +30,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--text", type=Path, help="for the language model (default: the demo's)")
-    parser.add_argument(
-        "--no-peers", action="store_true", help="skip torchao, heavyball and optimi"
-    )
+    parser.add_argument("--no-peers", action="store_true", help="skip torchao and the other peers")
     parser.add_argument("--out", type=Path, default="bench-results", help="default: %(default)s")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):

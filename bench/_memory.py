@@ -1,7 +1,10 @@
 """The most memory that a torch call holds beyond what was held before it."""
 
 import itertools
+import json
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -16,5 +19,8 @@ def torch_peak_bytes(call: Callable[[], object]) -> int:
         return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    return max(itertools.accumulate(event.self_cpu_memory_usage for event in events))
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        events = json.loads(path.read_text("utf-8"))["traceEvents"]
+    changes = sorted((x["ts"], x["args"]["Bytes"]) for x in events if x.get("name") == "[memory]")
+    return max(itertools.accumulate((change for _, change in changes), initial=0))

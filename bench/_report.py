@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from bench._table import Table
 
-_PACKAGES = "jax optax torch torchao torch-optimi heavyball psgdax emerging-optimizers"
+_PACKAGES = "jax optax torch torchao bitsandbytes torch-optimi heavyball psgdax emerging-optimizers"
 
 
 def machine() -> dict[str, Any]:

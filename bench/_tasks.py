@@ -1,6 +1,7 @@
-"""Two small models with real data, and a compiled training run on either."""
+"""Four small models with real data, and a compiled training run on either."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ import optax
 
 import jax_opt
 from jax_opt.demo import _text, _train
-from jax_opt.demo._model import CONTEXT
+from jax_opt.demo._model import CONTEXT, VOCABULARY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +29,12 @@ class Task:
     validation: np.ndarray
 
 
-def transformer(text: Path | None) -> Task:
+def transformer(text: Path | None, batch: int = _train.BATCH) -> Task:
     """The demo's byte-level language model."""
     corpus = _text.load(text)
 
     def batches(random: np.random.Generator, steps: int) -> np.ndarray:
-        starts = random.integers(corpus.train.size - CONTEXT, size=(steps, _train.BATCH))
+        starts = random.integers(corpus.train.size - CONTEXT, size=(steps, batch))
         return _text.windows(corpus.train, starts, CONTEXT + 1)
 
     name = f"transformer on {text.name if text else 'the Python help topics'}"
@@ -70,8 +71,9 @@ class _Inpainter(nn.Module):
         return _Conv(3)(x)
 
 
-def convolutional() -> Task:
-    """Restores patches of matplotlib's sample photograph from a third of their pixels."""
+def _patches() -> tuple[Callable[[np.random.Generator, int], np.ndarray], np.ndarray]:
+    """Batches and held-out patches of matplotlib's sample photograph. A fourth channel marks a
+    third of the pixels."""
     path = matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
     photo = matplotlib.image.imread(str(path)) / 64 - 2
     tiles = np.lib.stride_tricks.sliding_window_view(photo.astype(np.float32), (12, 12, 3))[:, :, 0]
@@ -88,53 +90,110 @@ def convolutional() -> Task:
         pixels = tiles[random.integers(len(tiles), size=shape), random.choice(among, shape)]
         return np.concatenate([pixels, random.random((*shape, 12, 12, 1)) < 1 / 3], axis=-1)
 
+    validation = patches(np.random.default_rng(0), (1024,), held_out)
+    return lambda random, steps: patches(random, (steps, 16), trained), validation
+
+
+def _initialiser(model: nn.Module, example: np.ndarray) -> Callable[[int], Any]:
+    return jax.jit(lambda seed: model.init(jax.random.key(seed), example))
+
+
+def convolutional() -> Task:
+    """Restores patches of a photograph from a third of their pixels."""
+
     def loss(params: Any, batch: jax.Array) -> jax.Array:
         pixels, known = batch[..., :3], batch[..., 3:]
         seen = jnp.concatenate([pixels * known, known], axis=-1)
         restored: Any = _Inpainter().apply(params, seen.astype(optax.tree.dtype(params)))
         return jnp.mean(jnp.square(restored - pixels))
 
-    return Task(
-        "convolutional net",
-        jax.jit(lambda seed: _Inpainter().init(jax.random.key(seed), jnp.zeros((1, 12, 12, 4)))),
-        loss,
-        lambda random, steps: patches(random, (steps, 16), trained),
-        patches(np.random.default_rng(0), (1024,), held_out),
-    )
+    init = _initialiser(_Inpainter(), np.zeros((1, 12, 12, 4), np.float32))
+    return Task("convolutional net", init, loss, *_patches())
+
+
+class _Autoencoder(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = x
+        for layer, width in enumerate((128, 64, 24, 64, 128)):
+            hidden = nn.gelu(nn.Dense(width, name=f"layer_{layer}")(hidden))
+        return nn.Dense(x.shape[-1], name="head")(hidden)
+
+
+def autoencoder() -> Task:
+    """Six dense layers take the same patches through 24 numbers."""
+
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        pixels = batch[..., :3].reshape(len(batch), -1)
+        restored: Any = _Autoencoder().apply(params, pixels)
+        return jnp.mean(jnp.square(restored - pixels))
+
+    small_batches, validation = _patches()
+
+    def batches(random: np.random.Generator, steps: int) -> np.ndarray:
+        return small_batches(random, 4 * steps).reshape(steps, -1, *validation.shape[1:])
+
+    init = _initialiser(_Autoencoder(), np.zeros((1, 12 * 12 * 3), np.float32))
+    return Task("autoencoder", init, loss, batches, validation)
+
+
+class _Recurrent(nn.Module):
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        states: Any = nn.RNN(nn.GRUCell(64))(nn.Embed(VOCABULARY, 32)(tokens))
+        return nn.Dense(VOCABULARY, name="head")(states)
+
+
+def recurrent(text: Path | None) -> Task:
+    """A GRU on the transformer's text, in windows of 32 bytes."""
+    source = transformer(text)
+
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        logits: Any = _Recurrent().apply(params, batch[:, :32])
+        return jax_opt.losses.cross_entropy(logits, batch[:, 1:33])
+
+    init = _initialiser(_Recurrent(), np.zeros((1, 32), np.int32))
+    return dataclasses.replace(source, name="GRU", init=init, loss=loss)
 
 
 class Trainer:
-    """Runs of one optimizer and length, compiled once for all rates and seeds."""
+    """Runs of one optimizer, compiled once for all rates, seeds and lengths up to `most_steps`.
+
+    The model computes in float32 whatever its weights are stored as.
+    """
 
     def __init__(
         self,
         task: Task,
         optimizer: Callable[..., optax.GradientTransformation],
         dtype: str,
-        steps: int,
+        most_steps: int,
     ) -> None:
-        self._task, self._dtype, self._steps = task, dtype, steps
+        self._task, self._dtype = task, dtype
         self._compiled: Any = None
+        self._batches = functools.cache(
+            lambda seed: jnp.asarray(task.batches(np.random.default_rng(seed), most_steps))
+        )
+        self._loss = jax.jit(lambda p, batch: task.loss(optax.tree.cast(p, "float32"), batch))
 
-        def train(params: Any, batches: jax.Array, rate: Any) -> jax.Array:
-            shape = _train.schedule(1.0, steps)
-            tx = optimizer(lambda count: rate * shape(count))
+        def train(params: Any, batches: jax.Array, rate: Any, steps: Any) -> jax.Array:
+            shape = _train.schedule(1.0, most_steps)
+            tx = optimizer(lambda count: rate * shape(count * most_steps / steps))
 
-            def step(carry: Any, batch: jax.Array) -> Any:
-                return jax_opt.step(
-                    tx, jax.grad(task.loss)(carry[0], batch), carry[1], carry[0]
-                ), None
+            def step(number: Any, carry: Any) -> Any:
+                grads = jax.grad(self._loss)(carry[0], batches[number])
+                return jax_opt.step(tx, grads, carry[1], carry[0])
 
-            return jax.lax.scan(step, (params, tx.init(params)), batches)[0][0]
+            return jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0]
 
         self._train = jax.jit(train)
 
-    def __call__(self, rate: float, seed: int) -> tuple[float, float]:
+    def __call__(self, rate: float, seed: int, steps: int) -> tuple[float, float]:
         """The final validation loss, and the seconds that training took."""
         params = optax.tree.cast(self._task.init(seed), self._dtype)
-        args = params, self._task.batches(np.random.default_rng(seed), self._steps), rate
+        args = params, self._batches(seed), rate, steps
         self._compiled = self._compiled or self._train.lower(*args).compile()
         began = time.perf_counter()
         params = jax.block_until_ready(self._compiled(*args))
         seconds = time.perf_counter() - began
-        return float(self._task.loss(params, self._task.validation)), seconds
+        return float(np.nan_to_num(self._loss(params, self._task.validation), nan=np.inf)), seconds

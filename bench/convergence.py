@@ -87,6 +87,10 @@ def _psgd(rate: Any) -> optax.GradientTransformation:
 _RECIPES: dict[str, tuple[str, Callable[..., Start]]] = {
     "fp32": ("float32", partial(_in_jax, optax.adamw)),
     "bf16 stochastic": ("bfloat16", partial(_in_jax, jax_opt.sr_adamw)),
+    "bf16, int8 state": (
+        "bfloat16",
+        partial(_in_jax, partial(jax_opt.sr_adamw, state_dtype="int8")),
+    ),
     "bf16 nearest": ("bfloat16", partial(_in_jax, optax.adamw)),
     "bf16 Kahan (optimi)": ("bfloat16", _kahan),
     "fp16 stochastic": (

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
-_SUITES = ("bridge", "kernels", "host", "gram", "matmul", "adamw")
+_SUITES = ("bridge", "memory", "kernels", "host", "gram", "matmul", "adamw")
 _VISIT_SECONDS = 470
 _TEST_SECONDS = 160
 _RESERVED_SECONDS = 35  # for each suite still to come
@@ -23,6 +23,8 @@ _NEEDS_NO_GPU = (
 )
 _TEST_FILES = [
     "torch_bridge/test_triton",
+    *(f"torch_bridge/test_{name}" for name in ("int8", "offload", "in_backward")),
+    "jax_opt/test_int8",
     "kernels_pallas/test_launch",
     "kernels_pallas/test_gram",
     "kernels_pallas/test_indexing",
@@ -96,7 +98,7 @@ def main() -> None:
         tests = pool.map(_test, ["kernels_pallas/test_gram"] if args.small else names)
         sections = [machine.result(), *tests]
     for suite in _SUITES:
-        if suite not in ("bridge", "host") or importlib.util.find_spec("torch"):
+        if suite not in ("bridge", "memory", "host") or importlib.util.find_spec("torch"):
             options = [
                 "--out",
                 str(args.out.absolute() / suite),

@@ -209,7 +209,9 @@ class Step:
         if self.skippable:
 
             def if_active(x: jax.Array, otherwise: jax.Array) -> jax.Array:
-                return jnp.where(jnp.full_like(x, shared.active, wide) != 0, x, otherwise)
+                active = jnp.full_like(x, shared.active, wide) != 0
+                dtype = jnp.int32 if x.dtype.itemsize == 1 else x.dtype  # Mosaic selects no bytes
+                return jnp.where(active, x.astype(dtype), otherwise.astype(dtype)).astype(x.dtype)
 
             new = jax.tree.map(if_active, new, unchanged)
         return new

@@ -151,6 +151,26 @@ def test_the_released_layout(name):
     np.testing.assert_allclose(wide(got), wide(stored["next"]), rtol=2**-7)
 
 
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_state_that_rests_in_pinned_host_memory(state_dtype):
+    tx, sharding = (
+        make("adamw", state_dtype=state_dtype),
+        jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("x",)), jax.P()),
+    )
+    weight = jax.device_put(jnp.copy(WEIGHT), sharding)
+    on_device = jax_opt.state_shardings(tx, weight)
+    on_host = jax.tree.map(lambda x: x.with_memory_kind("pinned_host"), on_device)
+
+    @jax.jit(donate_argnums=(0, 1))
+    def train_step(weight, state):
+        weight, state = jax_opt.step(tx, GRAD, jax.device_put(state, on_device), weight)
+        return weight, jax.device_put(state, on_host)
+
+    weight, state = train_step(*train_step(weight, jax.device_put(tx.init(weight), on_host)))
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}
+    assert_same_bits(jax.device_get((weight, state)), jax.device_get(repeat(tx, GRAD, WEIGHT, 2)))
+
+
 def test_state_that_does_not_fit_is_refused():
     tx = make("adamw")
     state = tx.init(WEIGHT)

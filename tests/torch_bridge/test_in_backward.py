@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from bench import memory
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.helpers import MAKERS, snapshot
 from torch_bridge import SRSGD, SRAdamW, step_in_backward
@@ -102,6 +103,21 @@ def test_few_gradients_are_alive_launches_are_few_and_plans_are_kept():
         assert spy.call_count == plans
     assert len(alive) == 2 * 6
     assert max(alive) < 5000 + 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "in_backward", "most"),
+    [("adamw", False, 6.15), ("adamw", True, 4.15), ("lion", True, 3.15)],
+)
+def test_bytes_a_parameter_at_the_peak(name, in_backward, most):
+    model = memory.llama(576, 3, 2048)
+    optimizer = MAKERS[name](model.parameters(), state_dtype="int8")
+    assert (
+        most - 0.15
+        < memory.footprint(model, optimizer, in_backward)["largest gradient aside"]
+        < most
+    )
 
 
 def test_equal_tensors_get_noise_of_their_own():
