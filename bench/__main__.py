@@ -13,6 +13,7 @@ SUITES = (
     "scaling",
     "kernels",
     "gram",
+    "matrix_memory",
     "psgd_time",
     "psgd_steps",
     "bridge",

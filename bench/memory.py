@@ -145,4 +145,6 @@ def run(options: Options) -> Iterator[Table]:
         adams = {name: x for name, x in (_OURS | peers).items() if "8" in name}
         adams["halfstep SRAdamW, bf16"] = "torch_bridge.SRAdamW", {"state_dtype": "bfloat16"}
         title = "Steps beside float64 Adam's: cosine / ratio of sizes / ratio of the worst"
-        yield Table(title, [_row(name, partial(_fidelity, *x, 4000)) for name, x in adams.items()])
+        yield Table(
+            title, [_row(name, partial(_fidelity, x[0], x[1], 4000)) for name, x in adams.items()]
+        )

@@ -40,6 +40,7 @@ _MUON: dict[str, Any] = {"muon_weight_dimension_numbers": _muon_axes, "consisten
 CONTENDERS: dict[str, tuple[Callable[..., Any], str, float]] = {
     "AdamW, fp32": (optax.adamw, "float32", 1e-2),
     "optax's Muon, fp32": (functools.partial(optax.contrib.muon, **_MUON), "float32", 2e-2),
+    "sr_muon, bf16": (functools.partial(jax_opt.sr_muon, **_MUON), "bfloat16", 2e-2),
     "psgd_kron, bf16": (jax_opt.psgd_kron, "bfloat16", 5e-3),
 }
 

@@ -7,6 +7,7 @@ from jax_opt._adopt import adopt_state
 from jax_opt._average import incremental_update
 from jax_opt._lion import sr_lion
 from jax_opt._matmul import dot_general, reduced_precision_reduction
+from jax_opt._muon.optimizer import sr_muon
 from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
@@ -28,6 +29,7 @@ __all__ = [
     "sr_adam",
     "sr_adamw",
     "sr_lion",
+    "sr_muon",
     "sr_sgd",
     "state_shardings",
     "step",

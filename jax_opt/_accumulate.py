@@ -2,21 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 from jax.typing import DTypeLike
 
-from jax_opt._core import guard
+from jax_opt._core import guard, moments
 from jax_opt._core.arguments import SharedOptions, parse_dtype
-from jax_opt._core.elementwise import zero_moment
 from jax_opt._core.leaves import Leaves
-from jax_opt._core.stepping import AVERAGE, leaf_keys, move_scalars, run_steps
+from jax_opt._core.stepping import AVERAGE, in_place_if, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
     StepCall,
     Update,
@@ -52,18 +49,6 @@ def _add(call: StepCall, count: jax.Array, mini_step: jax.Array, means: list[jax
     leaves = list(map(Operands, call.grads, means))
     results = run_steps(call.selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
     return [each.value for each in results]
-
-
-def _repeat(times: jax.Array, function: Callable[[Any], Any], arrays: Any) -> tuple[jax.Array, Any]:
-    """For 0 or 1 `times`: around `lax.cond`, XLA copies the arrays that only pass through.
-
-    It returns `times` too. Whatever uses that result runs after this, and needs no copy either.
-    """
-
-    def turn(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        return carry[0] + 1, function(carry[1])
-
-    return lax.while_loop(lambda carry: carry[0] < times, turn, (jnp.int32(0), arrays))
 
 
 def accumulate(
@@ -105,7 +90,8 @@ def accumulate(
     def init(leaves: Leaves) -> AccumulationState:
         inner_state = inner.init(leaves.unflatten(leaves.arrays))
         zero = guard.zero_count
-        return AccumulationState(zero(), zero(), zero_moment(_MEAN, leaves, options), inner_state)
+        means = (moments.zeros(p, options.format_of(_MEAN, p.dtype).dtype) for p in leaves.arrays)
+        return AccumulationState(zero(), zero(), leaves.unflatten(means), inner_state)
 
     def advance(
         leaves: Leaves, call: StepCall, state: AccumulationState, extra: dict[str, Any]
@@ -133,12 +119,12 @@ def accumulate(
 
         pairs = zip(call.params, call.emits_update, strict=True)
         waiting = [jnp.zeros_like(x) if emits_update else x for x, emits_update in pairs]
-        due = (state.mini_step + 1 >= every).astype(jnp.int32)
-        taken, (results, inner_state) = _repeat(due, take_step, (waiting, state.inner_state))
+        due = state.mini_step + 1 >= every
+        taken, (results, inner_state) = in_place_if(due, take_step, (waiting, state.inner_state))
         # No weighting would take an inf out of the next window's mean.
-        _, means = _repeat(taken, optax.tree.zeros_like, means)
+        _, means = in_place_if(taken, optax.tree.zeros_like, means)
         count, _ = guard.tally(state.count, state.count, jnp.bool(True))
-        mini_step = (1 - due) * (state.mini_step + 1)
+        mini_step = jnp.where(due, 0, state.mini_step + 1)
         mean = leaves.unflatten(means, frozen=state.mean)
         return results, AccumulationState(count, mini_step, mean, inner_state)
 

@@ -3,16 +3,12 @@
 from typing import Any, Literal, NamedTuple
 
 import jax
-import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_flag, is_zero
 from jax_opt._core.elementwise import elementwise_optimizer, state_of
-from kernels_pallas.rules.adam import Adam
-
-# optax.inject_hyperparams would put a Python float in its state, where checkpoints have none.
-_NO_EPS_ROOT = np.float32(0)
+from kernels_pallas.rules.adam import NO_EPS_ROOT, Adam
 
 
 @state_of(Adam)
@@ -39,7 +35,7 @@ def sr_adamw(
     mask: Mask = None,
     amsgrad: bool = False,
     *,
-    eps_root: ArrayLike = _NO_EPS_ROOT,
+    eps_root: ArrayLike = NO_EPS_ROOT,
     mu_dtype: DTypeLike | None = None,
     nesterov: bool = False,
     state_dtype: DTypeLike | None = None,
@@ -105,7 +101,7 @@ def sr_adam(
     mask: Mask = None,
     amsgrad: bool = False,
     *,
-    eps_root: ArrayLike = _NO_EPS_ROOT,
+    eps_root: ArrayLike = NO_EPS_ROOT,
     mu_dtype: DTypeLike | None = None,
     nesterov: bool = False,
     state_dtype: DTypeLike | None = None,

@@ -13,6 +13,8 @@ from jax_opt._core import moments
 from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.transform import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
+from jax_opt._muon.optimizer import SRMuonState
+from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._sgd import SRSGDState
 from jax_opt._wrapper import StochasticRoundingState
 from kernels_pallas.formats.int8 import Int8, is_quantised
@@ -21,7 +23,9 @@ _COUNTERPARTS: dict[type, Any] = {
     SRAdamState: optax.ScaleByAdamState,
     SRLionState: optax.ScaleByLionState,
     SRSGDState: optax.TraceState,
+    SRMuonState: (optax.contrib.MuonState, optax.ScaleByAdamState),
 }
+_CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"))
 _CURE = (
     "Restore the checkpoint with the old optimizer's own state as the target, and give tx the "
     "same links and masks. Where halfstep has no counterpart, use with_stochastic_rounding."
@@ -62,17 +66,30 @@ def _first_count(state: Any) -> Any:
     return next((node.count for node in nodes if _fields(node)), None)
 
 
+def _with_none_for_the_other_branch(wanted: Any, theirs: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: None if x is None and not jax.tree.leaves(y) else y,
+        wanted,
+        theirs,
+        is_leaf=lambda x: x is None or is_quantised(x),
+    )
+
+
 def _from_counterpart(path: str, wanted: Any, theirs: Any) -> Any:
     """`theirs` in the form of `wanted`, but for the dtypes."""
     counterpart = _COUNTERPARTS.get(type(wanted), ())
     # Schedules keep only a count, which is the optimizer's own here.
     held = [x for x in _parts(theirs, counterpart) if _fields(x) != ("count",)]
-    needed = bool(jax.tree.leaves(wanted[2:]))
+    needed = 2 if isinstance(wanted, SRMuonState) else bool(jax.tree.leaves(wanted[2:]))
     if [isinstance(x, counterpart) for x in held] != [True] * needed:
         raise _misfit(path, f"is not the state of optax's counterpart of {type(wanted).__name__}")
     count = _first_count(theirs)
     # Plain momentum has no count. All that matters then is that the first step is past.
-    counts = jnp.int32(needed if count is None else count), jnp.int32(0)
+    counts = jnp.int32(bool(needed) if count is None else count), jnp.int32(0)
+    if isinstance(wanted, SRMuonState):
+        adam, muon = sorted(held, key=lambda x: isinstance(x, optax.contrib.MuonState))
+        buffers = muon.mu, adam.mu, jax.tree.map(lambda x: jnp.sqrt(widen(x)), adam.nu)
+        return SRMuonState(*counts, *map(_with_none_for_the_other_branch, wanted[2:], buffers))
     if isinstance(wanted, SRAdamState):
         roots = jax.tree.map(lambda x: jnp.sqrt(widen(x)), held[0].nu)
         return SRAdamState(*counts, held[0].mu, roots, None if wanted[-1] is None else roots)
@@ -88,9 +105,9 @@ def _from_multi_steps(path: str, theirs: Any) -> AccumulationState:
     return AccumulationState(count, mini_step, theirs.acc_grads, theirs.inner_opt_state)
 
 
-def _in_format_of(wanted: Any, theirs: Any) -> Any:
+def _in_format_of(wanted: Any, theirs: Any, fields: tuple[str, ...]) -> Any:
     """Takes each leaf's moments into or out of int8. What does not fit is left to be refused."""
-    names = [name for name in wanted._fields[2:] if getattr(wanted, name) is not None]
+    names = [name for name in fields if getattr(wanted, name, None) is not None]
     ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, theirs))
     if not names or any(form != ours[0][1] for _, form in others):
         return theirs
@@ -126,8 +143,9 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
             theirs = StochasticRoundingState(count, jnp.int32(0), theirs)
         else:
             theirs = _from_counterpart(path, wanted, theirs)
-    if type(wanted) in _COUNTERPARTS:
-        theirs = _in_format_of(wanted, theirs)
+    if type(wanted) in (*_COUNTERPARTS, PSGDState):
+        for names in _CODED_TOGETHER:
+            theirs = _in_format_of(wanted, theirs, names)
     if _is_injected(wanted) and _is_injected(theirs):
         # Each side has arguments that the other lacks. One that is zero has no effect.
         kept = {k: x for k, x in theirs.hyperparams.items() if k in wanted.hyperparams or x}
@@ -152,8 +170,8 @@ def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> An
     through `chain`, `partition`, `masked` and `inject_hyperparams`. `state` is left as it is.
 
     Args:
-      tx: holds `sr_adam`, `sr_adamw`, `sr_sgd` or `sr_lion` where the old optimizer held optax's
-        own, or is `with_stochastic_rounding` of the old one.
+      tx: holds `sr_adam`, `sr_adamw`, `sr_sgd`, `sr_lion` or `sr_muon` where the old optimizer held
+        optax's own, or is `with_stochastic_rounding` of the old one.
       state: the old state, with its own node types and not as plain dicts.
       params: the weights that `tx` will train, already cast. Moments are placed as these are.
 

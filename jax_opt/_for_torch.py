@@ -10,6 +10,8 @@ from jax_opt._core import arguments
 from jax_opt._core.elementwise import make_state, state_type_of
 from jax_opt._core.stepping import leaf_keys, step_scalars
 from jax_opt._core.transform import check_state
+from jax_opt._matrix import for_torch as matrix
+from jax_opt._muon import method as muon
 from jax_opt._psgd import _for_torch as psgd
 from jax_opt._round import parse_formats, round_array
 from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
@@ -30,6 +32,8 @@ __all__ = [
     "leaf_keys",
     "loss_checks",
     "make_state",
+    "matrix",
+    "muon",
     "parse_formats",
     "psgd",
     "round_array",

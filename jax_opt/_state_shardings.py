@@ -1,4 +1,4 @@
-"""Where an optimizer's state belongs, before it is allocated."""
+"""Where an optimizer's state belongs and what its step takes, before anything is allocated."""
 
 from typing import Any
 
@@ -7,13 +7,17 @@ import optax
 
 from jax_opt._core.leaves import Leaves, flatten_state
 from jax_opt._core.moments import check_groups_are_whole
+from jax_opt._matrix.spreading import own_sharding
+from jax_opt._psgd._plan import Preconditioner
+from jax_opt._step import step
 from kernels_pallas.formats.int8 import is_quantised
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     """A tree like `tx.init(params)` of shardings. Allocates nothing.
 
-    A moment is sharded like its parameter, and all else is replicated. Use it as
+    A moment is sharded like its parameter, PSGD's factors by layer, and all else is replicated.
+    Use it as
     `out_shardings`, or to restore a checkpoint onto another mesh.
 
     Args:
@@ -32,11 +36,38 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     state = jax.eval_shape(tx.init, params)
     mirrored, everywhere = leaves.mirrors(state), jax.NamedSharding(shardings[0].mesh, jax.P())
     flat, treedef = flatten_state(state)
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Preconditioner))
+    by_layer = {
+        id(x) for node in nodes if isinstance(node, Preconditioner) for x in jax.tree.leaves(node)
+    }
 
     def shardings_of(i: int) -> Any:
+        if id(flat[i]) in by_layer:
+            return own_sharding(everywhere.mesh, flat[i].shape)
         if i in mirrored and is_quantised(flat[i]):
             check_groups_are_whole(leaves.name(mirrored[i]), leaves.arrays[mirrored[i]])
         sharding = shardings[mirrored[i]] if i in mirrored else everywhere
         return jax.tree.map(lambda _: sharding, flat[i])
 
     return jax.tree.unflatten(treedef, list(map(shardings_of, range(len(flat)))))
+
+
+def temporary_bytes(tx: optax.GradientTransformation, params: Any) -> int:
+    """What a compiled, donated step takes on each device beside its arguments."""
+
+    def abstract(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    state, wanted = jax.eval_shape(tx.init, params), None
+    shardings = jax.tree.map(lambda x: getattr(x, "sharding", None), params)
+    found = jax.tree.leaves(shardings)
+    if found and all(isinstance(x, jax.NamedSharding) for x in found):
+        wanted = shardings, state_shardings(tx, params)
+        params, state = jax.tree.map(abstract, (params, state), wanted)
+    else:
+        params = jax.tree.map(abstract, params)
+    take_step = jax.jit(
+        lambda p, s, g: step(tx, g, s, p), donate_argnums=(0, 1), out_shardings=wanted
+    )
+    memory: Any = take_step.lower(params, state, params).compile().memory_analysis()
+    return memory.temp_size_in_bytes

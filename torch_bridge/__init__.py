@@ -15,6 +15,7 @@ from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
+from torch_bridge._muon import SRMuon
 from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
@@ -29,6 +30,7 @@ __all__ = [
     "SRAdam",
     "SRAdamW",
     "SRLion",
+    "SRMuon",
     "cast_model",
     "get_ema_multi_avg_fn",
     "hf",

@@ -8,28 +8,25 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.sgd import Sgd
-from torch_bridge._state.layout import Group, State
+from torch_bridge._state.layout import Group
 from torch_bridge._step import checks
-from torch_bridge._step.elementwise import PlannedStep
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._step.plan import Checker, Planner
-from torch_bridge._step.settings import Algorithm, Rates, SettingsReader, plain
+from torch_bridge._step.passes import run_pass
+from torch_bridge._step.plan import Planner
+from torch_bridge._step.settings import Algorithm, SettingsReader, plain
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
 
 
 def _as_sgd(_: Group) -> Algorithm:
-    """Ascent along the model's weight, with an L2 decay of 1, is a move toward it."""
+    """Descent along the model's negated weight, with an L2 decay of 1, is a move toward it."""
     return Algorithm({"weight_decay": 1.0, "momentum": 0.0, "dampening": 0.0}, Sgd("l2"))
 
 
-def _check_pair(
-    averages: list[torch.Tensor], state: State, _: int, index: int, weight: torch.Tensor
-) -> State:
-    average, name = averages[index], f"averaged tensor {index}"
+def _check_pair(averages: list[torch.Tensor], average: torch.Tensor, weight: torch.Tensor) -> None:
+    name = f"averaged tensor {list(map(id, averages)).index(id(average))}"
     checks.check_param(average, name)
     if (average.shape, average.device) != (weight.shape, weight.device):
         raise ValueError(
@@ -37,7 +34,6 @@ def _check_pair(
             f"{tuple(weight.shape)} on {weight.device}; average a copy of the same model"
         )
     checks.check_gradient(weight, average, name)
-    return state
 
 
 class _Averaging:
@@ -63,17 +59,24 @@ class _Averaging:
         kind = averages[0].device, averages[0].dtype
         count, repeats = self._count_and_repeats(kind, n_averaged)
         group = {
-            **{"params": averages, "maximize": True, "backend": "auto", "state_dtype": None},
+            **{"params": averages, "maximize": False, "backend": "auto", "state_dtype": None},
             **{"max_grad_norm": None, "skip_nonfinite": False},
             "seed": (self._seed + _SALT * (1 + repeats)) % 2**64,
         }
-        settings, state = [self._reader.read(group)], {"step": count}
-        checker = Checker(lambda: None, functools.partial(_check_pair, averages, state), False)
-        states = dict.fromkeys(averages, state)
-        rows = self._planners[kind].rows([group], settings, states, checker, sources=weights)
+        states, positions = {x: {"step": count} for x in averages}, list(range(len(averages)))
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
-            PlannedStep(rows, settings).run(Rates([1 - self._decay]), Verdict(1.0, True))
+            run_pass(
+                *(
+                    self._planners[kind],
+                    [group],
+                    self._reader.read(group),
+                    positions,
+                    weights,
+                    states,
+                ),
+                *(1 - self._decay, -1.0, functools.partial(_check_pair, averages)),
+            )
 
     @torch.compiler.disable
     @torch.no_grad()

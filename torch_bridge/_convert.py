@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._for_torch import check_state, make_state, psgd, state_type_of
+from jax_opt._for_torch import check_state, make_state, matrix, psgd, state_type_of
 from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.int8 import Quantised, is_quantised
+from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._psgd import PSGDOptimizer
@@ -25,7 +26,7 @@ class _Pairing:
     def __init__(self, optimizer: torch.optim.Optimizer, params: Any) -> None:
         if not isinstance(optimizer, ElementwiseOptimizer | PSGDOptimizer):
             raise TypeError(
-                f"optimizer must be one that jax_opt has too, got {type(optimizer).__name__}"
+                f"optimizer must be our SGD, Adam, Lion or PSGD, got {type(optimizer).__name__}"
             )
         before_using_jax()
         optimizer._follow_swaps()
@@ -39,13 +40,16 @@ class _Pairing:
                 "params must hold each of the optimizer's trained parameters once, "
                 "in a tree like the JAX parameters"
             )
-        self.batches: list[psgd.Batch] = []
+        self.saved = optimizer.state_dict()
+        keys = (key for group in self.saved["param_groups"] for key in group["params"])
+        live = (id(p) for group in optimizer.param_groups for p in group["params"])
+        by_id = dict(zip(live, keys, strict=True))
+        self.states: list[State] = [self.saved["state"][by_id[id(p)]] for p in self.params]
+        self.stacks: list[matrix.Stack] = []
         self.moments: tuple[Buffer, ...]
         if isinstance(optimizer, PSGDOptimizer):
-            self.batches = psgd.batches(
-                [optimizer._factoring(groups[id(p)], p) for p in self.params]
-            )
-            self.state_type, self.moments = psgd.PSGDState, (psgd.MOMENTUM,)
+            self.stacks = matrix.stacks([optimizer._plan(groups[id(p)], p) for p in self.params])
+            self.state_type, self.moments = psgd.PSGDState, MOMENTUM_RULE.buffers
             return
         rules = [optimizer._settings_reader.read(group).rule for group in groups.values()]
         if len({rule.buffers for rule in rules}) > 1:
@@ -92,12 +96,12 @@ def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
     state.update(zip(keys, map(_to_torch, jax.tree.leaves(moment)), strict=True))
 
 
-def _joined(batch: psgd.Batch, states: list[State]) -> psgd.Preconditioner:
+def _joined(stack: matrix.Stack, states: list[State]) -> psgd.Preconditioner:
     *factors, lipschitz = (
         jnp.concatenate(
-            [_to_jax(states[row][buffer.torch_name]).reshape(-1, *shape[1:]) for row in batch.rows]
+            [_to_jax(states[row][buffer.torch_name]).reshape(-1, *shape[1:]) for row in stack.rows]
         )
-        for buffer, shape in zip(batch.plan.buffers(), batch.plan.shapes(), strict=True)
+        for buffer, shape in zip(stack.plan.buffers(), stack.plan.shapes(1), strict=True)
     )
     return psgd.Preconditioner(tuple(factors), lipschitz)
 
@@ -106,12 +110,12 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
     """A copy of the optimizer's state for its counterpart in `jax_opt`.
 
     Args:
-      optimizer: any of halfstep's but `OptaxOptimizer`.
+      optimizer: any of halfstep's but `SRMuon` and `OptaxOptimizer`.
       params: its parameters, arranged in a tree like the JAX parameters. Each must have the
         same shape and axis order in both frameworks.
     """
     pairing = _Pairing(optimizer, params)
-    states = [optimizer.state[p] for p in pairing.params]
+    states = pairing.states
     if len(steps := {int(state["step"]) for state in states}) > 1:
         raise ValueError(
             f"the parameters have taken {sorted(steps)} steps, and an optax state has one count; "
@@ -124,7 +128,7 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
         for buffer in pairing.moments
     }
     if pairing.state_type is psgd.PSGDState:
-        fields["preconditioners"] = [_joined(batch, states) for batch in pairing.batches]
+        fields["preconditioners"] = [_joined(stack, states) for stack in pairing.stacks]
     counts = (
         count_for_jax(steps.pop()),
         min(int(optimizer.param_groups[0]["skipped_steps"]), LAST_COUNT),
@@ -139,7 +143,7 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     """
     pairing = _Pairing(optimizer, params)
     check_state(state, pairing.state_type)
-    states = [{**optimizer.state[p], "step": int(state.count)} for p in pairing.params]
+    states = [{**each, "step": int(state.count)} for each in pairing.states]
     buffers = {buffer.jax_name: buffer for buffer in pairing.moments}
     for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
@@ -150,19 +154,21 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
             _put_moment(each, buffers[field], moment)
 
     held = [jax.tree.leaves(each) for each in getattr(state, "preconditioners", [])]
-    if [[x.shape for x in arrays] for arrays in held] != [b.plan.shapes() for b in pairing.batches]:
+    if [[x.shape for x in arrays] for arrays in held] != [
+        b.plan.shapes(len(b.layers)) for b in pairing.stacks
+    ]:
         raise ValueError(
             "state.preconditioners does not fit; use its max_dense_size, max_dense_skew and stacked"
         )
-    for batch, arrays in zip(pairing.batches, held, strict=True):
-        for buffer, array in zip(batch.plan.buffers(), arrays, strict=True):
+    for stack, arrays in zip(pairing.stacks, held, strict=True):
+        for buffer, array in zip(stack.plan.buffers(), arrays, strict=True):
             key = buffer.torch_name
-            for row, layers in batch.spans().items():
+            for row, layers in stack.spans().items():
                 states[row][key] = _to_torch(np.asarray(array)[layers]).reshape(
                     states[row][key].shape
                 )
 
-    saved, by_id = optimizer.state_dict(), dict(zip(map(id, pairing.params), states, strict=True))
+    saved, by_id = pairing.saved, dict(zip(map(id, pairing.params), states, strict=True))
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         saved_group["skipped_steps"] = int(state.skipped)
         if any(map(is_quantised, jax.tree.leaves(state, is_leaf=is_quantised))):

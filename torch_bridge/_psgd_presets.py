@@ -3,10 +3,11 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._for_torch import arguments, psgd
-from torch_bridge._psgd import PSGDOptimizer, factor_dtype
+from jax_opt._for_torch import psgd
+from torch_bridge._psgd import PSGDOptimizer
 from torch_bridge._state.layout import Group
-from torch_bridge._step.settings import constructor_arguments
+from torch_bridge._step.matrix import arithmetic_dtype
+from torch_bridge._step.settings import constructor_arguments, plain
 
 _SHARED = (
     *("momentum", "weight_decay", "weight_decay_method"),
@@ -17,8 +18,8 @@ _SHARED = (
 class PSGDKron(PSGDOptimizer):
     """`jax_opt.psgd_kron`, which explains the arguments; the last six are as in `SRAdamW`.
 
-    `stacked=True`, usually set for one group, says that the first axis of each parameter
-    counts layers or experts, and gives each its own factors.
+    `stacked`, usually set for one group, says which axes of each parameter count layers or
+    experts, each of which gets its own factors: True for the first, or an axis, or several.
     """
 
     _kind = "PSGDKron"
@@ -41,7 +42,7 @@ class PSGDKron(PSGDOptimizer):
         precond_ramp_steps: int = 100,
         max_dense_size: int | None = None,
         max_dense_skew: float | None = None,
-        stacked: bool = False,
+        stacked: bool | int | tuple[int, ...] = False,
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
@@ -51,15 +52,11 @@ class PSGDKron(PSGDOptimizer):
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 
-    def _factoring(
-        self, group: Group, param: torch.Tensor, name: str = "a parameter"
-    ) -> psgd.Factoring:
-        arguments.check_flag("stacked", group["stacked"])
+    def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
+        layer_axes = psgd.layer_axes_of(name, tuple(param.shape), plain(group["stacked"]))
         size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.KRON_MAX_DENSE_SIZE)
         skew = psgd.shape_limit("max_dense_skew", group["max_dense_skew"])
-        return psgd.plan_kron(
-            tuple(param.shape), factor_dtype(param), bool(group["stacked"]), size, skew
-        )
+        return psgd.plan_kron(tuple(param.shape), arithmetic_dtype(param), layer_axes, size, skew)
 
 
 class PSGDPro(PSGDOptimizer):
@@ -103,8 +100,6 @@ class PSGDPro(PSGDOptimizer):
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 
-    def _factoring(
-        self, group: Group, param: torch.Tensor, name: str = "a parameter"
-    ) -> psgd.Factoring:
+    def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
         size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.PRO_MAX_DENSE_SIZE)
-        return psgd.plan_all_dense(name, tuple(param.shape), factor_dtype(param), size)
+        return psgd.plan_all_dense(name, tuple(param.shape), arithmetic_dtype(param), size)

@@ -50,6 +50,7 @@ def _with_plain_twin(
 
 def _run_on(
     bodies: Sequence[Body],
+    wholes: Sequence[tuple[int, ...]],
     backend: Backend,
     scalars: jax.Array,
     keys: jax.Array,
@@ -61,9 +62,9 @@ def _run_on(
         and backend.runs_per_shard((scalars, keys, leaves))
         and not sharding.is_local(leaves)
     ):
-        results = per_shard(backend, bodies, scalars, keys, leaves)
+        results = per_shard(backend, bodies, wholes, scalars, keys, leaves)
     else:
-        results = backend.run(bodies, [leaf.source.shape for leaf in leaves], scalars, keys, leaves)
+        results = backend.run(bodies, wholes, scalars, keys, leaves)
     if not is_kernel:
         return results
     return [
@@ -91,8 +92,11 @@ def run(
     scalars: jax.Array,
     keys: jax.Array,
     leaves: Sequence[Operands],
+    wholes: Sequence[tuple[int, ...]] | None = None,
 ) -> list[Results]:
-    """Runs `bodies[i]` on `leaves[i]` with the key `keys[i]`."""
+    """Runs `bodies[i]` on `leaves[i]` with the key `keys[i]`. With `wholes`, each leaf is a box in
+    an array of that shape, which starts at its key's origin."""
+    wholes = wholes or [leaf.source.shape for leaf in leaves]
     # Keeps XLA from folding constants into the elementwise code, which would make its bits
     # depend on what was traced, and from deriving the keys again for each element.
     scalars, keys = lax.optimization_barrier((scalars, keys))
@@ -101,7 +105,7 @@ def run(
         taken[selection.backend_for(body, leaf)].append(row)
     results: dict[int, Results] = {}
     for backend, rows in taken.items():
-        run_on = functools.partial(_run_on, [bodies[row] for row in rows])
+        run_on = functools.partial(_run_on, [bodies[i] for i in rows], [wholes[i] for i in rows])
         arrays = scalars, keys[np.array(rows)], [_placed_alike(leaves[row]) for row in rows]
         results.update(
             zip(rows, _with_plain_twin(selection, backend, run_on)(*arrays), strict=True)
@@ -119,6 +123,11 @@ def sum_squares(selection: Selection, factor: jax.Array, grads: Sequence[jax.Arr
     return sum_on(factor, grads)
 
 
-def gram(selection: Selection, x: jax.Array) -> jax.Array:
-    """X·Xᵀ."""
-    return next(each for each in selection.backends if each.supports_gram(x)).gram(x)
+def gram(selection: Selection, plain: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """X·Xᵀ, from a kernel or else from `plain`."""
+    backend = next((each for each in selection.backends if each.supports_gram(x)), None)
+    if backend is None or not selection.automatic:
+        return plain(x) if backend is None else backend.gram(x)
+    return _with_plain_twin(
+        selection, backend, lambda on, y: on.gram(y) if on is backend else plain(y)
+    )(x)

@@ -24,6 +24,7 @@ MIN_SIZE = 2**16
 _RAGGED_MIN_SIZE = 2**22
 
 _GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
+_GRAM_FASTER_FROM = 4096  # rows, on an H200: see `bench/gram.py`
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 _HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
 # Mosaic has NVIDIA's cards from Ampere on. A mesh tells no more of a card than its name.
@@ -120,7 +121,9 @@ class Pallas(Backend):
         return launch.run(self.launcher, bodies, wholes, scalars, keys, leaves)
 
     def supports_gram(self, x: jax.Array) -> bool:
-        has_kernel = not self.automatic and (self.has_wgmma or _has_pallas_triton())
+        if self.automatic and not (len(x) >= _GRAM_FASTER_FROM and sharding.is_local(x)):
+            return False
+        has_kernel = self.has_wgmma or _has_pallas_triton()
         return has_kernel and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
 
     def gram(self, x: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ from jax_opt._backends.backend import Backend
 from jax_opt._backends.sharding import mesh_of
 from kernels_pallas.elementwise.body import Body, Operands, Results
 from kernels_pallas.elementwise.indexing import Index, strides
-from kernels_pallas.elementwise.noise import starting_at
+from kernels_pallas.elementwise.noise import Key, starting_at
 from kernels_pallas.formats.int8 import GROUP
 
 
@@ -53,12 +53,12 @@ def _even_spec(mesh: Any, leaf: Operands) -> Any:
 def per_shard(
     backend: Backend,
     bodies: Sequence[Body],
+    wholes: Sequence[tuple[int, ...]],
     scalars: jax.Array,
     keys: jax.Array,
     leaves: Sequence[Operands],
 ) -> list[Results]:
     """Runs `backend` on each device's shards of `leaves`, however those are sharded."""
-    wholes = [leaf.source.shape for leaf in leaves]
     run = functools.partial(backend.run, bodies, wholes)
     # `leaves` holds tracers, which the functions below outlive.
     forms = [leaf.map(lambda _: 0) for leaf in leaves]
@@ -72,7 +72,9 @@ def per_shard(
     def on_shards(specs: Any, scalars: jax.Array, keys: jax.Array, shards: Any) -> list[Results]:
         origins = map(_origin, (shard.source.shape for shard in shards), wholes, specs)
         origin = Index(*map(jnp.stack, zip(*origins, strict=True)))
-        return run(scalars, starting_at(keys, origin), shards)
+        return run(
+            scalars, starting_at(keys, origin.plus(Key.from_array(keys).origin(huge=True))), shards
+        )
 
     mesh = mesh_of(leaves)
     if not (mesh.empty or mesh.are_all_axes_auto):

@@ -77,7 +77,7 @@ def letting_xla_shard(function: Callable[..., Any], like_result: Any) -> Callabl
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 
-def _automatic_mesh(example: Any) -> Any:
+def automatic_mesh(example: Any) -> Any:
     """The mesh of a traced array, if the compiler shards it over several devices."""
     if not isinstance(example, jax.core.Tracer):
         return None
@@ -87,25 +87,7 @@ def _automatic_mesh(example: Any) -> Any:
 
 def sharded_like(state: jax.Array, param: Any) -> jax.Array:
     """Under jit, new zeros depend on nothing, and would be replicated."""
-    if _automatic_mesh(param) is None:
+    if automatic_mesh(param) is None:
         return state
     never = lax.optimization_barrier(jnp.array(False))
     return jnp.where(never, param.astype(state.dtype), state)
-
-
-def spread_rows(function: Callable[..., Any], *trees: Any) -> Any:
-    """Calls `function`, which treats the rows of its arguments apart, on a share of them on each
-    device. Every device gets the whole result."""
-    example = jax.tree.leaves(trees)[0]
-    meshes = map(_automatic_mesh, jax.tree.leaves(trees))
-    mesh, rows = next((mesh for mesh in meshes if mesh is not None), None), len(example)
-    if mesh is None or rows == 1:  # the compiler shares out the products of a lone row
-        return function(*trees)
-    padded = jax.tree.map(
-        lambda x: jnp.pad(x, [(0, -rows % mesh.size), *[(0, 0)] * (x.ndim - 1)]), trees
-    )
-    split, everywhere = jax.P(mesh.axis_names), jax.NamedSharding(mesh, jax.P())
-    results = jax.shard_map(function, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(
-        *padded
-    )
-    return jax.tree.map(lambda x: lax.with_sharding_constraint(x, everywhere)[:rows], results)

@@ -47,9 +47,3 @@ class Xla(Backend):
         wide = (g.astype(compute_dtype(g.dtype)) for g in grads)
         sums = (jnp.sum(jnp.square(g * factor.astype(g.dtype))) for g in wide)
         return sum(sums, jnp.zeros_like(factor))
-
-    def supports_gram(self, x: jax.Array) -> bool:
-        return True
-
-    def gram(self, x: jax.Array) -> jax.Array:
-        return x @ x.T

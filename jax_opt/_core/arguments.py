@@ -56,13 +56,19 @@ def check_number(
 
 
 def _known(hyper: Hyper) -> dict[str, float]:
-    return {name: float(x) for name, x in hyper.items() if not isinstance(x, jax.core.Tracer)}
+    return {
+        name: float(x)
+        for name, x in hyper.items()
+        if not (isinstance(x, jax.core.Tracer) or callable(x))
+    }
 
 
 def check_hyper(rule: Rule, hyper: Hyper, spelled: Mapping[str, str] | None = None) -> None:
     """Checks a rule's hyperparameters and the weight decay, by their names or those `spelled`."""
     for name, (limit, closed) in {**rule.hyperparameters, "weight_decay": Range()}.items():
         label, value = (spelled or {}).get(name, name), hyper[name]
+        if name == "weight_decay" and callable(value):
+            continue
         check_number(label, value, below=math.inf if closed else limit, signed=closed)
         if closed and not 0 <= _known({name: value}).get(name, 0) <= limit:
             raise ValueError(f"{label} must lie in [0, {limit}], got {value}")

@@ -24,8 +24,9 @@ from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
 from kernels_pallas.elementwise.body import Results, Step
+from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats import int8
-from kernels_pallas.formats.buffer import Buffer, is_int8
+from kernels_pallas.formats.buffer import is_int8
 from kernels_pallas.rules.rule import Hyper, Rule
 
 _State = TypeVar("_State", bound=type)
@@ -62,12 +63,6 @@ def check_unused_fields(state: Any, used: Sequence[str]) -> None:
             )
 
 
-def zero_moment(buffer: Buffer, leaves: Leaves, options: SharedOptions) -> Any:
-    return leaves.unflatten(
-        moments.zeros(p, options.format_of(buffer, p.dtype).dtype) for p in leaves.arrays
-    )
-
-
 def _quantises(options: SharedOptions, param: jax.Array) -> bool:
     return is_int8(options.state_dtype) and int8.takes(param.shape)
 
@@ -94,6 +89,50 @@ def _ready_moments(
     return moments.converted(rule.int8, held, like) if held else held
 
 
+def pack_moments(
+    rule: Rule, leaves: Leaves, held: Sequence[Sequence[Any]], old_state: Any = None
+) -> dict[str, Any]:
+    """From each leaf's moments to fields of a state. Frozen leaves keep their old ones."""
+    names = [buffer.jax_name for buffer in rule.buffers]
+    return {
+        name: leaves.unflatten((x[i] for x in held), frozen=getattr(old_state, name, None))
+        for i, name in enumerate(names)
+    }
+
+
+def unpack_moments(
+    rule: Rule, options: SharedOptions, leaves: Leaves, state: Any
+) -> list[list[Any]]:
+    columns = [leaves.state_buffer(x.jax_name, getattr(state, x.jax_name)) for x in rule.buffers]
+    return [
+        _ready_moments(rule, options, leaves, row, [column[row] for column in columns])
+        for row in range(len(leaves.arrays))
+    ]
+
+
+def zero_moments(rule: Rule, options: SharedOptions, leaves: Leaves) -> dict[str, Any]:
+    rows = range(len(leaves.arrays))
+    return pack_moments(rule, leaves, [_zero_moments(rule, options, leaves, row) for row in rows])
+
+
+def step_rule(
+    rule: Rule,
+    decaying: Sequence[bool],
+    call: StepCall,
+    hyper: Hyper,
+    count: jax.Array,
+    verdict: Verdict,
+    held: list[list[Any]],
+) -> list[Results]:
+    return run_steps(
+        call.selection,
+        call.bodies(Step(rule), decaying),
+        functools.partial(step_scalars, Step(rule), hyper, count, verdict),
+        leaf_keys(call.seed, count, call.positions),
+        list(map(moments.operands, call.grads, call.params, held)),
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(
     rule: Rule,
@@ -105,13 +144,7 @@ def _step(
     held: list[list[Any]],
 ) -> tuple[list[Results], tuple[jax.Array, jax.Array]]:
     verdict = call.verdict()
-    results = run_steps(
-        call.selection,
-        call.bodies(Step(rule), decaying),
-        functools.partial(step_scalars, Step(rule), hyper, count, verdict),
-        leaf_keys(call.seed, count, call.positions),
-        list(map(moments.operands, call.grads, call.params, held)),
-    )
+    results = step_rule(rule, decaying, call, hyper, count, verdict, held)
     return results, guard.tally(count, skipped, verdict.active)
 
 
@@ -120,7 +153,6 @@ def elementwise_optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     """`hyper` has the rule's hyperparameters and "weight_decay", which may be a schedule."""
     decay = hyper["weight_decay"]
-    hyper = {**hyper, "weight_decay": 0.0 if callable(decay) else decay}
     check_hyper(rule, hyper)
     check_rate(learning_rate)
     check_mask(mask, hyper)
@@ -130,19 +162,14 @@ def elementwise_optimizer(
     def init(leaves: Leaves) -> Any:
         leaves.select(mask)
         warn_of_formats(rule, hyper, options, {p.dtype for p in leaves.arrays})
-        held = [_zero_moments(rule, options, leaves, row) for row in range(len(leaves.arrays))]
-        buffers = {name: leaves.unflatten(x[i] for x in held) for i, name in enumerate(names)}
+        buffers = zero_moments(rule, options, leaves)
         return make_state(state_type, (guard.zero_count(), guard.zero_count()), buffers)
 
     def advance(leaves: Leaves, call: StepCall, state: Any, _: Any) -> tuple[list[jax.Array], Any]:
         check_state(state, state_type)
         check_unused_fields(state, names)
         leaves.refuse_lost_gradients()
-        columns = [leaves.state_buffer(name, getattr(state, name)) for name in names]
-        held = [
-            _ready_moments(rule, options, leaves, row, [column[row] for column in columns])
-            for row in range(len(leaves.arrays))
-        ]
+        held = unpack_moments(rule, options, leaves, state)
         decaying = tuple(on and not is_zero(decay) for on in leaves.select(mask))
         values = {
             **hyper,
@@ -150,11 +177,7 @@ def elementwise_optimizer(
             "weight_decay": rate_at(decay, state.count, "weight_decay"),
         }
         results, counts = _step(rule, decaying, call, values, state.count, state.skipped, held)
-        held = [list(moments.held_in(each)) for each in results]
-        buffers = {
-            name: leaves.unflatten((x[i] for x in held), frozen=getattr(state, name))
-            for i, name in enumerate(names)
-        }
+        buffers = pack_moments(rule, leaves, list(map(moments.held_in, results)), state)
         return [each.value for each in results], make_state(state_type, counts, buffers)
 
     return transformation(options, init, advance)

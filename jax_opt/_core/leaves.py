@@ -1,5 +1,7 @@
 """Flattens parameters, and checks other trees against them, naming the leaf at fault."""
 
+import copy
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -173,27 +175,42 @@ class Leaves:
             if np.ndim(flat[i]) and np.shape(flat[i]) == self.arrays[row].shape
         }
 
-    def select(self, mask: Mask, name: str = "mask", default: bool = True) -> tuple[bool, ...]:
-        """One boolean a parameter, from a mask that may be a function or a prefix tree."""
-        if mask is None:
-            return (default,) * len(self.arrays)
-        # A mask tree can itself be callable, as an Equinox model is.
-        if all(callable(leaf) for leaf in jax.tree.leaves(mask)) and callable(mask):
-            mask = mask(jax.tree.map(_as_array_or_none, self._params))
+    def only(self, chosen: Sequence[bool]) -> "Leaves":
+        """The same tree, in which the others are frozen."""
+        some = copy.copy(self)
+        some.positions = tuple(itertools.compress(self.positions, chosen))
+        some.paths = list(itertools.compress(self.paths, chosen))
+        some.arrays = list(itertools.compress(self.arrays, chosen))
+        some.frozen = sorted({*self.frozen, *self.positions} - {*some.positions})
+        return some
+
+    def holding(self, name: str, buffer: Any) -> "Leaves":
+        """Those that have a moment in this buffer of the state, with a gradient or without."""
+        return Leaves(self._params, buffer, (self._name, f"state.{name}"))
+
+    def choose(self, spec: Any, name: str, is_choice: Callable[[Any], bool]) -> list[Any]:
+        """A value for each parameter, from a tree that may be a prefix, or a function for one."""
+        # A tree can itself be callable, as an Equinox model is.
+        if all(callable(leaf) for leaf in jax.tree.leaves(spec)) and callable(spec):
+            spec = spec(jax.tree.map(_as_array_or_none, self._params))
         treedef: Any
-        flags, treedef = jax.tree.flatten(mask, is_leaf=lambda x: x is None or _is_masked(x))
+        values, treedef = jax.tree.flatten(
+            spec, is_leaf=lambda x: x is None or _is_masked(x) or is_choice(x)
+        )
         try:
             branches = treedef.flatten_up_to(self.unflatten(self.arrays))
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"{name} must have the structure of params, or of a prefix of it: {error}"
             ) from None
-        selected: list[bool] = []
-        for flag, branch in zip(flags, branches, strict=True):
-            if count := len(jax.tree.leaves(branch)):
-                if flag is None or isinstance(flag, jax.core.Tracer) or np.ndim(flag):
-                    raise TypeError(
-                        f"{self.name(len(selected), name)} must be one Python boolean, got {flag!r}"
-                    )
-                selected += [bool(flag)] * count
-        return tuple(selected)
+        return [
+            x for x, branch in zip(values, branches, strict=True) for _ in jax.tree.leaves(branch)
+        ]
+
+    def select(self, mask: Mask, name: str = "mask") -> tuple[bool, ...]:
+        """One boolean a parameter. With no mask, all are true."""
+        flags = self.choose(True if mask is None else mask, name, lambda _: False)
+        for row, flag in enumerate(flags):
+            if flag is None or isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+                raise TypeError(f"{self.name(row, name)} must be one Python boolean, got {flag!r}")
+        return tuple(map(bool, flags))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jax_opt._backends import dispatch
@@ -53,12 +54,30 @@ def move_scalars(rate: ArrayLike, decay: ArrayLike, verdict: Verdict, dtype: np.
     return _stack([*SharedScalars(rate, decay, *verdict), *Sgd.Scalars()], dtype)
 
 
+def in_place_if(
+    condition: jax.Array, change: Callable[[Any], Any], arrays: Any
+) -> tuple[jax.Array, Any]:
+    """A loop of at most one turn: around `lax.cond`, XLA copies the arrays that only pass through.
+
+    It returns the condition too. What uses that result runs after this, and needs no copy either.
+    """
+
+    def turn(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return carry[0] + 1, change(carry[1])
+
+    turns, arrays = lax.while_loop(
+        lambda x: x[0] < condition.astype(jnp.int32), turn, (jnp.int32(0), arrays)
+    )
+    return turns > 0, arrays
+
+
 def run_steps(
     selection: Selection,
     bodies: Sequence[Step],
     scalars_in: Callable[[np.dtype], jax.Array],
     keys: jax.Array,
     leaves: Sequence[Operands],
+    wholes: Sequence[tuple[int, ...]] | None = None,
 ) -> list[Results]:
     """Steps each leaf, with scalars in the precision that its weight is stepped in."""
     dtypes = [compute_dtype(leaf.weight.dtype) for leaf in leaves]
@@ -71,6 +90,7 @@ def run_steps(
             scalars_in(dtype),
             keys[np.array(rows)],
             [leaves[row] for row in rows],
+            wholes and [wholes[row] for row in rows],
         )
         results.update(zip(rows, stepped, strict=True))
     return [results[row] for row in range(len(leaves))]

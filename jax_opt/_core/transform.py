@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -60,6 +61,15 @@ class StepCall:
     selection: Selection = dataclasses.field(metadata={"static": True})
     skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
     emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
+
+    def only(self, chosen: Sequence[bool]) -> "StepCall":
+        """For some of the leaves."""
+        columns: list[Any] = [self.grads, self.params, self.emits_update]
+        grads, params, emits_update = (list(itertools.compress(x, chosen)) for x in columns)
+        positions = self.positions[np.flatnonzero(np.array(chosen, bool))]
+        return dataclasses.replace(
+            self, grads=grads, params=params, positions=positions, emits_update=tuple(emits_update)
+        )
 
     def bodies(self, body: Step, decaying: Sequence[bool]) -> list[Step]:
         """`body`, as each leaf's weight needs it."""

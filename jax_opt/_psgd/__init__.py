@@ -8,9 +8,9 @@ along every axis, and the factors are fitted so that P(momentum) has unit covari
     _fit         one step of the factors toward whitening
     _procrustes  the rotation that keeps a dense factor near symmetric
     _norms       the norms that those two need
-    _batches     all leaves of one shape at once
-    _optimizer   momentum, preconditioning and the rounded write, as a transformation
+    _method      a layer's fit and direction, as `jax_opt._matrix` takes them
+    _optimizer   the transformation
     _presets     the public functions
     _settings    checks of their arguments
-    _for_torch   the same step on tensors that each keep their own factors
+    _for_torch   what torch uses of all this
 """

@@ -5,25 +5,41 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_opt._matrix import products
+from jax_opt._matrix.method import Block, Layer
+
 _RMS_FLOOR = 1e-7
 
 
-def _multiply_along(matrix: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+def for_block(factors: Sequence[jax.Array], layer: Layer, block: Block) -> list[jax.Array]:
+    """With the block's own stretch of the long axis's diagonal factor."""
+    factors = list(factors)
+    if layer.axis is not None:
+        q, length = factors[layer.axis], block.momentum.shape[layer.axis]
+        padded = jnp.pad(q, (0, layer.blocks * length - len(q)))
+        factors[layer.axis] = padded.reshape(layer.blocks, length)[block.number]
+    return factors
+
+
+def _multiply_along(
+    times: products.Product, matrix: jax.Array, x: jax.Array, axis: int
+) -> jax.Array:
     if axis == x.ndim - 1:
-        return jnp.matmul(x, matrix.T)  # the general form would transpose the result
-    return jnp.moveaxis(jnp.tensordot(matrix, x, (1, axis)), 0, axis)
+        return times(x, matrix.T)  # the general form would transpose the result
+    rows = jnp.moveaxis(x, axis, 0)
+    return jnp.moveaxis(times(matrix, rows.reshape(len(rows), -1)).reshape(rows.shape), 0, axis)
 
 
-def precondition(factors: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+def precondition(factors: Sequence[jax.Array], x: jax.Array, times: products.Product) -> jax.Array:
     """QᵀQ along every axis."""
     for axis, q in enumerate(factors):
         n = q.shape[0]
         if q.ndim == 1:
             x = x * jnp.square(q).reshape(n, *(1,) * (x.ndim - axis - 1))
         elif n * n < x.size:  # QᵀQ then costs less than a second product with x
-            x = _multiply_along(q.T @ q, x, axis)
+            x = _multiply_along(times, times(q.T, q), x, axis)
         else:
-            x = _multiply_along(q.T, _multiply_along(q, x, axis), axis)
+            x = _multiply_along(times, q.T, _multiply_along(times, q, x, axis), axis)
     return x
 
 

@@ -1,21 +1,25 @@
 """One step of one tensor's factors toward whitening its momentum."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_opt._backends import dispatch
 from jax_opt._backends.selection import Selection
-from jax_opt._psgd._apply import precondition
-from jax_opt._psgd._norms import PROBES, normal, rms, spectral_lower_bound
+from jax_opt._matrix import products
+from jax_opt._matrix.method import Block, Layer, norm
+from jax_opt._matrix.products import fine
+from jax_opt._psgd._apply import for_block, precondition
+from jax_opt._psgd._norms import PROBES, normal, spectral_lower_bound
 from jax_opt._psgd._plan import Preconditioner
 from jax_opt._psgd._procrustes import rotate_toward_symmetry
-from kernels_pallas.elementwise.noise import derive_key
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import Key, derive_key, starting_at
 
 _RELATIVE_DAMPING = 1e-7  # about float32's rounding error, which would otherwise be whitened
-_SMALLEST_MOMENTUM = 1e-30  # below this, the factors that whiten it would overflow
 _RESCALE_ABOVE = 1e3  # a whitened RMS that steps of the factors would take too long to correct
 
 
@@ -36,32 +40,79 @@ def draw_noise(key: jax.Array, factors: Sequence[jax.Array]) -> Noise:
     return Noise(normal(key, shape, dtype), normal(derive_key(list(key)), (PROBES, longest), dtype))
 
 
-def _fit_axis(
+class _Spread(NamedTuple):
+    """What a fit needs of the whitened momentum Y, which is first divided by its RMS."""
+
+    rms: jax.Array
+    # For each axis: the diagonal of C = YYᵀ; or C; or, where going through it twice costs less
+    # than forming C, Y itself.
+    axes: list[jax.Array]
+
+
+def _keeps_samples(layer: Layer, q: jax.Array, count: int) -> bool:
+    return q.ndim == 2 and len(q) ** 2 > count and layer.blocks == 1
+
+
+def _spread_of(
     selection: Selection,
+    layer: Layer,
+    key: jax.Array,
+    damping: jax.Array,
+    factors: Sequence[jax.Array],
+    block: Block,
+) -> _Spread:
+    count, momentum = math.prod(map(len, factors)), block.momentum
+    own = for_block(factors, layer, block)
+    if layer.blocks > 1:
+        start = Index(jnp.uint32(block.number) * jnp.uint32(momentum.size))
+        key = starting_at(key, Key.from_array(key).origin(huge=True).plus(start))
+    noise = (damping + _RELATIVE_DAMPING * jnp.abs(momentum)) * draw_noise(key, own).damping
+    whitened = precondition(own, momentum + noise, fine)
+    rms = norm(whitened, count)
+    whitened = whitened / jnp.maximum(rms, jnp.finfo(rms.dtype).tiny)
+
+    def along(axis: int, q: jax.Array) -> jax.Array:
+        if q.ndim == 2:
+            y = jnp.moveaxis(whitened, axis, 0).reshape(len(q), -1)
+            return y if _keeps_samples(layer, q, count) else products.gram(selection, fine, y)
+        diagonal = jnp.sum(jnp.square(whitened), [i for i in range(whitened.ndim) if i != axis])
+        if axis != layer.axis:
+            return diagonal
+        whole = jnp.zeros((layer.blocks, len(diagonal)), diagonal.dtype)
+        return whole.at[block.number].set(diagonal).ravel()[: len(q)]
+
+    return _Spread(rms, [along(axis, q) for axis, q in enumerate(factors)])
+
+
+def _joined(first: _Spread, second: _Spread) -> _Spread:
+    rms = jnp.hypot(first.rms, second.rms)
+    a, b = (
+        jnp.square(x.rms / jnp.maximum(rms, jnp.finfo(rms.dtype).tiny)) for x in (first, second)
+    )
+    return _Spread(rms, [a * x + b * y for x, y in zip(first.axes, second.axes, strict=True)])
+
+
+def _fit_axis(
     settings: FitSettings,
     q: jax.Array,
     lipschitz: jax.Array,
-    whitened: jax.Array,
-    axis: int,
+    samples: int,
     probes: jax.Array,
+    gram: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Moves Q so that the Gram matrix C of `whitened` along `axis` nears `samples` times I."""
-    n = q.shape[0]
-    samples = whitened.size // n
-    others = tuple(other for other in range(whitened.ndim) if other != axis)
-    y, probes = jnp.moveaxis(whitened, axis, 0).reshape(n, samples), probes[:, :n]
-    if q.ndim == 1:
-        diagonal = jnp.sum(jnp.square(whitened), others)
-        norm, gram_q = jnp.max(diagonal), diagonal * q
-    elif samples < n:  # going through Y twice then costs less than forming C = YYᵀ
-        largest = jnp.max(jnp.sum(jnp.square(whitened), others))
-        norm = spectral_lower_bound(lambda rows: rows @ y @ y.T, largest, probes)
-        gram_q = y @ (y.T @ q)
+    """Moves Q so that C nears `samples` times I. `gram` is C, its diagonal, or the pair (Y, Yᵀ)."""
+    probes = probes[:, : len(q)]
+    if isinstance(gram, tuple):
+        y, transposed = gram
+        largest = jnp.max(jnp.sum(jnp.square(y), axis=1))
+        size = spectral_lower_bound(lambda rows: fine(fine(rows, y), transposed), largest, probes)
+        gram_q = fine(y, fine(transposed, q))
+    elif q.ndim == 1:
+        size, gram_q = jnp.max(gram), gram * q
     else:
-        gram = dispatch.gram(selection, y)
-        norm = spectral_lower_bound(lambda rows: rows @ gram, jnp.max(jnp.diag(gram)), probes)
-        gram_q = gram @ q
-    bound = norm + samples
+        size = spectral_lower_bound(lambda rows: fine(rows, gram), jnp.max(jnp.diag(gram)), probes)
+        gram_q = fine(gram, q)
+    bound = size + samples
     lipschitz = jnp.maximum(settings.beta_lip * lipschitz + (1 - settings.beta_lip) * bound, bound)
     q = q - settings.precond_lr / lipschitz * (gram_q - samples * q)
     return (q if q.ndim == 1 else rotate_toward_symmetry(q, probes)), lipschitz
@@ -74,63 +125,26 @@ def _balance(factors: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     return tuple(q * (shared / peak) for q, peak in zip(factors, peaks, strict=True))
 
 
-def _whiten(
-    old: Preconditioner, momentum: jax.Array, damping: jax.Array, z: jax.Array
-) -> jax.Array:
-    return precondition(
-        old.factors, momentum + (damping + _RELATIVE_DAMPING * jnp.abs(momentum)) * z
-    )
-
-
-def _descend(
-    selection: Selection,
-    settings: FitSettings,
-    old: Preconditioner,
-    whitened: jax.Array,
-    noise: Noise,
-) -> Preconditioner:
-    fitted = [
-        _fit_axis(selection, settings, q, old.lipschitz[axis], whitened, axis, noise.probes)
-        for axis, q in enumerate(old.factors)
-    ]
-    factors, lipschitz = zip(*fitted, strict=True)
-    return Preconditioner(_balance(factors), jnp.stack(lipschitz))
-
-
 def fit(
     selection: Selection,
+    layer: Layer,
+    key: jax.Array,
+    rescales: bool,
     settings: FitSettings,
     old: Preconditioner,
-    momentum: jax.Array,
-    noise: Noise,
 ) -> Preconditioner:
-    """The plain step, with damping in the gradient's own units."""
-    whitened = _whiten(old, momentum, settings.damping, noise.damping)
-    return _descend(selection, settings, old, whitened, noise)
-
-
-def fit_scale_free(
-    selection: Selection,
-    settings: FitSettings,
-    old: Preconditioner,
-    momentum: jax.Array,
-    noise: Noise,
-    has_gradient: jax.Array,
-) -> Preconditioner:
-    """The step with damping relative to the momentum, and factors scaled to fit it at first.
-
-    Without a gradient the factors rest. They would otherwise grow as fast as the momentum
-    decays, and keep the weights moving at full speed.
-    """
-    size = rms(momentum)
-    whitened = _whiten(old, momentum, settings.damping * size, noise.damping)
-    excess = rms(whitened)
-    restart = (old.lipschitz[0] == 0) | (excess > _RESCALE_ABOVE)
-    excess = jnp.where(restart, excess, 1)
-    shrink = excess ** (-0.5 / len(old.factors))
-    scaled = Preconditioner(
-        tuple(q * shrink for q in old.factors), jnp.where(restart, 0, old.lipschitz)
-    )
-    new = _descend(selection, settings, scaled, whitened / excess, noise)
-    moves = has_gradient & (size > _SMALLEST_MOMENTUM)
-    return jax.tree.map(lambda a, b: jnp.where(moves, a, b), new, old)
+    """If it `rescales`, factors that are new or far too large are first scaled to fit."""
+    (factors, lipschitz), count = old, math.prod(map(len, old.factors))
+    measure = functools.partial(_spread_of, selection, layer, key, settings.damping, factors)
+    rms, spreads = layer.total(measure, _joined)
+    if rescales:
+        restart = (lipschitz[0] == 0) | (rms > _RESCALE_ABOVE)
+        shrink = jnp.where(restart, rms, 1) ** (-0.5 / len(factors))
+        factors, lipschitz = tuple(q * shrink for q in factors), jnp.where(restart, 0, lipschitz)
+        rms = jnp.where(restart, 1, rms)
+    probes, fitted = draw_noise(key, factors).probes, []
+    for axis, (q, x) in enumerate(zip(factors, spreads, strict=True)):
+        gram = (rms * x, rms * x.T) if _keeps_samples(layer, q, count) else rms * rms * x
+        fitted.append(_fit_axis(settings, q, lipschitz[axis], count // len(q), probes, gram))
+    new_factors, bounds = zip(*fitted, strict=True)
+    return Preconditioner(_balance(new_factors), jnp.stack(bounds))

@@ -26,11 +26,6 @@ def normal(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array
     return (math.sqrt(2) * lax.erf_inv(uniform)).astype(dtype)
 
 
-def rms(x: jax.Array) -> jax.Array:
-    peak = jnp.maximum(jnp.max(jnp.abs(x)), jnp.finfo(x.dtype).tiny)
-    return peak * jnp.sqrt(jnp.mean(jnp.square(x / peak)))
-
-
 def spectral_lower_bound(
     multiply: Callable[[jax.Array], jax.Array], largest_entry: jax.Array, probes: jax.Array
 ) -> jax.Array:

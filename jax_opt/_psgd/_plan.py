@@ -3,15 +3,15 @@
 import dataclasses
 import itertools
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_opt._matrix.forms import Form
 from kernels_pallas.formats.buffer import Buffer
-
-MOMENTUM = Buffer("momentum", "exp_avg")
 
 _SMALL_AXIS = 64
 _CHEAP_AXIS = 512  # a dense factor of 1 MiB
@@ -21,19 +21,28 @@ class Preconditioner(NamedTuple):
     """One tensor's factors. For a stack of tensors, each array has a leading axis more."""
 
     factors: tuple[jax.Array, ...]  # an axis of size n has (n, n) if dense, (n,) if diagonal
-    lipschitz: jax.Array  # L for each axis; 0 until the scale of the factors has been fitted
+    lipschitz: (
+        jax.Array
+    )  # L for each axis: 0 before the first fit, and negated while one is awaited
 
 
 @dataclasses.dataclass(frozen=True)
 class Factoring:
     """A leaf is preconditioned as an array of shape `layers + axes`."""
 
-    layers: tuple[int, ...]  # () unless the leaf is stacked
-    axes: tuple[int, ...]  # () for an empty leaf
+    form: Form
     dense: tuple[bool, ...]
     dtype: np.dtype  # of the factors
 
-    def initial(self, scale: Any, lipschitz: float) -> Preconditioner:
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.form.axes
+
+    @property
+    def kind(self) -> Any:
+        return self.axes, self.dense, self.dtype
+
+    def initial(self, layers: int, scale: Any, lipschitz: float) -> Preconditioner:
         dtype = self.dtype
         identities = (
             jnp.eye(n, dtype=dtype) if dense else jnp.ones(n, dtype)
@@ -41,15 +50,15 @@ class Factoring:
         )
         scale = jnp.asarray(scale, dtype)
         return Preconditioner(
-            tuple(jnp.broadcast_to(scale * q, self.layers + q.shape) for q in identities),
-            jnp.full((*self.layers, len(self.axes)), lipschitz, dtype),
+            tuple(jnp.broadcast_to(scale * q, (layers, *q.shape)) for q in identities),
+            jnp.full((layers, len(self.axes)), lipschitz, dtype),
         )
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of the leaves of a `Preconditioner`."""
+    def shapes(self, *layers: int) -> list[tuple[int, ...]]:
+        """Of the leaves of a `Preconditioner`: this leaf's, or one of so many layers."""
         pairs = zip(self.axes, self.dense, strict=True)
         shapes = [*((n, n) if dense else (n,) for n, dense in pairs), (len(self.axes),)]
-        return [self.layers + shape for shape in shapes]
+        return [(layers or self.form.layers) + shape for shape in shapes]
 
     def buffers(self) -> tuple[Buffer, ...]:
         """Of a `Preconditioner`: the factors, then the Lipschitz bounds."""
@@ -65,8 +74,8 @@ class Factoring:
         factors = (
             ", ".join(f"{'dense' if dense else 'diagonal'} {n}" for n, dense in pairs) or "none"
         )
-        if self.layers:
-            factors = f"{self.layers[0]} x ({factors})"
+        if self.form.layers:
+            factors = f"{' x '.join(map(str, self.form.layers))} x ({factors})"
         return f"{factors}; {self.factor_bytes():,} bytes"
 
 
@@ -82,18 +91,41 @@ def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def is_axes(value: Any) -> bool:
+    """Whether this is a tuple of axes, and not a branch of a tree of flags."""
+    return type(value) is tuple and all(
+        isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in value
+    )
+
+
+def layer_axes_of(name: str, shape: tuple[int, ...], stacked: Any) -> tuple[int, ...]:
+    if stacked is None or isinstance(stacked, bool | np.bool_):
+        return (0,) if stacked and shape else ()
+    axes: Any = (stacked,) if isinstance(stacked, numbers.Integral) else stacked
+    if is_axes(axes) and all(-len(shape) <= axis < len(shape) for axis in axes):
+        return tuple(sorted({int(axis) % len(shape) for axis in axes}))
+    raise ValueError(
+        f"stacked is {stacked!r} for {name}, of shape {shape}; give True, False, one of its axes "
+        "or a tuple of them"
+    )
+
+
 def plan_kron(
-    shape: tuple[int, ...], dtype: np.dtype, stacked: bool, max_size: int, max_skew: float | None
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    layer_axes: tuple[int, ...],
+    max_size: int,
+    max_skew: float | None,
 ) -> Factoring:
     if 0 in shape:
-        return Factoring((), (), (), dtype)
-    layers, axes = shape[:stacked], _merge_small_axes(shape[stacked:])
+        return Factoring(Form(shape, ()), (), dtype)
+    axes = _merge_small_axes(tuple(n for i, n in enumerate(shape) if i not in layer_axes))
 
     def is_dense(n: int) -> bool:
         skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
         return 1 < n <= max_size and n * n <= skew * math.prod(axes)
 
-    return Factoring(layers, axes, tuple(map(is_dense, axes)), dtype)
+    return Factoring(Form(shape, axes, layer_axes), tuple(map(is_dense, axes)), dtype)
 
 
 def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Factoring:
@@ -104,4 +136,4 @@ def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size:
             f"{longest**2 * dtype.itemsize:,} bytes. Use psgd_kron, which gives such an axis a "
             f"diagonal factor, or raise max_dense_size from {max_size:,}."
         )
-    return Factoring((), axes, (True,) * len(axes), dtype)
+    return Factoring(Form(shape, axes), (True,) * len(axes), dtype)

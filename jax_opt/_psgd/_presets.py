@@ -9,6 +9,7 @@ from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_mask, check
 from jax_opt._core.leaves import Leaves
 from jax_opt._psgd import _plan, _settings
 from jax_opt._psgd._optimizer import PlanningInit, Preset, psgd_optimizer
+from jax_opt._state_shardings import temporary_bytes
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.rule import Hyper
 
@@ -31,10 +32,16 @@ def _kron(
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
 
     def make_plans(leaves: Leaves) -> list[_plan.Factoring]:
-        pairs = zip(leaves.arrays, leaves.select(stacked, "stacked", default=False), strict=True)
+        choices = leaves.choose(stacked, "stacked", _plan.is_axes)
         return [
-            _plan.plan_kron(p.shape, compute_dtype(p.dtype), is_stacked, size, skew)
-            for p, is_stacked in pairs
+            _plan.plan_kron(
+                p.shape,
+                compute_dtype(p.dtype),
+                _plan.layer_axes_of(leaves.name(row), p.shape, choice),
+                size,
+                skew,
+            )
+            for row, (p, choice) in enumerate(zip(leaves.arrays, choices, strict=True))
         ]
 
     return psgd_optimizer(preset, make_plans, learning_rate, mask, hyper, options)
@@ -69,8 +76,9 @@ def psgd_kron(
 
     Updates have an RMS near 1 whatever the gradients' scale. Weights and momentum are
     rounded stochastically; factors are float32, or float64 for float64 parameters.
+
     Args:
-      learning_rate: a number or a schedule. Start from a third to a half of AdamW's best.
+      learning_rate: a number or a schedule. Its best is usually below AdamW's.
       momentum: in [0, 1).
       weight_decay: its strength.
       weight_decay_method: each step takes from the weight "decoupled" (lr * wd * p),
@@ -86,8 +94,8 @@ def psgd_kron(
       max_dense_skew: so do axes more than this many times as long as the product of the
         others. Default: 4 for an axis of up to 512; beyond that 1, so that no large factor
         has more elements than its parameter.
-      stacked: like `mask`, selects leaves whose first axis counts layers, as `scan` makes
-        them. Each layer gets its own factors. By default, none.
+      stacked: like `mask`, says which axes of a leaf count layers or experts, each of which gets
+        its own factors: True for the first, or an axis, or a tuple of axes. By default, none.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:
@@ -222,7 +230,9 @@ def psgd_pro(
 
 
 def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
-    """Lists the factors that `tx` would give each leaf, and their bytes. Allocates nothing.
+    """Lists the factors that `tx` would give each leaf, their bytes, and a step's temporaries.
+
+    It compiles a donated step for the device at hand to learn those, and allocates nothing.
 
     Args:
       tx: a PSGD optimizer.
@@ -231,8 +241,10 @@ def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
     Example:
       >>> import jax.numpy as jnp, jax_opt
       >>> print(jax_opt.psgd_plan(jax_opt.psgd_kron(3e-3), {"w": jnp.ones((1000, 64))}))
+      ... # doctest: +ELLIPSIS
       params['w'] (1000, 64): diagonal 1000, dense 64; 20,384 bytes
       total: 20,384 bytes
+      temporaries: ... bytes on each device
     """
     if not isinstance(tx.init, PlanningInit):
         raise TypeError(
@@ -243,4 +255,6 @@ def psgd_plan(tx: optax.GradientTransformation, params: Any) -> str:
     lines = [
         f"{leaves.name(row)} {leaves.arrays[row].shape}: {plan}" for row, plan in enumerate(plans)
     ]
-    return "\n".join([*lines, f"total: {sum(plan.factor_bytes() for plan in plans):,} bytes"])
+    lines.append(f"total: {sum(plan.factor_bytes() for plan in plans):,} bytes")
+    temporaries = temporary_bytes(tx, leaves.unflatten(leaves.arrays))
+    return "\n".join([*lines, f"temporaries: {temporaries:,} bytes on each device"])

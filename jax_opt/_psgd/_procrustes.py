@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_opt._matrix.products import exact
 from jax_opt._psgd._norms import NORM_FLOOR, spectral_lower_bound
 
 _MAX_ANGLE = 1 / 8  # up to here, two terms of exp(aR) are close to a rotation
@@ -11,14 +12,11 @@ _MAX_ANGLE = 1 / 8  # up to here, two terms of exp(aR) are close to a rotation
 def rotate_toward_symmetry(q: jax.Array, probes: jax.Array) -> jax.Array:
     """One line search for the rotation exp(aR) that most increases the trace of Q."""
 
-    def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.matmul(a, b, precision="highest")
-
     skew = q.T - q
-    norm = spectral_lower_bound(lambda rows: product(rows, skew), jnp.max(jnp.abs(skew)), probes)
+    norm = spectral_lower_bound(lambda rows: exact(rows, skew), jnp.max(jnp.abs(skew)), probes)
     skew = skew / jnp.maximum(norm, NORM_FLOOR)  # exactly zero for a symmetric Q
-    first = product(skew, q)
-    second = product(skew, first)
+    first = exact(skew, q)
+    second = exact(skew, first)
     slope, curvature = jnp.trace(first), jnp.trace(second)
     angle = jnp.where(curvature < 0, jnp.clip(-slope / curvature, 0, _MAX_ANGLE), _MAX_ANGLE)
     return q + angle * (first + angle / 2 * second)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_opt._core.arguments import check_number
-from jax_opt._psgd._optimizer import DECAY_METHODS
+from jax_opt._matrix.step import DECAY_METHODS
 from kernels_pallas.rules.rule import Hyper
 
 KRON_MAX_DENSE_SIZE = 8192

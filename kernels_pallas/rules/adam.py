@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.formats.buffer import Buffer
@@ -17,6 +18,9 @@ _MEAN = Buffer("mu", "exp_avg", "exp_avg")
 # A root needs half the exponent range of the second moment itself.
 _RMS = Buffer("nu_sqrt", "exp_avg_sq_sqrt", "exp_avg_sq", is_root=True)
 _PEAK_RMS = Buffer("max_nu_sqrt", "max_exp_avg_sq_sqrt", "max_exp_avg_sq", is_root=True)
+
+NO_EPS_ROOT = np.float32(0)
+"""optax.inject_hyperparams would put a Python float in its state, where checkpoints have none."""
 
 # Up to this b2, the RMS itself varies far more than the noise of rounding it does.
 _NOISE_MATTERS_ABOVE = 0.951

@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 
 import jax_opt
 from jax_opt._backends.per_shard import per_shard
+from jax_opt._matrix import forms
 from kernels_pallas.elementwise.body import Operands, Results, Round
 from kernels_pallas.elementwise.noise import Key
 from tests import h100
@@ -101,9 +102,10 @@ def test_clipping_and_skipping_take_only_all_reduces(axis_type):
     "tx",
     [
         jax_opt.psgd_kron(0.01, max_dense_size=64),
+        jax_opt.sr_muon(0.01),
         jax_opt.with_stochastic_rounding(optax.adam(0.01)),
     ],
-    ids=["psgd", "wrapper"],
+    ids=["psgd", "muon-like-psgd", "wrapper"],
 )
 @axis_types
 def test_other_optimizers_match_within_rounding(tx, axis_type):
@@ -138,6 +140,30 @@ def test_psgd_spreads_its_fits_even_for_replicated_weights():
     # Each device iterates on the 32 probes of one layer, not of seven.
     assert re.search(r"f32\[(1,)?32,24\]", hlo)
     assert "f32[7,32,24]" not in hlo
+
+
+@axis_types
+@pytest.mark.parametrize("layers", [16, 12])
+def test_psgd_shards_its_factors_and_never_gathers_them(axis_type, layers, monkeypatch):
+    monkeypatch.setattr(forms, "PIECE_ELEMENTS", 24 * 40)
+    tx, mesh = jax_opt.psgd_kron(0.01, stacked=[True, False]), mesh_of(axis_type)
+    whole = [normal(0, (layers - 1, 24, 40)), normal(1, (24, 40))]
+    specs = P(None, ("x", "y")), P(("x", "y"))
+    params = jax.device_put(whole, [jax.NamedSharding(mesh, spec) for spec in specs])
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        got, hlo = two_steps(tx, params, params)
+        states = got[1], tx.init(params), jax.jit(tx.init)(params)
+    expected, _ = two_steps(tx, whole, whole)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-3, atol=1e-4)
+    assert not re.search(r"f32\[\d+,(24,24|40,40)\]\S* all-gather", hlo)
+    for state in states:
+        leaves = jax.tree.leaves(state)
+        held = sum(x.addressable_shards[0].data.nbytes for x in leaves)
+        assert held < 1.15 / 8 * sum(x.nbytes for x in leaves)
+        for x, wanted in zip(
+            leaves, jax.tree.leaves(jax_opt.state_shardings(tx, params)), strict=True
+        ):
+            assert x.ndim == 0 or x.sharding.is_equivalent_to(wanted, x.ndim)
 
 
 def test_replicas_under_shard_map():

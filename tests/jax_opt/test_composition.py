@@ -29,12 +29,20 @@ MAKERS = {
     "adamw": jax_opt.sr_adamw,
     "wrapper": wrapped_lion,
     "psgd": jax_opt.psgd_kron,
+    "muon": jax_opt.sr_muon,
 }
 PARAMS = {"b": normal(0, 7, "bfloat16"), "w": normal(1, (8, 140), "bfloat16")}
 GRADS = {"b": normal(2, 7, "bfloat16"), "w": normal(3, (8, 140), "bfloat16")}
 
 
-@pytest.fixture(params=["sgd", "adamw", "wrapper", pytest.param("psgd", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        "sgd",
+        "adamw",
+        "wrapper",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("psgd", "muon")),
+    ]
+)
 def make(request):
     return MAKERS[request.param]
 
@@ -126,7 +134,7 @@ def test_an_injected_momentum_of_zero_ignores_dampening():
 )
 def test_vmap_over_rates_and_seeds(make, backend):
     interpreted = jax.default_backend() != "gpu" and jax.__version_info__ >= (0, 11, 2)
-    if make is jax_opt.psgd_kron and backend == "pallas" and interpreted:
+    if make in (jax_opt.psgd_kron, jax_opt.sr_muon) and backend == "pallas" and interpreted:
         pytest.skip("Mosaic's interpreter cannot run in a vmapped cond; Triton's does on older jax")
 
     def train(rate, seed):
@@ -135,7 +143,7 @@ def test_vmap_over_rates_and_seeds(make, backend):
     rates, seeds = jnp.array([0.01, 0.03]), jnp.array([3, 4])
     batched = jax.vmap(train)(rates, seeds)
     got, expected = jax.tree.map(lambda x: x[1], batched), train(0.03, 4)
-    if make is jax_opt.psgd_kron:  # a batched product sums in another order
+    if make in (jax_opt.psgd_kron, jax_opt.sr_muon):  # a batched product sums in another order
         chex.assert_trees_all_close(
             *optax.tree.cast((got, expected), "float32"), rtol=0.01, atol=1e-4
         )

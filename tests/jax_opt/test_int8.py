@@ -181,5 +181,3 @@ def test_state_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(ValueError, match="has codes and scales"):
             jax_opt.step(tx, GRAD, state._replace(**fault), WEIGHT)
-    with pytest.raises(ValueError, match="cannot be 'int8' here"):
-        jax_opt.psgd_kron(0.1, state_dtype="int8")

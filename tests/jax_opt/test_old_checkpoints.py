@@ -49,3 +49,12 @@ def test_pickles_of_format_1(name):
 def test_lion_of_format_1():
     stored = pickle.loads((DATA / "lion_jax_1.pkl").read_bytes())
     assert_continues(jax_opt.sr_lion(0.1), *stored["saved"], stored["next"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tx"),
+    [("muon", jax_opt.sr_muon(0.1)), ("accumulate", jax_opt.accumulate(jax_opt.sr_adamw(0.1), 3))],
+)
+def test_muon_and_accumulation_of_format_1(name, tx):
+    stored = pickle.loads((DATA / "muon_and_accumulate_jax_1.pkl").read_bytes())[name]
+    assert_continues(tx, *stored["saved"], stored["next"])

@@ -1,5 +1,6 @@
 import functools
 import inspect
+import re
 
 import chex
 import jax
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 import jax_opt
-from jax_opt._psgd import _batches
+from jax_opt._matrix import loop
 from jax_opt._psgd._optimizer import fit_is_due
 from tests import h100
 from tests.helpers import assert_same_bits, normal, repeat
@@ -105,7 +106,7 @@ def test_a_large_vocabulary():
     step = jax.jit(lambda p, s, g: jax_opt.step(tx, g, s, p), donate_argnums=(0, 1))
     memory = step.lower(params, jax.eval_shape(tx.init, params), params).compile().memory_analysis()
     assert memory.argument_size_in_bytes < 6.1 * 128_000 * 768
-    assert memory.temp_size_in_bytes < 20 * 128_000 * 768
+    assert memory.temp_size_in_bytes < 4 * 128_000 * 768
     with pytest.raises(
         ValueError, match=r"params\['embed'\].*65,536,000,000 bytes.*max_dense_size"
     ):
@@ -125,7 +126,9 @@ def test_the_plan():
     tx = jax_opt.psgd_kron(
         1e-3, max_dense_size=128, stacked={name: name == "layers" for name in shapes}
     )
-    assert jax_opt.psgd_plan(tx, params).splitlines() == [
+    *lines, temporaries = jax_opt.psgd_plan(tx, params).splitlines()
+    assert re.fullmatch(r"temporaries: [1-9][\d,]{4,} bytes on each device", temporaries)
+    assert lines == [
         "params['conv'] (3, 3, 64, 128): dense 9, dense 64, dense 128; 82,244 bytes",
         "params['heads'] (64, 4, 16): dense 64, dense 64; 32,768 bytes",
         "params['layers'] (5, 8, 40): 5 x (dense 8, diagonal 40); 2,080 bytes",
@@ -140,9 +143,37 @@ def test_stacked_layers_step_like_separate_leaves(monkeypatch):
     grads = normal(0, (10, 4, 5, 7)) * jnp.array([1, 1e3, 0, 1e-3])[:, None, None]
     make = functools.partial(jax_opt.psgd_kron, 0.01, relative_damping=0.0)
     separate, _ = run(make(), list(grads.swapaxes(0, 1)), list(jnp.zeros((4, 5, 7))))
-    monkeypatch.setattr(_batches, "_BATCH_ELEMENTS", 2 * 5 * 7)  # two layers at a time
+    monkeypatch.setattr(loop, "_AT_ONCE", 2 * 5 * 7)  # two layers at a time
     stacked, _ = run(make(stacked=lambda _: True), grads, jnp.zeros((4, 5, 7)))
     np.testing.assert_allclose(stacked, jnp.stack(separate), atol=2e-4)
+
+
+def test_layers_on_another_axis_or_on_several():
+    grads, make = normal(0, (4, 2, 3, 5, 7)), functools.partial(jax_opt.psgd_kron, 0.01)
+    expected, _ = run(make(stacked=True), grads.reshape(4, 6, 5, 7), jnp.zeros((6, 5, 7)))
+    for axes in [(0, 1), (1, 2), (1, -1)]:
+        moved = jnp.moveaxis(grads, (1, 2), [1 + axis % 4 for axis in axes])
+        got, _ = run(make(stacked={"w": axes}), {"w": moved}, {"w": 0 * moved[0]})
+        np.testing.assert_allclose(
+            jnp.moveaxis(got["w"], axes, (0, 1)).reshape(6, 5, 7), expected, atol=1e-5
+        )
+    params = {"w": jax.ShapeDtypeStruct((4096, 32, 14336), "bfloat16")}
+    state = jax.eval_shape(make(stacked={"w": 1}).init, params)
+    assert [q.shape for q in state.preconditioners[0].factors] == [(32, 4096, 4096), (32, 14336)]
+    with pytest.raises(ValueError, match=r"stacked is 3 for params\['w'\]"):
+        make(stacked={"w": 3}).init(params)
+
+
+def test_a_leaf_whose_gradients_miss_the_fits_is_fitted_all_the_same():
+    tx, steps = jax_opt.psgd_kron(1.0), jnp.arange(3000)[:, None, None]
+    grads = normal(0, (3000, 8, 8)) * jnp.where(steps < 1000, 1, 1 / 30)
+
+    def size_of_a_late_step(parity):
+        start = jnp.zeros((8, 8))
+        _, state = run(tx, grads * (steps % 2 == parity), start)
+        return psgd.rms(wide(tx.update(grads[-7], state, start)[0]))
+
+    assert size_of_a_late_step(1) == pytest.approx(size_of_a_late_step(0), rel=0.25)
 
 
 def test_fits_grow_rarer_and_are_not_computed_between():
@@ -223,7 +254,7 @@ def test_pallas_uses_all_three_kernels_on_an_h100():
         {"precond_ramp_steps": 0.5},
         {"weight_decay_method": "adamw"},
         {"max_dense_size": jnp.int32(8)},
-        {"stacked": True},
+        {"stacked": jnp.array(True)},
     ],
     ids=str,
 )

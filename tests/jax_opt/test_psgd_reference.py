@@ -11,9 +11,9 @@ import pytest
 import jax_opt
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import leaf_keys
-from jax_opt._psgd._batches import batches
+from jax_opt._matrix.forms import stacks
+from jax_opt._matrix.step import METHOD_STREAM
 from jax_opt._psgd._fit import draw_noise
-from jax_opt._psgd._optimizer import FIT_STREAM
 from tests.helpers import DATA, normal
 from tests.reference import psgd
 from tests.reference.rounding import assert_rounded_from, wide
@@ -46,7 +46,7 @@ def check_step(t, position, grad, old, new, *, kron, method, tolerance):
     exact = psgd.new_momentum(wide(grad), p, m, momentum=0.9, weight_decay=DECAY, method=method)
     assert_rounded_from(new[1], exact, tolerance / 10)
 
-    (key,) = leaf_keys(np.zeros(2, np.uint32), t, (position,), FIT_STREAM)
+    (key,) = leaf_keys(np.zeros(2, np.uint32), t, (position,), METHOD_STREAM)
     z, probes = map(wide, draw_noise(key, new[2]))
     m = wide(new[1]).reshape(z.shape)
     rate = 0.3 if kron else max(0.3 / np.sqrt(1 + t / 2), 0.22)
@@ -83,7 +83,7 @@ def check_steps(kron, method, leaves, backend="auto", tolerance=2e-5):
         plans = tx.init.make_plans(Leaves(params))
         return {
             row: jax.tree.map(operator.itemgetter(i), jax.device_get(stacked))
-            for batch, stacked in zip(batches(plans), state.preconditioners, strict=True)
+            for batch, stacked in zip(stacks(plans), state.preconditioners, strict=True)
             for i, row in enumerate(batch.rows)
         }
 

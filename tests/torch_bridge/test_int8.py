@@ -113,8 +113,6 @@ def test_other_layouts_and_dtypes():
 def test_what_cannot_be_right_is_refused():
     with pytest.raises(ValueError, match="cannot be 'int8' here: AMSGrad"):
         twin("amsgrad")
-    with pytest.raises(ValueError, match="cannot be 'int8' here: PSGD"):
-        torch_bridge.PSGDKron(parameters(), state_dtype="int8")
     optimizer = train(twin("adamw"), [0])
     before = snapshot(optimizer)
     for change in (lambda x: x[:, :1], lambda x: x.float(), lambda _: None):

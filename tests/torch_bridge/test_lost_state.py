@@ -13,8 +13,8 @@ import torch_bridge
 from jax_opt._for_torch import cpu_kernel
 from tests.helpers import assert_same_bits, run_python
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
-from torch_bridge import SRAdamW, _psgd, _tensors
-from torch_bridge._routes import buckets, devices, exchange
+from torch_bridge import SRAdamW, _tensors
+from torch_bridge._routes import buckets, devices, directions, exchange
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -142,7 +142,7 @@ def out_of_memory():
     ("writer", "number", "moved"), [("xla", 4, 1), ("kron", 6, 1), ("optax", 2, 0)]
 )
 def test_after_a_failed_allocation_counts_agree_with_weights(writer, number, moved, monkeypatch):
-    monkeypatch.setattr(_psgd, "_IN_FLIGHT", 1)
+    monkeypatch.setitem(directions.ROUND_ELEMENTS, "cpu", 1)
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", {"cpu": 2**11})
     error = torch.OutOfMemoryError
     assert interrupted(writer, monkeypatch, number, out_of_memory, error) == moved

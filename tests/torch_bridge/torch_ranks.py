@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -26,15 +27,33 @@ from torch.distributed.tensor import (
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from jax_opt._for_torch import psgd
+from tests.helpers import assert_same_bits
 from tests.torch_bridge.graphs import Recorder
-from tests.torch_bridge.helpers import MAKERS, assert_same_tensors, parameters, set_grads, train
-from torch_bridge import SRSGD, OptaxOptimizer, SRAdamW, step_in_backward
+from tests.torch_bridge.helpers import MAKERS as OTHERS
+from tests.torch_bridge.helpers import (
+    assert_same_tensors,
+    parameters,
+    params_of,
+    set_grads,
+    snapshot,
+    train,
+)
+from torch_bridge import (
+    SRSGD,
+    OptaxOptimizer,
+    PSGDKron,
+    SRAdamW,
+    SRMuon,
+    load_optax_state,
+    step_in_backward,
+    to_optax_state,
+)
 from torch_bridge._distributed import agreement, dtensor
-from torch_bridge._routes import offload, selection
+from torch_bridge._routes import directions, offload, selection
 from torch_bridge._routes.triton import route as triton_route
 from torch_bridge._step import backward
 
+MAKERS = {**OTHERS, "muon": lambda params, **options: SRMuon(params, 0.01, **options)}
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
 TRITON = ["triton"] if INTERPRETS else []
 
@@ -59,7 +78,7 @@ def train_sharded(optimizer, params, steps):
 
 def assert_matches(name, sharded, plain):
     got = [p.full_tensor() for p in sharded]
-    if name == "kron":
+    if name in ("kron", "muon"):
         torch.testing.assert_close(got, list(plain), rtol=2**-6, atol=1e-3)
     else:
         assert_same_tensors(got, list(plain))
@@ -102,10 +121,49 @@ def check_placements(mesh):
             for p, (_, how) in zip(plain, layouts, strict=True)
         ]
         check_against_unsharded(sharded, "adamw", backend=backend)
-    stepped, step = [], psgd.step_stack
-    with mock.patch.object(psgd, "step_stack", lambda *args: stepped.append(1) or step(*args)):
-        check_against_unsharded(sharded[:2], "kron")
-    assert len(stepped) == 2 * 1 + 2 * 2  # one of two tensors a step when sharded; both when not
+    for name, some in [("kron", sharded), ("muon", sharded[:-1])]:
+        with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:
+            check_against_unsharded(some, name)
+        shared, *_, alone = (len(call.args[1]) for call in spy.mock_calls)
+        assert 0 < shared < alone == len(some)
+
+
+def check_each_rank_keeps_its_share_of_the_factors(mesh):
+    plain = parameters([(64, 64), (64, 128), (64,)] * 4)
+    sharded = [torch.nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)])) for p in plain]
+    ours, whole = (MAKERS["kron"](params, state_dtype="int8") for params in (sharded, plain))
+
+    def held(optimizer):
+        buffers = (x for state in optimizer.state.values() for x in state.values())
+        return sum(dtensor.local(x).nbytes for x in buffers if torch.is_tensor(x))
+
+    ours.load_state_dict(train(whole, [0]).state_dict())  # as in format 1, with whole factors
+    assert held(ours) < 1.15 * held(whole) / mesh.size()
+    states = to_optax_state(ours, sharded), to_optax_state(whole, plain)
+    assert_same_bits(*states)
+    load_optax_state(ours, sharded, states[1])
+    for p, source in zip(sharded, plain, strict=True):
+        p.detach().copy_(distribute_tensor(source.detach(), mesh, [Shard(0)]))
+    train_sharded(ours, sharded, [1])
+    assert_matches("kron", sharded, params_of(train(whole, [1])))
+
+
+def check_replicas_share_the_work():
+    def run(wrap, make):
+        replica = wrap(model((5, 7, 6)))
+        optimizer = make([p for p in replica.parameters() if p.ndim == 2])
+        with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:
+            train(optimizer, range(2))
+        return optimizer, [len(call.args[1]) for call in spy.mock_calls]
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    for name in ("kron", "muon"):
+        (shared, jobs), (alone, all_jobs) = (run(x, MAKERS[name]) for x in (ddp, lambda m: m))
+        assert (jobs, all_jobs) == ([1, 1], [2, 2])
+        assert_same_bits(snapshot(shared), snapshot(alone))
+    apart, jobs = run(ddp, lambda params: ZeroRedundancyOptimizer(params, PSGDKron, lr=0.01))
+    assert jobs == [1, 1]
+    assert not torch.equal(params_of(apart)[0], model((5, 7, 6))[0].weight)
 
 
 def check_guards(rank, mesh, backend):
@@ -180,7 +238,6 @@ def check_collectives_stay_on_the_meshs_device(mesh):
     sharded = [torch.nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)])) for p in plain]
     with (
         mock.patch.object(dtensor, "_reachable", reachable),
-        mock.patch.object(dist, "broadcast", refusing(dist.broadcast)),
         mock.patch.object(dist, "all_reduce", refusing(dist.all_reduce)),
         mock.patch.object(DTensor, "full_tensor", refusing(DTensor.full_tensor)),
         mock.patch.object(torch.Tensor, "is_pinned", return_value=True),
@@ -329,6 +386,7 @@ if __name__ == "__main__":
     mesh = init_device_mesh("cpu", (count,))
     if count == 2:
         check_ddp(rank)
+        check_replicas_share_the_work()
         check_placements(mesh)
         for backend in ("auto", *TRITON):
             check_guards(rank, mesh, backend)
@@ -343,6 +401,7 @@ if __name__ == "__main__":
         check_fsdp_over_tensor_parallelism()
     if count > 1:
         check_int8_and_offload(mesh)
+        check_each_rank_keeps_its_share_of_the_factors(mesh)
     for name in ("adamw", "int8", "kron"):
         save_or_resume(name, mesh, folder, saving=count == 2)
     dist.barrier()

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,18 +47,18 @@ class Place(NamedTuple):
     huge: bool = False  # whether indices in the whole tensor need a high word
 
 
-def locate(tensor: Any, name: str = "a parameter") -> Place:
-    if not is_sharded(tensor):
-        return Place((), huge=is_huge(tensor.shape))
+def _refusal(tensor: Any, name: str) -> TypeError:
+    return TypeError(
+        f"{name} is a DTensor with placements {tensor.placements}, which halfstep cannot step on "
+        "this rank; use Shard and Replicate, as fully_shard and parallelize_module do"
+    )
+
+
+def box_at(tensor: Any, coordinate: Sequence[int], name: str = "a parameter") -> tuple[slice, ...]:
+    """The box of a DTensor that the rank at this place in its mesh holds."""
     from torch.distributed.tensor import Replicate, Shard
 
     mesh, placements = tensor.device_mesh, tensor.placements
-    refusal = TypeError(
-        f"{name} is a DTensor with placements {placements}, which halfstep cannot step on this "
-        "rank; use Shard and Replicate, as fully_shard and parallelize_module do"
-    )
-    if (coordinate := mesh.get_coordinate()) is None:
-        raise refusal
     splits: list[int] = []  # of mesh axes, in the order in which they cut the tensor
     for axis in reversed(range(mesh.ndim)):
         placement = placements[axis]
@@ -66,28 +66,35 @@ def locate(tensor: Any, name: str = "a parameter") -> Place:
             # FSDP2 marks so an axis that cuts what tensor parallelism, on later axes, has cut.
             earlier = math.prod(mesh.size(a) for a in splits if placements[a].dim == placement.dim)
             if placement.split_factor != earlier:
-                raise refusal
+                raise _refusal(tensor, name)
             splits.append(axis)
         elif type(placement) is Shard:
             splits.insert(0, axis)
         elif type(placement) is not Replicate:
-            raise refusal
+            raise _refusal(tensor, name)
 
     spans = [range(n) for n in tensor.shape]
     for axis in splits:
         dim = placements[axis].dim
         size = -(-len(spans[dim]) // mesh.size(axis))
         spans[dim] = spans[dim][coordinate[axis] * size : (coordinate[axis] + 1) * size]
-    shape = tuple(map(len, spans))
-    if shape != tensor.to_local().shape:
-        raise refusal
+    return tuple(slice(span.start, span.start + len(span)) for span in spans)
+
+
+def locate(tensor: Any, name: str = "a parameter") -> Place:
+    if not is_sharded(tensor):
+        return Place((), huge=is_huge(tensor.shape))
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        raise _refusal(tensor, name)
+    box = box_at(tensor, coordinate, name)
+    if (shape := tuple(span.stop - span.start for span in box)) != tensor.to_local().shape:
+        raise _refusal(tensor, name)
     origin = sum(
-        span.start * stride for span, stride in zip(spans, strides(tensor.shape), strict=True)
+        span.start * stride for span, stride in zip(box, strides(tensor.shape), strict=True)
     )
     gaps = shard_gaps(shape, tensor.shape) if all(shape) else ()
     if any(run >= 2**31 for run, _ in gaps):  # kernels count within a run in 32 bits
         raise ValueError(f"one row of this rank's shard of {name} is too long; shard it by rows")
-    box = tuple(slice(span.start, span.stop) for span in spans)
     return Place(box, origin, gaps, is_huge(tensor.shape))
 
 
@@ -130,6 +137,15 @@ def with_shorter_rows(tensor: Any, width: int) -> torch.Tensor:
     )
 
 
+def empty_by_rows(like: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A DTensor on the mesh and device of `like`, whose first axis is shared among all ranks."""
+    from torch.distributed import tensor
+
+    mesh = like.device_mesh
+    rows = [tensor.Shard(0)] * mesh.ndim
+    return tensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=rows).to(like.device)
+
+
 def replicas(tensor: Any) -> int:
     """How many ranks of the tensor's mesh hold each of its elements."""
     pairs = enumerate(tensor.placements) if is_sharded(tensor) else ()
@@ -147,12 +163,3 @@ def sum_over(mesh: Any, values: torch.Tensor) -> torch.Tensor:
     for group in mesh.get_all_groups():
         torch.distributed.all_reduce(total, group=group)
     return total
-
-
-def broadcast(mesh: Any, source: list[int], tensor: torch.Tensor) -> None:
-    """From the rank at the coordinate `source`, along one mesh axis after another."""
-    sent = _reachable(mesh, tensor)
-    for group, index in zip(mesh.get_all_groups(), source, strict=True):
-        torch.distributed.broadcast(sent, group=group, group_src=index)
-    if sent is not tensor:
-        tensor.copy_(sent)

@@ -69,7 +69,8 @@ def in_layout(name: str, rule: Rule, state: State, wanted: Layout, param: torch.
     plain = layout.layout_of(rule.buffers, param, "float32")
     for key, stored in plain.items():
         layout.check_buffer(name, key, state.get(key), stored)
-    result, (_, encoding) = layout.zeros(wanted, param), printer.trace_conversions(rule.int8)
+    coded = {key: wanted[key] for key in layout.int8_names(rule.buffers)}
+    result, (_, encoding) = layout.zeros(coded, param), printer.trace_conversions(rule.int8)
     moments = [dtensor.placed_like(state[key], param) for key in plain]
-    _run(encoding, moments, [result[key] for key in wanted])
+    _run(encoding, moments, [result[key] for key in coded])
     return result | {key: x for key, x in state.items() if key not in plain}

@@ -1,7 +1,6 @@
 """Steps each parameter as soon as its gradient is ready, and frees that."""
 
 import contextlib
-import gc
 import itertools
 import threading
 import warnings
@@ -9,11 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_bridge._distributed import dtensor
+from torch_bridge._distributed import ddp, dtensor
 from torch_bridge._step.elementwise import ElementwiseOptimizer
 from torch_bridge._step.settings import FOR_ALL_GROUPS
 
@@ -25,18 +22,11 @@ _hooked = WeakIdKeyDictionary()
 
 
 def _refuse_ddp(params: list[torch.Tensor]) -> None:
-    """A parameter does not know of the DDP around it, so this looks for one."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return
-    ours = set(map(id, params))
-    for found in gc.get_objects():
-        if issubclass(type(found), DistributedDataParallel) and any(
-            id(param) in ours for param in getattr(found, "module", found).parameters()
-        ):
-            raise ValueError(
-                "step_in_backward would step before DistributedDataParallel has averaged the "
-                "gradients; use fully_shard, or an ordinary step"
-            )
+    if ddp.wrapper_of(params) is not None:
+        raise ValueError(
+            "step_in_backward would step before DistributedDataParallel has averaged the "
+            "gradients; use fully_shard, or an ordinary step"
+        )
 
 
 class SteppingInBackward:

@@ -1,10 +1,9 @@
-"""The optimizers that are a rule: their step, and exchange of checkpoints with torch.optim."""
+"""The optimizers that are a rule, and their step."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +14,14 @@ from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._routes.route import DeviceValues, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state import counterpart, quantised
-from torch_bridge._state.checkpoint import STAMP_KEYS
-from torch_bridge._state.layout import Group, Layout, State, layout_of, rule_layout
+from torch_bridge._state import quantised
+from torch_bridge._state.layout import Group, Layout, State, rule_layout
+from torch_bridge._step.counterpart import HasCounterpart
 from torch_bridge._step.norm import Norm
-from torch_bridge._step.optimizer import HalfstepOptimizer
 from torch_bridge._step.plan import Checker, Planner, Rows, with_copies
-from torch_bridge._step.settings import SHARED_OPTIONS, Algorithm, Rates, Settings, SettingsReader
+from torch_bridge._step.settings import Algorithm, Rates, Settings, SettingsReader
 from torch_bridge._tensors import jax_dtype
 
-_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
@@ -84,10 +81,8 @@ class PlannedStep:
                 count_steps(addresses, step.on_device.active, device)
 
 
-class ElementwiseOptimizer(HalfstepOptimizer):
+class ElementwiseOptimizer(HasCounterpart):
     """A subclass names its settings, and makes a rule of them."""
-
-    _counterpart_counts_steps: ClassVar[bool] = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -110,6 +105,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         hyper = {
             name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
         }
+        arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
         arguments.check_hyper(rule, hyper, _BETAS)
         arguments.check_flag("offload", offload := group["offload"])
         return Algorithm(hyper, rule, ("triton",), offload)
@@ -149,37 +145,3 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         checker = Checker(self._follow_swaps, self._check_entry, self._is_capturable())
         rows = self._planner.rows(self.param_groups, settings, self.state, checker, positions)
         return PlannedStep(rows, settings)
-
-    def _is_counterpart(self, group: Group, saved: Group) -> bool:
-        return set(self._setting_names) <= saved.keys()
-
-    def _read_state(
-        self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
-    ) -> State | None:
-        if saved and is_foreign:
-            buffers, layout = (
-                self._settings_reader.read(group).rule.buffers,
-                self._layout(group, param, name),
-            )
-            if any(stored.is_coded for stored in layout.values()):
-                layout = layout_of(buffers, param, "float32")
-            saved = counterpart.from_torch_optim(name, saved, buffers, layout, param)
-        return super()._read_state(group, param, name, saved, is_foreign)
-
-    def torch_state_dict(self) -> dict[str, Any]:
-        """A copy of the state that this optimizer's counterpart in torch.optim can load."""
-        saved, groups, states = self.state_dict(), [], {}
-        for group in saved["param_groups"]:
-            groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
-            rule = self._settings_reader.read(group).rule
-            for key in group["params"]:
-                # torch.optim has no state for a parameter before its first step.
-                if (state := saved["state"].get(key)) and state["step"]:
-                    state = quantised.decoded(f"parameter {key}", rule, state, torch.float32)
-                    states[key] = counterpart.to_torch_optim(
-                        state, rule.buffers, self._counterpart_counts_steps
-                    )
-        return {
-            "state": {key: state for key, state in states.items() if state},
-            "param_groups": copy.deepcopy(groups),
-        }

@@ -113,7 +113,7 @@ class SettingsReader:
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
         options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
-        arguments.check_int8(options, rule.why_not_int8() if rule else "PSGD has no int8 momentum")
+        arguments.check_int8(options, rule.why_not_int8() if rule else None)
         low, high = map(int, arguments.seed_words(options.seed))
         sign, structure = (
             -1 if group["maximize"] else 1,

@@ -8,7 +8,7 @@ import torch
 
 from kernels_pallas.elementwise.verdict import Verdict
 from torch_bridge import _tensors
-from torch_bridge._distributed import dtensor, turns
+from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes.devices import selection_for
 from torch_bridge._routes.route import Tensors
 from torch_bridge._state.layout import Entry, Group, param_name
@@ -33,7 +33,7 @@ class WholeTensorOptimizer(HalfstepOptimizer):
             for index, param in enumerate(group["params"])
         ]
         params = [param for _, _, param in members]
-        if (position := turns.disputed_gradient(params)) is not None:
+        if (position := owners.disputed_gradient(params)) is not None:
             group_index, index, _ = members[position]
             raise ValueError(
                 f"{param_name(self.param_groups[group_index], group_index, index)} has a gradient "

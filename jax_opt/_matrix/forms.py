@@ -1,0 +1,163 @@
+"""How a leaf is seen as layers, and how a stack of those is cut into pieces."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PIECE_ELEMENTS = 2**24
+
+MOST_PIECES = 16
+"""Each piece is a branch to compile, so those of a huge stack are larger instead of more."""
+
+_LONG = 8  # times as long as wide, as an embedding is
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A leaf of shape `shape`, as layers of shape `axes`."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # () for an empty leaf
+    layer_axes: tuple[int, ...] = ()  # in ascending order
+    order: tuple[int, ...] | None = None  # of the other axes, numbered among themselves
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.layer_axes)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.layers)
+
+    @property
+    def _others(self) -> list[int]:
+        return [n for axis, n in enumerate(self.shape) if axis not in self.layer_axes]
+
+    @property
+    def axis(self) -> int:
+        """That of the layers in a `view`."""
+        return self.layer_axes[0] if self.layer_axes else 0
+
+    @property
+    def long_axis(self) -> int | None:
+        """The one along which a very large matrix may be taken in blocks."""
+        if len(self.shape) != 2 or self.axes != self.shape or self.order not in (None, (0, 1)):
+            return None
+        is_long = math.prod(self.shape) > 2 * PIECE_ELEMENTS and max(self.shape) >= _LONG * min(
+            self.shape
+        )
+        return int(np.argmax(self.shape)) if is_long else None
+
+    @property
+    def _together(self) -> tuple[int, ...]:
+        return tuple(range(self.axis, self.axis + len(self.layer_axes)))
+
+    def view(self, x: jax.Array) -> jax.Array:
+        """With one axis for all layers. It moves no data if their axes are neighbours."""
+        x = jnp.moveaxis(x, self.layer_axes, self._together)
+        return x.reshape(
+            *x.shape[: self.axis], self.count, *x.shape[self.axis + len(self.layers) :]
+        )
+
+    def from_view(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(*x.shape[: self.axis], *self.layers, *x.shape[self.axis + 1 :])
+        return jnp.moveaxis(x, self._together, self.layer_axes)
+
+    def _permutation(self) -> tuple[int, ...]:
+        return 0, *(1 + axis for axis in self.order or range(len(self._others)))
+
+    def to_layers(self, part: jax.Array) -> jax.Array:
+        """From some layers of a view to an array of shape (layers, *axes)."""
+        return (
+            jnp.moveaxis(part, self.axis, 0).transpose(self._permutation()).reshape(-1, *self.axes)
+        )
+
+    def from_layers(self, layers: jax.Array) -> jax.Array:
+        shape, order = (len(layers), *self._others), self._permutation()
+        layers = layers.reshape([shape[axis] for axis in order]).transpose(
+            np.argsort(order).tolist()
+        )
+        return jnp.moveaxis(layers, 0, self.axis)
+
+
+class Plan(Protocol):
+    """An optimizer's plan for one leaf."""
+
+    @property
+    def form(self) -> Form: ...
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for the layers that one compiled function can take."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the arithmetic."""
+
+
+class Run(NamedTuple):
+    """Neighbouring layers of one leaf, or with a `row` of None, places that stay empty."""
+
+    row: int | None
+    start: int
+    stop: int
+
+
+class Stack:
+    """The layers of all leaves of one kind, in the leaves' order."""
+
+    def __init__(self, plans: Sequence[Plan], rows: list[int]) -> None:
+        self.rows = rows
+        self.plan: Any = plans[rows[0]]  # with whatever else its optimizer has put there
+        self.forms = {row: plans[row].form for row in rows}
+        self.layers = [(row, n) for row in rows for n in range(self.forms[row].count)]
+
+    def spans(self) -> dict[int, slice]:
+        """Each leaf's layers."""
+        counts = (form.count for form in self.forms.values())
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return {row: slice(*pair) for row, pair in zip(self.rows, bounds, strict=True)}
+
+    def pieces(self, devices: int, present: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each device has an equal stretch of the layers, and gives as many to each piece.
+
+        Returns where each piece starts in a stretch, and the layer at each of its places. That is
+        -1 past the end, for a leaf that is not `present`, and where the last piece overlaps.
+        """
+        own, size = -(-len(self.layers) // devices), math.prod(self.plan.form.axes)
+        count = min(-(-own // max(PIECE_ELEMENTS // size, 1)), MOST_PIECES)
+        length = -(-own // count)
+        firsts = np.arange(0, own, length)
+        starts = np.minimum(firsts, own - length)
+        within = starts[:, None, None] + np.arange(length)
+        layers = within + own * np.arange(devices)[:, None]
+        wanted = np.isin([row for row, _ in self.layers], list(present))
+        wanted = np.pad(wanted, (0, own * devices - len(wanted)))[layers]
+        layers = np.where(wanted & (within >= firsts[:, None, None]), layers, -1)
+        return starts, layers.reshape(len(starts), -1)
+
+    def runs(self, places: np.ndarray) -> list[Run]:
+        runs: list[Run] = []
+        for place in places.tolist():
+            row, layer = (None, 0) if place < 0 else self.layers[place]
+            if runs and runs[-1].row == row and (row is None or runs[-1].stop == layer):
+                runs[-1] = runs[-1]._replace(stop=runs[-1].stop + 1)
+            else:
+                runs.append(Run(row, layer, layer + 1))
+        return runs
+
+
+def stacks(plans: Sequence[Any]) -> list[Stack]:
+    """In the order of each one's first leaf. Empty leaves are in none."""
+    rows = collections.defaultdict(list)
+    for row, plan in enumerate(plans):
+        if plan.form.axes:
+            rows[plan.kind].append(row)
+    return [Stack(plans, alike) for alike in rows.values()]

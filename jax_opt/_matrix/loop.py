@@ -1,0 +1,267 @@
+"""The loop over a stack: it is compiled once, and holds one piece's directions at a time.
+
+Leaves are separate arrays, so a turn branches to its own piece to read it and to write it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_opt._core import moments
+from jax_opt._core.stepping import in_place_if
+from jax_opt._matrix import forms
+from jax_opt._matrix.forms import Run, Stack
+from jax_opt._matrix.method import Block, Context, Layer, Method
+from jax_opt._matrix.spreading import Spread
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import starting_at
+from kernels_pallas.formats.int8 import is_quantised
+from kernels_pallas.rules.momentum import MOMENTUM_RULE
+
+_AT_ONCE = 2**22  # the elements of a piece that are worked on together
+_MOST_BLOCKS = 8
+
+
+class Part(NamedTuple):
+    """Some of a leaf's direction."""
+
+    row: int
+    axis: int  # along which it is a stretch of the leaf's view
+    start: int
+    direction: jax.Array
+    target: jax.Array  # the same stretch of the leaf's target
+
+
+Write = Callable[[Sequence[Part]], Sequence[jax.Array]]
+"""Returns what each part's target becomes."""
+
+
+class Arrays(NamedTuple):
+    """By row, for the leaves that take this step."""
+
+    momenta: Mapping[int, Any]
+    grads: Mapping[int, jax.Array]
+    targets: Mapping[int, jax.Array]  # what `Write` replaces
+    keys: jax.Array  # of every row
+
+
+def _decoded(momentum: Any) -> jax.Array:
+    return moments.decode(MOMENTUM_RULE.int8, [momentum])[0] if is_quantised(momentum) else momentum
+
+
+def _is_narrow(stack: Stack, arrays: Arrays) -> bool:
+    stored = [arrays.momenta[row] for row in stack.rows if row in arrays.momenta]
+    return all(x.dtype.itemsize < 4 for x in jax.tree.leaves(stored))
+
+
+def _select(number: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+    return branches[0]() if len(branches) == 1 else lax.switch(number, branches)
+
+
+def _written(
+    write: Write, stretches: list[tuple[int, int, int, jax.Array]], views: dict[int, jax.Array]
+) -> dict[int, jax.Array]:
+    """From (row, axis, start, direction) and the targets' views, to their new views."""
+    parts = [
+        Part(row, axis, at, x, lax.slice_in_dim(views[row], at, at + x.shape[axis], axis=axis))
+        for row, axis, at, x in stretches
+    ]
+    views = dict(views)
+    for part, new in zip(parts, write(parts), strict=True):
+        old = views[part.row]
+        is_whole = new.shape == old.shape
+        views[part.row] = (
+            new if is_whole else lax.dynamic_update_slice_in_dim(old, new, part.start, part.axis)
+        )
+    return views
+
+
+def _write_one_of(
+    number: Any, writers: Sequence[tuple[set[int], Callable[..., Any]]], views: dict[int, jax.Array]
+) -> dict[int, jax.Array]:
+    """Each writer replaces the views of its rows. Only the one of this number runs."""
+    for its_number, (rows, writer) in enumerate(writers):
+        own = {row: views[row] for row in rows}
+        if own:
+            views = views | (
+                writer(own)
+                if len(writers) == 1
+                else in_place_if(number == its_number, writer, own)[1]
+            )
+    return views
+
+
+def _loop(count: int, turn: Callable[[Any, Any], Any], carry: Any) -> Any:
+    return turn(0, carry) if count == 1 else lax.fori_loop(0, count, turn, carry)
+
+
+def _over_layers(function: Callable[..., Any], size: int, *stacked: Any) -> Any:
+    total, most = len(jax.tree.leaves(stacked)[0]), max(_AT_ONCE // size, 1)
+    if total == 1:
+        results = function(*jax.tree.map(lambda x: x[0], stacked))
+        return jax.tree.map(lambda x: x[None], results)
+    # A divisor, since a remainder would be compiled separately.
+    together = max(n for n in range(1, min(most, total) + 1) if total % n == 0)
+    if together == total:
+        return jax.vmap(function)(*stacked)
+    return lax.map(lambda x: function(*x), stacked, batch_size=together if together > 1 else None)
+
+
+def _layer_keys(stack: Stack, keys: jax.Array, places: np.ndarray) -> jax.Array:
+    rows, numbers = np.array(stack.layers)[places].transpose(2, 0, 1)
+    origins = numbers.astype(np.uint64) * math.prod(stack.plan.form.axes)
+    origin = Index(origins.astype(np.uint32), (origins >> 32).astype(np.uint32))
+    return starting_at(keys[rows], origin)
+
+
+def _in_pieces(
+    method: Method,
+    context: Context,
+    stack: Stack,
+    spread: Spread,
+    arrays: Arrays,
+    own: Any,
+    write: Write,
+) -> tuple[dict[int, jax.Array], Any]:
+    plan, is_narrow = stack.plan, _is_narrow(stack, arrays)
+    starts, places = stack.pieces(spread.devices, arrays.targets)
+    pieces, keys = list(map(stack.runs, places)), _layer_keys(stack, arrays.keys, places)
+
+    def read(leaves: Mapping[int, Any], number: Any) -> jax.Array:
+        rows = [row for row in stack.rows if row in leaves]
+        dtype = jnp.result_type(*(jax.eval_shape(_decoded, leaves[row]) for row in rows))
+
+        def read_run(row: int | None, start: int, stop: int) -> jax.Array:
+            if row is None:
+                return jnp.zeros((stop - start, *plan.form.axes), dtype)
+            form = stack.forms[row]
+            part = lax.slice_in_dim(form.view(_decoded(leaves[row])), start, stop, axis=form.axis)
+            return form.to_layers(part).astype(dtype)
+
+        def read_piece(runs: list[Run]) -> jax.Array:
+            return spread.dealt_out(jnp.concatenate([read_run(*run) for run in runs]))
+
+        return _select(number, [functools.partial(read_piece, runs) for runs in pieces])
+
+    def on_device(shared: Any, own: Any, present: jax.Array, *piece: Any) -> tuple[Any, jax.Array]:
+        start, local = shared
+
+        def one_layer(old: Any, is_present: Any, momentum: Any, grad: Any, key: Any) -> Any:
+            block = Block(momentum.astype(plan.dtype), grad)
+            new, finish = method.direction(local, plan, Layer(lambda _: block, is_narrow), old, key)
+            return jax.tree.map(functools.partial(jnp.where, is_present), new, old), finish(block)
+
+        old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, len(present)), own)
+        new, directions = _over_layers(one_layer, math.prod(plan.form.axes), old, present, *piece)
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
+        ), directions
+
+    def write_piece(runs: list[Run], directions: jax.Array, views: dict[int, jax.Array]) -> Any:
+        each = lax.split(directions, [run.stop - run.start for run in runs])
+        stretches = [
+            (row, stack.forms[row].axis, start, stack.forms[row].from_layers(layers))
+            for (row, start, _), layers in zip(runs, each, strict=True)
+            if row is not None
+        ]
+        return _written(write, stretches, views)
+
+    def turn(number: Any, carry: tuple[dict[int, jax.Array], Any]) -> Any:
+        views, own = carry
+        grads = read(arrays.grads, number) if method.reads_gradient else None
+        piece = (
+            jnp.asarray(places >= 0)[number] & context.active,
+            read(arrays.momenta, number),
+            grads,
+            keys[number],
+        )
+        own, directions = spread.on_each_device(
+            on_device, (jnp.asarray(starts)[number], context), own, *piece
+        )
+        writers = [
+            (
+                {run.row for run in runs if run.row is not None},
+                functools.partial(write_piece, runs, directions),
+            )
+            for runs in pieces
+        ]
+        return _write_one_of(number, writers, views), own
+
+    views = {
+        row: form.view(arrays.targets[row])
+        for row, form in stack.forms.items()
+        if row in arrays.targets
+    }
+    views, own = _loop(len(pieces), turn, (views, spread.by_layer(own)))
+    return views, spread.at_rest(jax.tree.map(lambda x: x[: len(stack.layers)], own))
+
+
+def _in_blocks(
+    method: Method, context: Context, stack: Stack, row: int, arrays: Arrays, own: Any, write: Write
+) -> tuple[jax.Array, Any]:
+    """One large matrix."""
+    form, momentum = stack.forms[row], arrays.momenta[row]
+    axis = form.long_axis or 0
+    total = form.shape[axis]
+    length = -(-total // min(-(-math.prod(form.shape) // forms.PIECE_ELEMENTS), _MOST_BLOCKS))
+    bounds = [(start, min(start + length, total)) for start in range(0, total, length)]
+
+    def read(leaf: Any, number: Any) -> jax.Array:
+        def read_block(start: int, stop: int) -> jax.Array:
+            block = lax.slice_in_dim(_decoded(leaf), start, stop, axis=axis)
+            return jnp.pad(block, [(0, (length - stop + start) * (i == axis)) for i in (0, 1)])
+
+        return _select(number, [functools.partial(read_block, *pair) for pair in bounds])
+
+    def read_both(number: Any) -> Block:
+        grad = read(arrays.grads[row], number) if method.reads_gradient else None
+        return Block(read(momentum, number).astype(stack.plan.dtype), grad, number)
+
+    layer = Layer(read_both, _is_narrow(stack, arrays), len(bounds), axis)
+    new, finish = method.direction(context, stack.plan, layer, own, arrays.keys[row])
+    own = jax.tree.map(functools.partial(jnp.where, context.active), new, own)
+
+    def write_block(start: int, stop: int, direction: jax.Array, views: Any) -> Any:
+        part = lax.slice_in_dim(direction, 0, stop - start, axis=axis)[None]
+        return _written(write, [(row, 1 + axis, start, part)], views)
+
+    def turn(number: Any, views: dict[int, jax.Array]) -> Any:
+        direction = finish(read_both(number))
+        writers = [({row}, functools.partial(write_block, *pair, direction)) for pair in bounds]
+        return _write_one_of(number, writers, views)
+
+    return _loop(len(bounds), turn, {row: form.view(arrays.targets[row])})[row], own
+
+
+def run_stack(
+    method: Method, context: Context, stack: Stack, arrays: Arrays, own: Any, write: Write
+) -> tuple[dict[int, jax.Array], Any]:
+    """Returns the new targets of its leaves, and the new `own`: state with an axis of layers."""
+    rows = [row for row in stack.rows if row in arrays.targets]
+    if not rows:
+        return {}, own
+    spread = Spread(([arrays.targets[row] for row in rows], own), len(stack.layers))
+    are_long = all(form.long_axis is not None for form in stack.forms.values())
+    # Each such matrix is compiled by itself. Under a mesh, sharding has already made it small.
+    if (
+        are_long
+        and len(stack.rows) <= 2
+        and spread.mesh is None
+        and method.takes_blocks(stack.plan)
+    ):
+        views, layers = {}, [jax.tree.map(lambda x, i=i: x[i], own) for i in range(len(stack.rows))]
+        for row in rows:
+            i = stack.rows.index(row)
+            views[row], layers[i] = _in_blocks(
+                method, context, stack, row, arrays, layers[i], write
+            )
+        own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
+    else:
+        views, own = _in_pieces(method, context, stack, spread, arrays, own, write)
+    return {row: stack.forms[row].from_view(view) for row, view in views.items()}, own

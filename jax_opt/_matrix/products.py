@@ -1,0 +1,50 @@
+"""The precision of each matrix product. Left to a device, it would differ from one to the next.
+
+`jax.default_matmul_precision("highest")` raises all of them to `exact`.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_opt._backends import dispatch
+from jax_opt._backends.selection import Selection
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def _wants_the_highest() -> bool:
+    return jax.default_matmul_precision.value in ("highest", "float32")
+
+
+def exact(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def fine(a: jax.Array, b: jax.Array) -> jax.Array:
+    """TF32 on a GPU that has it, three passes of bfloat16 on a TPU, and otherwise float32."""
+    return exact(a, b) if _wants_the_highest() else jnp.matmul(a, b, precision=lax.Precision.HIGH)
+
+
+def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
+    narrow = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.matmul(*narrow, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
+
+def coarse(a: jax.Array, b: jax.Array) -> jax.Array:
+    """bfloat16 operands with float32 sums, but on a CPU, where XLA is no faster with those."""
+    if _wants_the_highest() or a.dtype != jnp.float32:
+        return exact(a, b)
+    return lax.platform_dependent(a, b, cpu=fine, default=_in_bfloat16)
+
+
+def gram(selection: Selection, times: Product, x: jax.Array) -> jax.Array:
+    """X·Xᵀ. The kernel for it has the precision of `fine`."""
+    return dispatch.gram(selection, lambda y: times(y, y.T), x) if times is fine else times(x, x.T)
+
+
+def for_momentum(is_narrow: bool) -> Product:
+    """Rounding the operands adds about as much error as a 16-bit momentum already has."""
+    return coarse if is_narrow else fine

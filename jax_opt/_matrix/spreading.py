@@ -1,0 +1,71 @@
+"""Which device takes which layers of a stack, and keeps their own state."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_opt._backends.sharding import automatic_mesh, mesh_of
+
+
+def own_sharding(mesh: Any, shape: tuple[int, ...]) -> jax.NamedSharding:
+    """For state with a first axis of layers. JAX shards evenly or not at all, so if the devices do
+    not divide the layers, it rests sharded by rows."""
+    axis = next((i for i, n in enumerate(shape[:2]) if n % mesh.size == 0), None)
+    return jax.NamedSharding(
+        mesh, jax.P() if axis is None else jax.P(*[None] * axis, mesh.axis_names)
+    )
+
+
+def allocate(make: Callable[[], Any], params: list[Any]) -> Any:
+    """A stack's own state, which is never whole on one device."""
+    shardings = (x.sharding for x in params if not isinstance(x, jax.core.Tracer))
+    concrete = next((x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
+    mesh = concrete or mesh_of(params)
+    if mesh.size < 2 or not (mesh.are_all_axes_auto or mesh.are_all_axes_explicit):
+        return make()
+    wanted = jax.tree.map(lambda x: own_sharding(mesh, x.shape), jax.eval_shape(make))
+    if concrete is not None:
+        return jax.jit(make, out_shardings=wanted)()
+    return (lax.with_sharding_constraint if mesh.are_all_axes_auto else jax.reshard)(make(), wanted)
+
+
+class Spread:
+    """The devices among which a stack's layers are dealt out.
+
+    With few layers, as of an embedding, the compiler shares out each one's products instead.
+    """
+
+    def __init__(self, arrays: Any, layers: int) -> None:
+        meshes = map(automatic_mesh, jax.tree.leaves(arrays))
+        self.mesh = cast(Any, next((x for x in meshes if x is not None), None))
+        self._layers = layers
+        deals_out = self.mesh is not None and 2 * layers > self.mesh.size
+        self.devices = self.mesh.size if deals_out else 1
+
+    def dealt_out(self, piece: Any) -> Any:
+        return piece if self.devices == 1 else self.at_rest(piece)
+
+    def by_layer(self, own: Any) -> Any:
+        if self.devices == 1:
+            return own
+        padding = (0, -self._layers % self.devices)
+        padded = jax.tree.map(lambda x: jnp.pad(x, [padding, *[(0, 0)] * (x.ndim - 1)]), own)
+        return self.at_rest(padded)
+
+    def at_rest(self, own: Any) -> Any:
+        if self.mesh is None:
+            return own
+        return jax.tree.map(
+            lambda x: lax.with_sharding_constraint(x, own_sharding(self.mesh, x.shape)), own
+        )
+
+    def on_each_device(self, function: Callable[..., Any], shared: Any, *split: Any) -> Any:
+        """Calls `function(shared, *split)` with each device's rows of `split`."""
+        if self.devices == 1:
+            return function(shared, *split)
+        rows = jax.P(self.mesh.axis_names)
+        specs: Any = {"in_specs": (jax.P(), *[rows] * len(split)), "out_specs": rows}
+        return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)(shared, *split)

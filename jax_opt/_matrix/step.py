@@ -1,0 +1,135 @@
+"""A whole step in JAX: the momentum, then each stack's loop with the rounded write."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_opt._backends.sharding import varying_axes
+from jax_opt._core import guard, moments
+from jax_opt._core.elementwise import step_rule
+from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
+from jax_opt._core.transform import StepCall
+from jax_opt._matrix.forms import Plan, stacks
+from jax_opt._matrix.loop import Arrays, Part, run_stack
+from jax_opt._matrix.method import Context, Method
+from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.indexing import Index, strides
+from kernels_pallas.elementwise.noise import starting_at
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.rules.momentum import MOMENTUM_RULE
+from kernels_pallas.rules.rule import Hyper
+
+METHOD_STREAM = 2
+
+DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
+"""The power of the learning rate that multiplies the weight decay."""
+
+
+class Outline(NamedTuple):
+    """The part of a step that is fixed at compile time."""
+
+    method: Method
+    plans: tuple[Plan, ...]  # of all leaves that have state
+    rows: tuple[int, ...]  # of those that have gradients, which are the call's
+    decaying: tuple[bool, ...]  # for each of those
+    decay_method: str = "decoupled"
+    writes_weights: bool = True  # or returns the directions
+
+
+def refuse_shards(name: str, call: StepCall) -> None:
+    if varying_axes((call.grads, call.params)):
+        raise ValueError(
+            f"grads or params vary along an axis of shard_map, but {name} needs whole tensors. "
+            "Replicate params and pmean the gradients, or take the step outside shard_map."
+        )
+
+
+def _move(
+    outline: Outline,
+    call: StepCall,
+    scalars_in: Callable[[np.dtype], jax.Array],
+    keys: jax.Array,
+    weights: Sequence[jax.Array],
+    parts: Sequence[Part],
+) -> list[jax.Array]:
+    """Steps each part with the noise of its place in the whole leaf."""
+    bodies = call.bodies(MOVE, [on and outline.decay_method != "l2" for on in outline.decaying])
+    numbers = [outline.rows.index(part.row) for part in parts]
+    leaves, wholes, origins = [], [], []
+    for (row, axis, start, direction, target), number in zip(parts, numbers, strict=True):
+        view = outline.plans[row].form.view(weights[number])
+        if call.emits_update[number]:
+            target = lax.slice_in_dim(view, start, start + target.shape[axis], axis=axis)
+        leaves.append(Operands(direction, target))
+        wholes.append(view.shape)
+        origins.append(Index.of(start * strides(view.shape)[axis]))
+    keys = starting_at(keys[np.array(numbers)], Index(*map(np.array, zip(*origins, strict=True))))
+    results = run_steps(
+        call.selection, [bodies[i] for i in numbers], scalars_in, keys, leaves, wholes
+    )
+    return [each.value for each in results]
+
+
+def matrix_step(
+    outline: Outline,
+    call: StepCall,
+    hyper: Hyper,
+    verdict: Verdict,
+    count: jax.Array,
+    due: Any,
+    positions: jax.Array,
+    momenta: list[Any],
+    owns: list[Any],
+) -> tuple[list[jax.Array], list[Any], list[Any]]:
+    """Returns each leaf's result and momentum, and each stack's own state.
+
+    `hyper` has "learning_rate", "weight_decay", "momentum" and whatever the method reads.
+    `positions` are those of all leaves that have state.
+    """
+    if not call.params:
+        return [], [], owns
+    l2 = [on and outline.decay_method == "l2" for on in outline.decaying]
+    in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
+    its_own = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
+    averaged = step_rule(
+        MOMENTUM_RULE, l2, in_place, its_own, count, verdict, [[x] for x in momenta]
+    )
+    momenta = [moments.held_in(each)[0] for each in averaged]
+    # A kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
+    weights = [each.value for each in averaged]
+
+    def scalars_in(dtype: np.dtype) -> jax.Array:
+        rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
+        decay = decay * rate ** DECAY_METHODS[outline.decay_method]
+        return move_scalars(rate, decay, Verdict(1.0, verdict.active), dtype)
+
+    def keep(parts: Sequence[Part]) -> list[jax.Array]:
+        return [jnp.where(verdict.active, x.direction, 0).astype(x.target.dtype) for x in parts]
+
+    write: Any = keep
+    targets = list(map(jnp.zeros_like, call.grads))
+    if outline.writes_weights:
+        keys = leaf_keys(call.seed, count, call.positions)
+        scalars = {x: scalars_in(x) for x in {plan.dtype for plan in outline.plans}}
+        write = functools.partial(_move, outline, call, scalars.__getitem__, keys, weights)
+        pairs = zip(weights, call.emits_update, strict=True)
+        targets = [jnp.zeros_like(x) if emits_update else x for x, emits_update in pairs]
+
+    def by_row(each: Sequence[Any]) -> dict[int, Any]:
+        return dict(zip(outline.rows, each, strict=True))
+
+    own_keys = leaf_keys(call.seed, count, positions, METHOD_STREAM)
+    arrays = Arrays(by_row(momenta), by_row(call.grads), by_row(targets), own_keys)
+    context = Context(call.selection, hyper, count, verdict.grad_factor, due, verdict.active)
+    results, new_owns = dict(arrays.targets), []
+    for stack, own in zip(stacks(outline.plans), owns, strict=True):
+        written, new_own = run_stack(outline.method, context, stack, arrays, own, write)
+        results |= written
+        new_owns.append(new_own)
+    return [results[row] for row in outline.rows], momenta, new_owns

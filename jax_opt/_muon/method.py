@@ -1,0 +1,183 @@
+"""One layer's direction: Newton-Schulz iterations on its momentum."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_opt._core import guard
+from jax_opt._matrix import products
+from jax_opt._matrix.forms import Form
+from jax_opt._matrix.method import Block, Context, Layer, Method, norm
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.rules.powers import one_minus_power
+
+PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+
+Coefficients = tuple[tuple[float, float, float], ...]
+
+
+def coefficients_for(names: tuple[str, str], given: Any, steps: Any) -> Coefficients:
+    """A triple for each iteration. As in optax, a list of them sets their number itself."""
+    if (
+        isinstance(steps, bool)
+        or not isinstance(steps, numbers.Integral)
+        or not 0 <= int(steps) < 100
+    ):
+        raise ValueError(
+            f"{names[1]} must be a plain whole number below 100, got {steps!r}. With "
+            f"optax.inject_hyperparams, pass static_args=({names[1]!r},)."
+        )
+    try:
+        table = np.array(given, float)
+    except (TypeError, ValueError):
+        table = np.zeros(())
+    if table.shape[-1:] != (3,) or table.ndim > 2 or (table.ndim == 2 and len(table) > int(steps)):
+        raise ValueError(
+            f"{names[0]} must be 3 numbers, or at most {steps} such triples; got {given!r}"
+        )
+    return tuple(map(tuple, np.tile(table, (int(steps) if table.ndim == 1 else 1, 1)).tolist()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrices:
+    """A leaf as matrices, and what their directions are multiplied by."""
+
+    form: Form
+    scale: float
+    dtype: np.dtype
+
+    @property
+    def kind(self) -> Any:
+        return self.form.axes, self.scale, self.dtype
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        return ()
+
+
+def plan_matrices(
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    inputs: tuple[int, ...],
+    outputs: tuple[int, ...],
+    fixes_rms: bool,
+) -> Matrices:
+    """Axes that are neither inputs nor outputs count layers."""
+    fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in (inputs, outputs))
+    if 0 in shape:
+        return Matrices(Form(shape, ()), 1.0, dtype)
+    scale = math.sqrt(max(fan_in, fan_out) if fixes_rms else max(1, fan_out / fan_in))
+    # Transposing a matrix only transposes its direction, so the order that moves less is taken.
+    first, second = (
+        sorted((inputs, outputs)) if len(shape) == 2 or fan_in != fan_out else (inputs, outputs)
+    )
+    used = sorted(first + second)
+    layer_axes = tuple(axis for axis in range(len(shape)) if axis not in used)
+    axes = tuple(math.prod(shape[axis] for axis in each) for each in (first, second))
+    return Matrices(
+        Form(shape, axes, layer_axes, tuple(map(used.index, first + second))), scale, dtype
+    )
+
+
+def _first_scale(preconditioning: str, gram: jax.Array, eps: jax.Array) -> jax.Array:
+    """For each row: what brings the largest singular value nearer to 1, from below."""
+    if preconditioning == "aol":
+        bound = jnp.abs(gram).sum(axis=1, keepdims=True)
+    else:
+        bound = norm(gram) if preconditioning == "schatten" else jnp.linalg.eigvalsh(gram)[-1]
+    return lax.rsqrt(jnp.maximum(bound, eps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Muon(Method):
+    """It reads the hyperparameters "momentum", "eps" and "scale"."""
+
+    coefficients: Coefficients
+    nesterov: bool
+    corrects_bias: bool  # as optax does, and torch does not
+    preconditioning: str = "frobenius"
+    adaptive: bool = False
+
+    @property
+    def reads_gradient(self) -> bool:
+        return self.nesterov
+
+    def _shares(self, context: Context, dtype: np.dtype) -> tuple[Any, Any]:
+        """Of the momentum and of the gradient, in what is orthogonalised."""
+        beta, steps = (
+            guard.opaque(context.hyper["momentum"], dtype),
+            context.count.astype(dtype) + 1,
+        )
+        now, following = (
+            one_minus_power(beta, t, jnp.multiply) if self.corrects_bias else 1
+            for t in (steps, steps + 1)
+        )
+        of_gradient = (1 - beta) / now * jnp.asarray(context.grad_factor, dtype)
+        return (beta / following, of_gradient) if self.nesterov else (1 / now, 0)
+
+    def _iterate(
+        self,
+        x: jax.Array,
+        gram_of: Callable[[jax.Array], jax.Array],
+        times: products.Product,
+        eps: jax.Array,
+    ) -> jax.Array:
+        def turn(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
+            (a, b, c), gram = coefficients, gram_of(x)
+            return a * x + times(b * gram + c * times(gram, gram), x), None
+
+        if self.preconditioning != "frobenius":
+            x = x * _first_scale(self.preconditioning, gram_of(x), eps)
+        return lax.scan(turn, x, jnp.array(self.coefficients, x.dtype).reshape(-1, 3))[0]
+
+    def direction(
+        self, context: Context, plan: Matrices, layer: Layer, own: Any, key: jax.Array
+    ) -> tuple[Any, Callable[[Block], jax.Array]]:
+        is_tall, shares = plan.form.axes[0] > plan.form.axes[1], self._shares(context, plan.dtype)
+        eps, scale = guard.opaque((context.hyper["eps"], context.hyper["scale"]), plan.dtype)
+
+        def lying(block: Block) -> jax.Array:
+            """With no more rows than columns."""
+            x = shares[0] * block.momentum
+            x = x + shares[1] * block.grad.astype(x.dtype) if self.nesterov else x
+            return x.T if is_tall else x
+
+        # No eps is added to this, so the direction does not depend on the gradients' scale.
+        size = layer.total(lambda block: norm(lying(block)), jnp.hypot)
+        size = jnp.maximum(size, jnp.finfo(plan.dtype).tiny)
+        times = products.for_momentum(layer.is_narrow)
+        if layer.blocks == 1:
+            gram_of = functools.partial(products.gram, context.selection, times)
+            x = lying(layer.read(0)) / size
+            result = self._iterate(x, gram_of, times, eps)
+            overlap = jnp.sum(x * result)
+
+            def orthogonal(block: Block) -> jax.Array:
+                return result
+        else:
+            # Every iterate is a square matrix times the first, so only that square is iterated.
+            # It grows several hundredfold, and the errors of its Gram matrix with it.
+            def first_gram(block: Block) -> jax.Array:
+                return products.exact(x := lying(block) / size, x.T)
+
+            def gram_of_square(q: jax.Array) -> jax.Array:
+                return products.exact(products.exact(q, gram), q.T)
+
+            gram = layer.total(first_gram, jnp.add)
+            square = self._iterate(
+                jnp.eye(len(gram), dtype=plan.dtype), gram_of_square, products.exact, eps
+            )
+            overlap = jnp.sum(square * gram)
+
+            def orthogonal(block: Block) -> jax.Array:
+                return products.exact(square, lying(block) / size)
+
+        factor = scale * plan.scale * (overlap * size if self.adaptive else 1)
+        return own, lambda block: factor * (orthogonal(block).T if is_tall else orthogonal(block))

@@ -1,0 +1,243 @@
+"""Muon as an optax transformation."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_opt._backends.sharding import letting_xla_shard
+from jax_opt._core import guard, moments
+from jax_opt._core.arguments import (
+    Mask,
+    Rate,
+    SharedOptions,
+    check_flag,
+    check_hyper,
+    check_mask,
+    check_number,
+    check_rate,
+    is_zero,
+    rate_at,
+)
+from jax_opt._core.elementwise import (
+    make_state,
+    pack_moments,
+    step_rule,
+    unpack_moments,
+    zero_moments,
+)
+from jax_opt._core.leaves import Leaves
+from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
+from jax_opt._matrix.forms import stacks
+from jax_opt._matrix.step import Outline, matrix_step, refuse_shards
+from jax_opt._muon.method import PRECONDITIONINGS, Matrices, Muon, coefficients_for, plan_matrices
+from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.rules.adam import NO_EPS_ROOT, Adam
+from kernels_pallas.rules.momentum import MOMENTUM_RULE
+from kernels_pallas.rules.rule import Hyper
+
+_Axes = optax.contrib.MuonDimensionNumbers
+
+
+@optimizer_state
+class SRMuonState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]  # steps taken
+    skipped: jax.Array  # steps skipped
+    momentum: Any  # of Muon's leaves, with None for the others
+    mu: Any  # Adam's moments, likewise
+    nu_sqrt: Any
+
+
+def _plan(name: str, param: jax.Array, numbers: Any, fixes_rms: bool) -> Matrices:
+    if not isinstance(numbers, _Axes):
+        raise TypeError(
+            f"muon_weight_dimension_numbers has {numbers!r} for {name}; give an "
+            "optax.contrib.MuonDimensionNumbers, or None for Adam"
+        )
+    given = [np.ravel(axes).tolist() for axes in numbers]
+    inputs, outputs = (tuple(axis % max(param.ndim, 1) for axis in axes) for axes in given)
+    in_range = all(-param.ndim <= axis < param.ndim for axis in given[0] + given[1])
+    if not (in_range and inputs and outputs) or len({*inputs, *outputs}) < len(inputs + outputs):
+        raise ValueError(
+            f"{numbers} does not fit {name}, of shape {param.shape}; name distinct axes of it, or "
+            "give None for Adam"
+        )
+    return plan_matrices(param.shape, compute_dtype(param.dtype), inputs, outputs, fixes_rms)
+
+
+def _preset(name: str) -> Any:
+    """optax's own coefficients of that name."""
+    states = jax.tree.leaves(
+        optax.contrib.muon(1.0, name).init({}),
+        is_leaf=lambda x: isinstance(x, optax.contrib.MuonState),
+    )
+    return next(x.ns_coeffs for x in states if isinstance(x, optax.contrib.MuonState))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _step(
+    outline: Outline,
+    adam: Adam,
+    adam_decays: bool,
+    is_muons: tuple[bool, ...],
+    call: StepCall,
+    hypers: tuple[Hyper, Hyper],
+    counts: tuple[jax.Array, jax.Array],
+    held: tuple[list[Any], list[list[Any]]],
+) -> Any:
+    verdict, (count, skipped) = call.verdict(), counts
+    ours, others = call.only(is_muons), call.only([not x for x in is_muons])
+    owns: list[Any] = [() for _ in stacks(outline.plans)]
+    step = letting_xla_shard(functools.partial(matrix_step, outline), (ours.params, held[0], owns))
+    values, momenta, _ = step(ours, hypers[0], verdict, count, None, ours.positions, held[0], owns)
+    decaying = [adam_decays] * len(others.params)
+    stepped = step_rule(adam, decaying, others, hypers[1], count, verdict, held[1])
+    sources = {True: iter(values), False: (each.value for each in stepped)}
+    new = [[x] for x in momenta], list(map(moments.held_in, stepped))
+    return [next(sources[x]) for x in is_muons], new, guard.tally(count, skipped, verdict.active)
+
+
+def sr_muon(
+    learning_rate: Rate,
+    *,
+    ns_coeffs: Any = (3.4445, -4.7750, 2.0315),
+    ns_steps: int = np.int64(5),  # type: ignore[assignment]  # an int would be injected as an array
+    beta: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    weight_decay: Rate = 0.0,
+    weight_decay_mask: Mask = None,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: ArrayLike = 0.9,
+    adam_b2: ArrayLike = 0.999,
+    adam_eps_root: ArrayLike = NO_EPS_ROOT,
+    adam_weight_decay: Rate = 0.0,
+    adam_learning_rate: Rate | None = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: ArrayLike | None = None,
+    state_dtype: DTypeLike | None = None,
+    seed: ArrayLike = 0,
+    backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.contrib.muon`, with weights and moments rounded stochastically.
+
+        m <- beta * m + (1 - beta) * g
+        p <- p - learning_rate * (scale * orthogonalise(m) + weight_decay * p)
+
+    The arguments and their defaults are optax's: matrices take this step, and all other leaves
+    that of AdamW. Unlike in optax, `eps` is not added to the momentum's norm, so the update does
+    not depend on the gradients' scale.
+
+    Args:
+      learning_rate: a number or a schedule.
+      ns_coeffs, ns_steps: the polynomial of the Newton-Schulz iteration, and its turns.
+      beta, nesterov: the momentum's decay, and whether to look ahead, as Adam then does too.
+      eps, adam_b1, adam_b2, adam_eps_root, adam_weight_decay, adam_learning_rate: Adam's.
+      weight_decay, weight_decay_mask: the decoupled decay of Muon's leaves.
+      mu_dtype: the dtype of both momenta. It overrides `state_dtype`.
+      adaptive: whether to scale the update by its inner product with the momentum.
+      preconditioning: how the momentum is first scaled: "frobenius", "spectral", "aol", "schatten".
+      muon_weight_dimension_numbers: a tree (or a prefix, or a function that returns one) of
+        `optax.contrib.MuonDimensionNumbers`, with None for Adam's leaves. Axes that it does not
+        name count layers. By default Muon takes all leaves of two axes, embeddings included.
+      consistent_rms: the update's RMS, such as 0.2 to share AdamW's rate. By default `scale` is
+        sqrt(max(1, outputs / inputs)).
+      state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_opt
+      >>> tx = jax_opt.sr_muon(0.02)
+      >>> params = {"w": jnp.ones((8, 4), jnp.bfloat16), "b": jnp.ones(4, jnp.bfloat16)}
+      >>> params, state = jax_opt.step(tx, params, tx.init(params), params)
+    """
+    own_dtypes = tuple(("mu_dtype", name, mu_dtype) for name in ("momentum", "mu"))
+    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+    for name, flag in {"nesterov": nesterov, "adaptive": adaptive}.items():
+        check_flag(name, flag)
+    if preconditioning not in PRECONDITIONINGS:
+        raise ValueError(
+            f"preconditioning must be one of {PRECONDITIONINGS}, got {preconditioning!r}"
+        )
+    if isinstance(ns_coeffs, str):
+        with jax.ensure_compile_time_eval():
+            ns_coeffs = _preset(ns_coeffs)
+    coefficients = coefficients_for(("ns_coeffs", "ns_steps"), ns_coeffs, ns_steps)
+    method = Muon(coefficients, bool(nesterov), True, preconditioning, bool(adaptive))
+    adam = Adam("decoupled", nesterov=bool(nesterov), has_eps_root=not is_zero(adam_eps_root))
+
+    hyper = {
+        "momentum": beta,
+        "eps": eps,
+        "scale": 1.0 if consistent_rms is None else consistent_rms,
+    }
+    adam_hyper = {"b1": adam_b1, "b2": adam_b2, "eps": eps, "eps_root": adam_eps_root}
+    check_number("consistent_rms", hyper["scale"])
+    check_rate(learning_rate)
+    check_rate(adam_rate)
+    check_mask(weight_decay_mask, adam_hyper, "weight_decay_mask")
+    check_hyper(MOMENTUM_RULE, {**hyper, "weight_decay": weight_decay}, {"momentum": "beta"})
+    spelled = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
+    check_hyper(adam, {**adam_hyper, "weight_decay": adam_weight_decay}, spelled)
+
+    def divide(leaves: Leaves) -> tuple[tuple[bool, ...], tuple[Matrices, ...]]:
+        """Which leaves are Muon's, and their plans."""
+        chosen = [_Axes() if p.ndim == 2 else None for p in leaves.arrays]
+        if muon_weight_dimension_numbers is not None:
+            name = "muon_weight_dimension_numbers"
+            chosen = leaves.choose(
+                muon_weight_dimension_numbers, name, lambda x: isinstance(x, _Axes)
+            )
+        plans = (
+            _plan(leaves.name(row), leaves.arrays[row], numbers, consistent_rms is not None)
+            for row, numbers in enumerate(chosen)
+            if numbers is not None
+        )
+        return tuple(numbers is not None for numbers in chosen), tuple(plans)
+
+    def init(leaves: Leaves) -> SRMuonState:
+        is_muons, _ = divide(leaves)
+        leaves.only(is_muons).select(weight_decay_mask, "weight_decay_mask")
+        buffers = zero_moments(MOMENTUM_RULE, options, leaves.only(is_muons))
+        buffers |= zero_moments(adam, options, leaves.only([not x for x in is_muons]))
+        return SRMuonState(guard.zero_count(), guard.zero_count(), **buffers)
+
+    def advance(
+        leaves: Leaves, call: StepCall, state: SRMuonState, _: Any
+    ) -> tuple[list[jax.Array], SRMuonState]:
+        check_state(state, SRMuonState)
+        leaves.refuse_lost_gradients()
+        refuse_shards("Muon", call)
+        is_muons, plans = divide(leaves)
+        ours, others = leaves.only(is_muons), leaves.only([not x for x in is_muons])
+        mask = ours.select(weight_decay_mask, "weight_decay_mask")
+        decaying = tuple(on and not is_zero(weight_decay) for on in mask)
+        hypers = tuple(
+            {
+                **own,
+                "learning_rate": rate_at(rate, state.count),
+                "weight_decay": rate_at(decay, state.count, "weight_decay"),
+            }
+            for own, rate, decay in [
+                (hyper, learning_rate, weight_decay),
+                (adam_hyper, adam_rate, adam_weight_decay),
+            ]
+        )
+        momenta = [x for (x,) in unpack_moments(MOMENTUM_RULE, options, ours, state)]
+        results, (new_momenta, new_moments), counts = _step(
+            *(Outline(method, plans, tuple(range(len(plans))), decaying), adam),
+            *(not is_zero(adam_weight_decay), is_muons, call, hypers, (state.count, state.skipped)),
+            (momenta, unpack_moments(adam, options, others, state)),
+        )
+        buffers = pack_moments(MOMENTUM_RULE, ours, new_momenta, state)
+        buffers |= pack_moments(adam, others, new_moments, state)
+        return results, make_state(SRMuonState, counts, buffers)
+
+    return transformation(options, init, advance)

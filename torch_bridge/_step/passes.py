@@ -1,0 +1,43 @@
+"""Runs one rule over any tensors with the in-place kernels, outside of an optimizer's own plan."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.rules.rule import Rule
+from torch_bridge._state.layout import Group, State
+from torch_bridge._step.elementwise import PlannedStep
+from torch_bridge._step.plan import Checker, Planner
+from torch_bridge._step.settings import Rates, Settings
+
+
+def with_rule(settings: Settings, rule: Rule, hyper: dict[str, float]) -> Settings:
+    """`hyper` has the weight decay, and then the rule's own."""
+    structure = rule, *settings.structure[1:]
+    return dataclasses.replace(settings, rule=rule, hyper=hyper, sign=1, structure=structure)
+
+
+def run_pass(
+    planner: Planner,
+    groups: Sequence[Group],
+    settings: Settings,
+    positions: list[int],
+    sources: list[Any],
+    states: dict[torch.Tensor, State],
+    rate: float,
+    factor: float,
+    check: Callable[[torch.Tensor, torch.Tensor], None] = lambda *_: None,
+) -> None:
+    """Steps the parameters at `positions` along `sources` times `factor`, and counts that in
+    `states`. `check` is given each parameter and its source if they are new."""
+
+    def checked_state(group: int, index: int, source: torch.Tensor) -> State:
+        check(param := groups[group]["params"][index], source)
+        return states[param]
+
+    all_alike, checker = [settings] * len(groups), Checker(lambda: None, checked_state, False)
+    rows = planner.rows(groups, all_alike, states, checker, positions, sources)
+    PlannedStep(rows, all_alike).run(Rates([rate] * len(groups)), Verdict(factor, True))
