@@ -157,7 +157,8 @@ def recurrent(text: Path | None) -> Task:
 
 
 class Trainer:
-    """Runs of one optimizer, compiled once for all rates, seeds and lengths up to `most_steps`.
+    """Runs of one optimizer, compiled once for all rates, momenta, seeds and lengths up to
+    `most_steps`.
 
     The model computes in float32 whatever its weights are stored as.
     """
@@ -176,9 +177,11 @@ class Trainer:
         )
         self._loss = jax.jit(lambda p, batch: task.loss(optax.tree.cast(p, "float32"), batch))
 
-        def train(params: Any, batches: jax.Array, rate: Any, steps: Any) -> jax.Array:
+        def train(
+            params: Any, batches: jax.Array, rate: Any, momentum: Any, steps: Any
+        ) -> jax.Array:
             shape = _train.schedule(1.0, most_steps)
-            tx = optimizer(lambda count: rate * shape(count * most_steps / steps))
+            tx = optimizer(lambda count: rate * shape(count * most_steps / steps), momentum)
 
             def step(number: Any, carry: Any) -> Any:
                 grads = jax.grad(self._loss)(carry[0], batches[number])
@@ -188,10 +191,10 @@ class Trainer:
 
         self._train = jax.jit(train)
 
-    def __call__(self, rate: float, seed: int, steps: int) -> tuple[float, float]:
+    def __call__(self, rate: float, momentum: float, seed: int, steps: int) -> tuple[float, float]:
         """The final validation loss, and the seconds that training took."""
         params = optax.tree.cast(self._task.init(seed), self._dtype)
-        args = params, self._batches(seed), rate, steps
+        args = params, self._batches(seed), rate, momentum, steps
         self._compiled = self._compiled or self._train.lower(*args).compile()
         began = time.perf_counter()
         params = jax.block_until_ready(self._compiled(*args))

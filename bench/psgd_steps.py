@@ -3,7 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from bench._table import Row, Table
 _SEEDS = 3
 _TRANSFORMER_HEAD = "['params']['Dense_4']"
 _TENTHS = 10  # other budgets than AdamW's are whole tenths of it, each with a whole schedule
+_MOMENTA = (0.0, 0.4, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99)
 
 
 def _muon_axes(params: Any) -> Any:
@@ -35,60 +36,92 @@ def _muon_axes(params: Any) -> Any:
     return jax.tree.map_with_path(axes, params)
 
 
-_MUON: dict[str, Any] = {"muon_weight_dimension_numbers": _muon_axes, "consistent_rms": 0.2}
-# Each optimizer, its weights' dtype, and the rate at which its search starts.
-CONTENDERS: dict[str, tuple[Callable[..., Any], str, float]] = {
-    "AdamW, fp32": (optax.adamw, "float32", 1e-2),
-    "optax's Muon, fp32": (functools.partial(optax.contrib.muon, **_MUON), "float32", 2e-2),
-    "sr_muon, bf16": (functools.partial(jax_opt.sr_muon, **_MUON), "bfloat16", 2e-2),
-    "psgd_kron, bf16": (jax_opt.psgd_kron, "bfloat16", 5e-3),
+class Contender(NamedTuple):
+    make: Callable[[Any, Any], optax.GradientTransformation]  # from the rate and the momentum
+    dtype: str
+    rate: float  # at which the search starts
+    momentum: float = 0.9  # likewise, and the optimizer's default
+    tunes_momentum: bool = True
+
+
+def _muon(make: Callable[..., Any]) -> Callable[[Any, Any], optax.GradientTransformation]:
+    axes = {"muon_weight_dimension_numbers": _muon_axes}
+    return lambda rate, beta: make(rate, beta=beta, consistent_rms=0.2, **axes)
+
+
+def _psgd(rate: Any, momentum: Any) -> optax.GradientTransformation:
+    return jax_opt.psgd_kron(rate, momentum=momentum)
+
+
+CONTENDERS = {
+    "AdamW, fp32": Contender(optax.adamw, "float32", 1e-2),
+    "optax's Muon, fp32": Contender(_muon(optax.contrib.muon), "float32", 2e-2, 0.95),
+    "sr_muon, bf16": Contender(_muon(jax_opt.sr_muon), "bfloat16", 2e-2, 0.95),
+    "psgd_kron, bf16": Contender(_psgd, "bfloat16", 5e-3),
+    "psgd_kron, default momentum": Contender(_psgd, "bfloat16", 5e-3, tunes_momentum=False),
 }
 
 
-def best_rate(loss_at: Callable[[float], float], rate: float) -> float:
-    """Halves or doubles until both neighbours are worse, so the best is never at an edge."""
-    while (better := min((rate, rate / 2, rate * 2), key=loss_at)) != rate:
-        rate = better
-    return rate
+def tune(loss_at: Callable[[float, float], float], contender: Contender) -> tuple[float, float]:
+    """Walks a grid of rates a factor of √2 apart, and of momenta, until every neighbour is worse.
+    So the best rate is never at an edge."""
+
+    def values(point: tuple[int, int]) -> tuple[float, float]:
+        return contender.rate * 2 ** (point[0] / 2), _MOMENTA[point[1]]
+
+    moves = [(0, 0), (-1, 0), (1, 0), *[(0, -1), (0, 1)] * contender.tunes_momentum]
+    here, best = None, (0, _MOMENTA.index(contender.momentum))
+    while best != here:
+        here = best
+        near = [(here[0] + i, here[1] + j) for i, j in moves if 0 <= here[1] + j < len(_MOMENTA)]
+        best = min(near, key=lambda point: loss_at(*values(point)))
+    return values(best)
 
 
-def _means(train: Callable[..., Any], rate: float, steps: int) -> np.ndarray:
-    """The steps, the mean loss and the median seconds."""
-    losses, seconds = zip(*(train(rate, seed, steps) for seed in range(_SEEDS)), strict=True)
-    return np.array([steps, statistics.mean(losses), statistics.median(seconds)])
+def _mean_loss(train: Callable[..., Any], steps: int) -> float:
+    return statistics.mean(train(seed, steps)[0] for seed in range(_SEEDS))
 
 
-def _reach(train: Callable[..., Any], rate: float, tenth: int, target: float) -> np.ndarray:
-    """`_means` where the loss is `target`, between the two budgets that enclose it."""
+def _steps_to(train: Callable[..., Any], tenth: int, target: float) -> int:
+    """Interpolated between the two budgets whose losses enclose `target`."""
     tenths = _TENTHS // 2
-    turn = -1 if _means(train, rate, tenths * tenth)[1] <= target else 1
+    turn = -1 if _mean_loss(train, tenths * tenth) <= target else 1
     while 1 <= tenths + turn <= _TENTHS:
-        near, far = (_means(train, rate, n * tenth) for n in (tenths, tenths + turn))
-        if (near[1] <= target) != (far[1] <= target):
-            return near + (far - near) * (target - near[1]) / (far[1] - near[1])
+        near, far = (_mean_loss(train, n * tenth) for n in (tenths, tenths + turn))
+        if (near <= target) != (far <= target):
+            return round(tenth * (tenths + turn * (target - near) / (far - near)))
         tenths += turn
-    return _means(train, rate, tenths * tenth)
+    return tenths * tenth
 
 
-def compare(task: _tasks.Task, steps: int, contenders: dict[str, Any]) -> Table:
-    table: list[Row] = []
-    for name, (optimizer, dtype, first_rate) in contenders.items():
-        train = functools.cache(_tasks.Trainer(task, optimizer, dtype, steps))
-        budget = steps // 2 if table else steps
-        rate = best_rate(lambda x, run=train, n=budget: run(x, 0, n)[0], first_rate)  # type: ignore[misc]
-        at_budget = _means(train, rate, budget)
-        taken, _, seconds = (
-            _reach(train, rate, steps // _TENTHS, table[0]["loss"]) if table else at_budget
-        ).tolist()
-        row = {"rate": rate, "budget": budget, "loss": float(at_budget[1])}
-        table.append({"name": name, **row, "steps to AdamW's loss": taken, "seconds": seconds})
-    return Table(f"Steps to AdamW's validation loss: {task.name}, means of {_SEEDS} seeds", table)
+def compare(task: _tasks.Task, steps: int, contenders: dict[str, Contender]) -> Table:
+    rows: list[Row] = []
+    reruns, trainers = [], {}
+    for name, each in contenders.items():
+        if each.make not in trainers:
+            trainer = _tasks.Trainer(task, each.make, each.dtype, steps)
+            trainers[each.make] = trainer, functools.cache(trainer)
+        trainer, cached = trainers[each.make]
+        budget = steps // 2 if rows else steps
+        rate, momentum = tune(lambda *x, run=cached, n=budget: run(*x, 0, n)[0], each)  # type: ignore[misc]
+        train = functools.partial(cached, rate, momentum)
+        taken = _steps_to(train, steps // _TENTHS, rows[0]["loss"]) if rows else steps
+        tuned = {"rate": rate, "momentum": momentum, "budget": budget}
+        rows.append({"name": name, **tuned, "loss": _mean_loss(train, budget), "steps": taken})
+        reruns.append(functools.partial(trainer, rate, momentum, steps=taken))
+    # The timed runs take turns, so that a slow spell of the machine falls on all of them.
+    times = np.array([[rerun(seed)[1] for rerun in reruns] for seed in range(_SEEDS)])
+    for row, seconds in zip(rows, times.T, strict=True):
+        row["seconds"] = float(np.median(seconds))
+        row["ratio"] = float(np.median(seconds / times[:, 0]))
+        row["spread"] = float(np.ptp(seconds) / np.median(seconds))
+    return Table(f"Steps to AdamW's validation loss: {task.name}, means of {_SEEDS} seeds", rows)
 
 
 def run(options: Options) -> Iterator[Table]:
     if options.small:
         yield compare(_tasks.autoencoder(), 20, dict(list(CONTENDERS.items())[:2]))
         return
+    yield compare(_tasks.transformer(options.text, batch=64), 400, CONTENDERS)
     for task in (_tasks.convolutional(), _tasks.autoencoder(), _tasks.recurrent(options.text)):
         yield compare(task, 800, CONTENDERS)
-    yield compare(_tasks.transformer(options.text, batch=64), 400, CONTENDERS)

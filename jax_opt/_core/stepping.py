@@ -88,7 +88,7 @@ def run_steps(
             selection,
             [bodies[row] for row in rows],
             scalars_in(dtype),
-            keys[np.array(rows)],
+            keys if len(rows) == len(leaves) else keys[np.array(rows)],
             [leaves[row] for row in rows],
             wholes and [wholes[row] for row in rows],
         )

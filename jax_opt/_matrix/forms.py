@@ -13,7 +13,7 @@ import numpy as np
 
 PIECE_ELEMENTS = 2**24
 
-MOST_PIECES = 16
+MOST_PIECES = 8
 """Each piece is a branch to compile, so those of a huge stack are larger instead of more."""
 
 _LONG = 8  # times as long as wide, as an embedding is
