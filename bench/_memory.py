@@ -11,8 +11,8 @@ import torch
 from bench._timing import on_gpu
 
 
-def torch_peak_bytes(call: Callable[[], object]) -> int:
-    if on_gpu():
+def torch_peak_bytes(call: Callable[[], object], device: str | None = None) -> int:
+    if device == "cuda" or (device is None and on_gpu()):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()

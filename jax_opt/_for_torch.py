@@ -10,6 +10,7 @@ from jax_opt._core import arguments
 from jax_opt._core.elementwise import make_state, state_type_of
 from jax_opt._core.stepping import leaf_keys, step_scalars
 from jax_opt._core.transform import check_state
+from jax_opt._loss_checks import Softmax
 from jax_opt._matrix import for_torch as matrix
 from jax_opt._muon import method as muon
 from jax_opt._psgd import _for_torch as psgd
@@ -22,6 +23,7 @@ __all__ = [
     "DeviceKind",
     "Pallas",
     "Selection",
+    "Softmax",
     "Unsuited",
     "arguments",
     "check_not_forked",

@@ -1,14 +1,42 @@
 """Checks of the losses' arguments, for both frameworks."""
 
+import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 
-def check_options(label_smoothing: float, reduction: str) -> None:
-    if not (isinstance(label_smoothing, numbers.Real) and 0 <= float(label_smoothing) <= 1):
-        raise ValueError(
-            f"label_smoothing must be a plain number in [0, 1], got {label_smoothing!r}"
-        )
+class Softmax(NamedTuple):
+    """What turns logits into a token's loss. The cap comes first, then the temperature."""
+
+    smoothing: float = 0.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+    temperature: float = 1.0
+
+
+def _number(name: str, value: Any, may_be_zero: bool, most: float = math.inf) -> float:
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not (0 <= number <= most and number != math.inf and (may_be_zero or number)):
+        span = "above 0" if not may_be_zero else "in [0, 1]" if most == 1 else "of 0 or more"
+        raise ValueError(f"{name} must be a plain, finite number {span}, got {value!r}")
+    return number
+
+
+def softmax(
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    temperature: float = 1.0,
+) -> Softmax:
+    return Softmax(
+        _number("label_smoothing", label_smoothing, True, most=1),
+        None if softcap is None else _number("softcap, unless it is None,", softcap, False),
+        _number("z_loss", z_loss, True),
+        _number("temperature", temperature, False),
+    )
+
+
+def check_reduction(reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
 
@@ -23,16 +51,21 @@ def check_labels(name: str, labels: Any, is_integer: bool, source_name: str, sou
         )
 
 
-def check_sequence(input_ids: Any) -> None:
+def check_sequence(input_ids: Any, name: str = "input_ids") -> None:
     if not input_ids.ndim:
-        raise ValueError("input_ids has no axis of positions; pass shape (..., length)")
+        raise ValueError(f"{name} has no axis of positions; pass shape (..., length)")
 
 
-def check_weight(hidden: Any, weight: Any) -> None:
+def check_head(hidden: Any, weight: Any, bias: Any) -> None:
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or not weight.shape[0]:
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but must be (vocabulary, {hidden.shape[-1]}) "
             "to match hidden; transpose it if it is a Flax kernel"
+        )
+    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}, but must be ({weight.shape[0]},): one number "
+            "for each row of weight"
         )
 
 
@@ -44,6 +77,16 @@ def check_same_shape(**arrays: Any) -> None:
                 f"{name} has shape {tuple(array.shape)}, but {first_name} has shape "
                 f"{tuple(first.shape)}; nothing is broadcast, so give them one shape"
             )
+
+
+def is_one_for_each_row(values: Any, like: Any) -> bool:
+    """As GRPO's advantages are: (batch, 1) beside (batch, length)."""
+    return tuple(values.shape) == (*like.shape[:-1], 1) and like.ndim > 0
+
+
+def check_pad_id(pad_id: Any) -> None:
+    if pad_id is None:
+        raise TypeError("pad_id is None; pass the id that the sequences were padded with")
 
 
 def check_clip(clip: Any) -> None:

@@ -15,10 +15,17 @@ from jax_opt._core.arguments import check_flag
 # A user context is part of jit's cache key, so a change reaches functions already compiled.
 _allow_narrow_sums = jax.make_user_context(default_value=False)
 
-_FLOAT32_SUMS = {
-    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
-    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
-}
+
+class _Float32Result(lax.DotAlgorithm):
+    """Has JAX lower a product to one with a float32 result, and cast that.
+
+    Asking for that result directly would make the cotangent float32, and with it the backward
+    products. An algorithm is handed on to those instead. XLA is not told of it, since it would
+    refuse the name on a card before Ampere.
+    """
+
+    def _convert_to_hlo_attr(self, *_: Any) -> Any:
+        return None
 
 
 @contextlib.contextmanager
@@ -68,10 +75,12 @@ def dot_general(
         wide = dtype if dtype.itemsize > 4 else jnp.float32
         return dot(a, b, precision="highest", preferred_element_type=wide).astype(dtype)
 
-    if lhs.dtype != rhs.dtype or lhs.dtype.name not in _FLOAT32_SUMS:
+    if lhs.dtype != rhs.dtype or lhs.dtype.itemsize != 2 or dtype.itemsize > 4:
         return widened(lhs, rhs)
-    # Naming the algorithm keeps the backward products in 16 bits too; a CPU refuses the name.
-    named = functools.partial(
-        dot, precision=_FLOAT32_SUMS[lhs.dtype.name], preferred_element_type=dtype
-    )
-    return lax.platform_dependent(lhs, rhs, cuda=lambda a, b: named(a, b), default=widened)
+    algorithm = _Float32Result(lhs.dtype, rhs.dtype, jnp.dtype("float32"))
+
+    def in_16_bits(a: jax.Array, b: jax.Array) -> jax.Array:
+        return dot(a, b, precision=algorithm, preferred_element_type=dtype)
+
+    # A CPU takes no such algorithm, and widens its operands anyway.
+    return lax.platform_dependent(lhs, rhs, cpu=widened, default=in_16_bits)

@@ -4,14 +4,18 @@ Labels are in range here. Rows that are not `counted` give 0, whatever they hold
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_opt._backends.sharding import varying_axes
+from jax_opt._loss_checks import Softmax
+from jax_opt._sharded_head import Split, on_shards
 from kernels_pallas.formats.plain import compute_dtype
 
 LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
@@ -19,12 +23,23 @@ _CHUNK_LOGITS = 2**22
 _FEWEST_CLASSES = 512  # narrower products leave a GPU idle
 
 
+class Inputs(NamedTuple):
+    hidden: jax.Array
+    weight: jax.Array
+    bias: Any  # or None
+    labels: jax.Array
+    counted: jax.Array
+
+
 def classes_per_chunk(tokens: int) -> int:
     return max(_CHUNK_LOGITS // max(tokens, 1) // _FEWEST_CLASSES, 1) * _FEWEST_CLASSES
 
 
-def _target(labels: jax.Array, columns: jax.Array, smoothing: float, classes: int) -> jax.Array:
-    return (labels[..., None] == columns) * (1 - smoothing) + smoothing / classes
+def _capped(softmax: Softmax, logits: jax.Array) -> jax.Array:
+    """What the softmax is taken of."""
+    if softmax.softcap is not None:
+        logits = softmax.softcap * jnp.tanh(logits / softmax.softcap)
+    return logits if softmax.temperature == 1 else logits / softmax.temperature
 
 
 def _target_logit(
@@ -37,19 +52,26 @@ def _target_logit(
     return (1 - smoothing) * picked + smoothing / classes * jnp.sum(logits, axis=-1)
 
 
+def _z_loss(softmax: Softmax, peak: jax.Array, log_total: jax.Array) -> Any:
+    return softmax.z_loss and softmax.z_loss * jnp.square(peak + log_total)
+
+
 @functools.partial(jax.checkpoint, static_argnums=0)
 def from_logits(
-    smoothing: float, logits: jax.Array, labels: jax.Array, counted: jax.Array
+    softmax: Softmax, logits: jax.Array, labels: jax.Array, counted: jax.Array
 ) -> jax.Array:
     classes = logits.shape[-1]
     logits = jnp.where(counted[..., None], logits.astype(compute_dtype(logits.dtype)), 0)
-    shifted = logits - lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
-    target = _target_logit(shifted, labels, jnp.arange(classes), smoothing, classes)
-    return jnp.where(counted, jnp.log(jnp.sum(jnp.exp(shifted), axis=-1)) - target, 0)
+    logits = _capped(softmax, logits)
+    peak = lax.stop_gradient(jnp.max(logits, axis=-1))
+    shifted = logits - peak[..., None]
+    target = _target_logit(shifted, labels, jnp.arange(classes), softmax.smoothing, classes)
+    log_total = jnp.log(jnp.sum(jnp.exp(shifted), axis=-1))
+    return jnp.where(counted, log_total - target + _z_loss(softmax, peak, log_total), 0)
 
 
-def _operand_dtype(hidden: jax.Array, weight: jax.Array) -> np.dtype:
-    dtypes = (jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype for x in (hidden, weight))
+def _operand_dtype(inputs: Inputs) -> np.dtype:
+    dtypes = (jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype for x in inputs[:2])
     return jnp.promote_types(*dtypes)
 
 
@@ -64,16 +86,26 @@ def _product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.platform_dependent(a, b, cpu=wide, default=narrow)
 
 
-def _over_chunks(
-    visit: Callable[..., Any], carry: Any, hidden: jax.Array, weight: jax.Array
-) -> Any:
+def _flattened(split: Split, inputs: Inputs) -> Inputs:
+    """One row a token, zeroed if it does not count. Labels count from this shard's first class."""
+    hidden, weight, bias, labels, counted = inputs
+    hidden = jnp.where(counted[..., None], hidden, jnp.zeros((), hidden.dtype))
+    labels = labels - (lax.axis_index(split.classes) * len(weight) if split.classes else 0)
+    rows = hidden.reshape(math.prod(labels.shape), hidden.shape[-1])
+    return Inputs(rows, weight, bias, labels.ravel(), counted.ravel())
+
+
+def _over_chunks(visit: Callable[..., Any], carry: Any, softmax: Softmax, inputs: Inputs) -> Any:
     """Folds `visit(carry, first class, rows of weight, their logits)` over the vocabulary."""
-    classes = len(weight)
-    size = min(classes_per_chunk(len(hidden)), classes)
+    classes = len(inputs.weight)
+    size = min(classes_per_chunk(len(inputs.hidden)), classes)
 
     def visit_at(carry: Any, start: Any, size: int) -> Any:
-        rows = lax.dynamic_slice_in_dim(weight, start, size)
-        return visit(carry, start, rows, _product(hidden, rows.T, _operand_dtype(hidden, weight)))
+        rows = lax.dynamic_slice_in_dim(inputs.weight, start, size)
+        logits = _product(inputs.hidden, rows.T, _operand_dtype(inputs))
+        if inputs.bias is not None:
+            logits += lax.dynamic_slice_in_dim(inputs.bias, start, size).astype(logits.dtype)[None]
+        return visit(carry, start, rows, _capped(softmax, logits))
 
     # The ragged chunk goes first, which also gives the carry its type under shard_map.
     first = classes % size or size
@@ -86,59 +118,88 @@ def _over_chunks(
     )
 
 
-def _forward(
-    smoothing: float, hidden: jax.Array, weight: jax.Array, labels: jax.Array, counted: jax.Array
-) -> Any:
-    hidden = jnp.where(counted[:, None], hidden, jnp.zeros((), hidden.dtype))
+def _summarise(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
+    """Each token's loss, its largest logit, and its sum of exp(logit - largest)."""
+    inputs, shape = _flattened(split, Inputs(*arrays)), Inputs(*arrays).labels.shape
 
     def visit(carry: Any, start: Any, rows: jax.Array, logits: jax.Array) -> Any:
         peak, total, target = carry
-        new_peak = jnp.maximum(peak, jnp.max(logits, axis=1))
-        total = total * jnp.exp(peak - new_peak) + jnp.sum(
-            jnp.exp(logits - new_peak[:, None]), axis=1
-        )
-        columns = start + jnp.arange(len(rows))
-        return (
-            new_peak,
-            total,
-            target + _target_logit(logits, labels, columns, smoothing, len(weight)),
-        )
+        new_peak, columns = jnp.maximum(peak, jnp.max(logits, 1)), start + jnp.arange(len(rows))
+        total = total * jnp.exp(peak - new_peak) + jnp.sum(jnp.exp(logits - new_peak[:, None]), 1)
+        target += _target_logit(logits, inputs.labels, columns, softmax.smoothing, classes)
+        return new_peak, total, target
 
-    zeros = jnp.zeros_like(labels, compute_dtype(_operand_dtype(hidden, weight)))
-    peak, total, target = _over_chunks(
-        visit, (zeros + jnp.finfo(zeros.dtype).min, zeros, zeros), hidden, weight
-    )
-    losses = jnp.where(counted, peak - target + jnp.log(total), 0)
-    return losses, (hidden, weight, labels, counted, peak, total)
+    zeros = jnp.zeros_like(inputs.labels, compute_dtype(_operand_dtype(inputs)))
+    start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros
+    peak, total, target = _over_chunks(visit, start, softmax, inputs)
+    if split.classes:
+        own_peak, peak = peak, lax.pmax(lax.stop_gradient(peak), split.classes)
+        total, target = lax.psum((total * jnp.exp(own_peak - peak), target), split.classes)
+    losses = peak - target + jnp.log(total) + _z_loss(softmax, peak, jnp.log(total))
+    return tuple(x.reshape(shape) for x in (jnp.where(inputs.counted, losses, 0), peak, total))
 
 
-def _backward(smoothing: float, saved: Any, cotangent: jax.Array) -> Any:
-    hidden, weight, labels, counted, peak, total = saved
-    cotangent, dtype = jnp.where(counted, cotangent, 0), _operand_dtype(hidden, weight)
-    unit = jnp.maximum(jnp.max(jnp.abs(cotangent), initial=0) / LARGEST_SLOPE, 1e-30)
+def _gradients(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
+    """From the inputs, and each token's largest logit, sum and cotangent."""
+    inputs = _flattened(split, Inputs(*arrays[:5]))
+    peak, total, cotangent = (x.reshape(-1, 1) for x in arrays[5:])
+    cotangent = jnp.where(inputs.counted[:, None], cotangent, 0) / softmax.temperature
+    # z_loss's gradient is a multiple of the softmax too.
+    gain = 1 + (softmax.z_loss and 2 * softmax.z_loss * (peak + jnp.log(total)))
+    largest = jnp.max(jnp.abs(cotangent) * jnp.maximum(jnp.abs(gain), 1), initial=0)
+    unit, dtype = jnp.maximum(largest / LARGEST_SLOPE, 1e-30), _operand_dtype(inputs)
+
+    def written(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
+        part = lax.psum(part * unit, split.tokens).astype(whole.dtype)
+        return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
     def visit(carry: Any, start: Any, rows: jax.Array, logits: jax.Array) -> Any:
-        hidden_grad, weight_grad = carry
-        target = _target(labels, start + jnp.arange(len(rows)), smoothing, len(weight))
-        slopes = (jnp.exp(logits - peak[:, None]) / total[:, None] - target) * (cotangent / unit)[
-            :, None
-        ]
-        rows_grad = (_product(slopes.T, hidden, dtype) * unit).astype(weight.dtype)
-        return hidden_grad + _product(slopes, rows, dtype), lax.dynamic_update_slice_in_dim(
-            weight_grad, rows_grad, start, 0
+        hidden_grad, weight_grad, bias_grad = carry
+        is_label = inputs.labels[:, None] == start + jnp.arange(len(rows))[None]
+        target = is_label * (1 - softmax.smoothing) + softmax.smoothing / classes
+        slopes = (jnp.exp(logits - peak) / total * gain - target) * (cotangent / unit)
+        if softmax.softcap is not None:
+            slopes *= 1 - jnp.square(logits * (softmax.temperature / softmax.softcap))
+        return (
+            hidden_grad + _product(slopes, rows, dtype),
+            written(weight_grad, _product(slopes.T, inputs.hidden, dtype), start),
+            None if bias_grad is None else written(bias_grad, jnp.sum(slopes, 0), start),
         )
 
-    zeros = jnp.zeros_like(hidden, peak.dtype), jnp.zeros_like(weight)
-    hidden_grad, weight_grad = _over_chunks(visit, zeros, hidden, weight)
-    return (hidden_grad * unit).astype(hidden.dtype), weight_grad, None, None
+    zeros = jnp.zeros_like(inputs.hidden, peak.dtype), *jax.tree.map(jnp.zeros_like, inputs[1:3])
+    hidden_grad, *others = _over_chunks(visit, zeros, softmax, inputs)
+    hidden_grad = lax.psum(hidden_grad * unit, split.classes)
+    return hidden_grad.astype(inputs.hidden.dtype).reshape(arrays[0].shape), *others
+
+
+def _forward(softmax: Softmax, inputs: Inputs) -> Any:
+    summarise = functools.partial(_summarise, softmax, len(inputs.weight))
+    losses, *summary = on_shards(summarise, inputs, gives_gradients=False)
+    return losses, (inputs, summary)
+
+
+def _backward(softmax: Softmax, saved: Any, cotangent: jax.Array) -> Any:
+    inputs, summary = saved
+    gradients = functools.partial(_gradients, softmax, len(inputs.weight))
+    grads = on_shards(gradients, (*inputs, *summary, cotangent), gives_gradients=True)
+    return (Inputs._make((*grads, None, None)),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def from_hidden(
-    smoothing: float, hidden: jax.Array, weight: jax.Array, labels: jax.Array, counted: jax.Array
-) -> jax.Array:
-    """For `hidden` of shape (tokens, width). It sees the logits a chunk of classes at a time."""
-    return _forward(smoothing, hidden, weight, labels, counted)[0]
+def _from_hidden(softmax: Softmax, inputs: Inputs) -> jax.Array:
+    return _forward(softmax, inputs)[0]
 
 
-from_hidden.defvjp(_forward, _backward)
+_from_hidden.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def from_hidden(softmax: Softmax, inputs: Inputs) -> jax.Array:
+    """It sees the logits a chunk of classes at a time."""
+
+    def varying_with_the_rest(x: jax.Array) -> jax.Array:
+        """Inside shard_map, this sums the gradient of a replicated head over the devices."""
+        missing = varying_axes(inputs) - varying_axes(x)
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return _from_hidden(softmax, jax.tree.map(varying_with_the_rest, inputs))

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_opt import _loss_checks as _checks
@@ -20,7 +21,9 @@ from kernels_pallas.formats import plain
 __all__ = [
     "causal_lm_loss",
     "cross_entropy",
+    "divergent_span",
     "linear_cross_entropy",
+    "linear_token_log_probs",
     "pairwise_reward_loss",
     "ppo_actor_loss",
     "ppo_critic_loss",
@@ -29,11 +32,14 @@ __all__ = [
 
 
 def _as_labels(name: str, labels: ArrayLike, source_name: str, source: jax.Array) -> jax.Array:
-    labels = jnp.asarray(labels)
-    _checks.check_labels(
-        name, labels, jnp.issubdtype(labels.dtype, jnp.integer), source_name, source
-    )
-    return labels.astype(int)  # in uint8, -100 would be class 156
+    given: Any = labels if isinstance(labels, np.ndarray | np.generic) else jnp.asarray(labels)
+    is_integer = jnp.issubdtype(given.dtype, jnp.integer)
+    _checks.check_labels(name, given, is_integer, source_name, source)
+    # A label that the cast would wrap round must stay out of range.
+    own, kept = jnp.iinfo(given.dtype), jnp.iinfo(jax.dtypes.canonicalize_dtype(int))
+    if own.max > kept.max:
+        given = given.clip(max(own.min, kept.min), kept.max)
+    return jnp.asarray(given).astype(int)  # in uint8, -100 would be class 156
 
 
 def _reduced(
@@ -43,6 +49,7 @@ def _reduced(
     ignore_index: int,
     reduction: str,
 ) -> jax.Array:
+    _checks.check_reduction(reduction)
     counted = labels != ignore_index
     out_of_range = counted & ((labels < 0) | (labels >= classes))
     losses = token_losses(jnp.clip(labels, 0, classes - 1), counted)
@@ -59,6 +66,8 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> jax.Array:
     """Softmax cross-entropy. The backward pass keeps only the logits as they came.
 
@@ -68,21 +77,41 @@ def cross_entropy(
       ignore_index: a label that counts for nothing.
       label_smoothing: the share of the target that is spread evenly over all classes.
       reduction: "mean" over the labels not ignored, "sum" or "none".
+      softcap: c turns each logit x into c * tanh(x / c).
+      z_loss: adds this multiple of logsumexp(logits)**2 to each counted token's loss.
 
     Example:
       >>> import jax.numpy as jnp
       >>> f"{cross_entropy(jnp.zeros(50257, jnp.bfloat16), 0):.4f}"
       '10.8249'
     """
-    _checks.check_options(label_smoothing, reduction)
-    logits = jnp.asarray(logits)
+    softmax, logits = _checks.softmax(label_smoothing, softcap, z_loss), jnp.asarray(logits)
     return _reduced(
-        lambda *targets: _token_losses.from_logits(label_smoothing, logits, *targets),
+        lambda *targets: _token_losses.from_logits(softmax, logits, *targets),
         _as_labels("labels", labels, "logits", logits),
         logits.shape[-1],
         ignore_index,
         reduction,
     )
+
+
+def _linear_losses(
+    softmax: _checks.Softmax,
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    labels: ArrayLike,
+    ignore_index: int,
+    reduction: str,
+) -> jax.Array:
+    head = jnp.asarray(hidden), jnp.asarray(weight), None if bias is None else jnp.asarray(bias)
+    labels = _as_labels("labels", labels, "hidden", head[0])
+    _checks.check_head(*head)
+
+    def token_losses(labels: jax.Array, counted: jax.Array) -> jax.Array:
+        return _token_losses.from_hidden(softmax, _token_losses.Inputs(*head, labels, counted))
+
+    return _reduced(token_losses, labels, len(head[1]), ignore_index, reduction)
 
 
 def linear_cross_entropy(
@@ -93,25 +122,18 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    bias: ArrayLike | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> jax.Array:
-    """`cross_entropy(hidden @ weight.T, labels)`, without ever holding all the logits.
+    """`cross_entropy(hidden @ weight.T + bias, labels)`, without ever holding all the logits.
 
-    `hidden` is (..., width) and `weight` is (classes, width). Logits and both gradients are
-    summed in float32. It has reverse-mode derivatives only.
+    `hidden` is (..., width), `weight` is (classes, width) and `bias` is (classes,). Logits and
+    gradients are summed in float32. Tokens and classes may be sharded. It has reverse-mode
+    derivatives only.
     """
-    _checks.check_options(label_smoothing, reduction)
-    hidden, weight = jnp.asarray(hidden), jnp.asarray(weight)
-    labels = _as_labels("labels", labels, "hidden", hidden)
-    _checks.check_weight(hidden, weight)
-
-    def token_losses(labels: jax.Array, counted: jax.Array) -> jax.Array:
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        flat = _token_losses.from_hidden(
-            label_smoothing, rows, weight, labels.ravel(), counted.ravel()
-        )
-        return flat.reshape(labels.shape)
-
-    return _reduced(token_losses, labels, len(weight), ignore_index, reduction)
+    softmax = _checks.softmax(label_smoothing, softcap, z_loss)
+    return _linear_losses(softmax, hidden, weight, bias, labels, ignore_index, reduction)
 
 
 def causal_lm_loss(
@@ -121,6 +143,8 @@ def causal_lm_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> jax.Array:
     """`cross_entropy` of each position's logits against the next position's id.
 
@@ -137,6 +161,8 @@ def causal_lm_loss(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=reduction,
+        softcap=softcap,
+        z_loss=z_loss,
     )
     return loss[..., :-1] if reduction == "none" else loss
 
@@ -146,25 +172,67 @@ def token_log_probs(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     return -cross_entropy(logits, labels, reduction="none")
 
 
+def linear_token_log_probs(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+) -> jax.Array:
+    """`token_log_probs` of `hidden @ weight.T + bias`, without ever holding all the logits.
+
+    The logits are capped as in `cross_entropy`, and then divided by `temperature`.
+    """
+    softmax = _checks.softmax(softcap=softcap, temperature=temperature)
+    return -_linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+
+
 def _masked_mean(
-    loss: Callable[..., jax.Array], mask: ArrayLike | None, **inputs: Any
+    loss: Callable[..., jax.Array], mask: ArrayLike | None, by_row: bool = False, **inputs: Any
 ) -> jax.Array:
     arrays = {name: jnp.asarray(x) for name, x in inputs.items()}
     _checks.check_same_shape(**arrays, mask=None if mask is None else jnp.asarray(mask))
     dtype = max(plain.compute_dtype(x.dtype) for x in arrays.values())
     wide = [x.astype(dtype) for x in arrays.values()]
     weights = jnp.ones_like(wide[0]) if mask is None else jnp.asarray(mask).astype(dtype)
+    if by_row and weights.ndim:
+        totals = jnp.sum(weights, -1, keepdims=True)
+        weights = weights / jnp.where(totals == 0, 1, totals)
     # Masking the inputs, not just the result, keeps NaN out of the gradient.
     losses, total = loss(*(jnp.where(weights != 0, x, 0) for x in wide)), jnp.sum(weights)
     return jnp.sum(losses * weights) / jnp.where(total == 0, 1, total)
 
 
+def divergent_span(chosen_ids: ArrayLike, rejected_ids: ArrayLike, pad_id: int) -> jax.Array:
+    """A mask, from the first position at which a pair differs to the end of the longer one.
+
+    Both are (..., length). Two equal sequences have an empty span.
+
+    Example:
+      >>> divergent_span([5, 6, 7, 0, 0], [5, 8, 7, 9, 0], pad_id=0).tolist()
+      [False, True, True, True, False]
+    """
+    chosen, rejected = jnp.asarray(chosen_ids), jnp.asarray(rejected_ids)
+    _checks.check_pad_id(pad_id)
+    _checks.check_same_shape(chosen_ids=chosen, rejected_ids=rejected)
+    _checks.check_sequence(chosen, "chosen_ids")
+    is_token = (chosen != pad_id) | (rejected != pad_id)
+    tokens_left = jnp.cumsum(is_token[..., ::-1], -1)[..., ::-1]
+    return (jnp.cumsum(chosen != rejected, -1) > 0) & (tokens_left > 0)
+
+
 def pairwise_reward_loss(
-    chosen: ArrayLike, rejected: ArrayLike, mask: ArrayLike | None = None
+    chosen: ArrayLike, rejected: ArrayLike, mask: ArrayLike | None = None, *, per_pair: bool = False
 ) -> jax.Array:
-    """The mean over `mask` of -log sigmoid(chosen - rejected), for rewards of one shape."""
+    """The mean over `mask` of -log sigmoid(chosen - rejected), for rewards of one shape.
+
+    With `per_pair` it is the mean along the last axis, and then over the pairs that have any
+    unmasked position. With `divergent_span` as the mask, that is DeepSpeed-Chat's loss.
+    """
     return _masked_mean(
-        lambda a, b: -jax.nn.log_sigmoid(a - b), mask, chosen=chosen, rejected=rejected
+        lambda a, b: -jax.nn.log_sigmoid(a - b), mask, per_pair, chosen=chosen, rejected=rejected
     )
 
 
@@ -175,8 +243,14 @@ def ppo_actor_loss(
     mask: ArrayLike | None,
     clip: float = 0.2,
 ) -> jax.Array:
-    """The mean over `mask` of -min(r A, clip(r, 1 - clip, 1 + clip) A), r = exp(new - old)."""
+    """The mean over `mask` of -min(r A, clip(r, 1 - clip, 1 + clip) A), r = exp(new - old).
+
+    `advantages` may have a last axis of length 1, as in GRPO.
+    """
     _checks.check_clip(clip)
+    log_probs, advantages = jnp.asarray(log_probs), jnp.asarray(advantages)
+    if _checks.is_one_for_each_row(advantages, log_probs):
+        advantages = advantages + jnp.zeros_like(log_probs, advantages.dtype)
 
     def loss(new: jax.Array, old: jax.Array, gain: jax.Array) -> jax.Array:
         # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.

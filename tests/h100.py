@@ -44,9 +44,10 @@ def devices(count=1, card=None):
     config = (DATA / "h100.txtpb").read_text()
     if card:  # the other figures do not reach a kernel that uses no shared memory
         config = config.replace(
-            "major: 9 feature_extension: ACCELERATED_FEATURES", f"major: 8 minor: {card[-1]}"
+            "major: 9 feature_extension: ACCELERATED_FEATURES",
+            f"major: {card[-2]} minor: {card[-1]}",
         )
-        config = config.replace("NVIDIA H100 80GB HBM3", OLDER_CARDS[card])
+        config = config.replace("NVIDIA H100 80GB HBM3", OLDER_CARDS.get(card, "Tesla T4"))
     return topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{count}"
     ).devices

@@ -14,6 +14,8 @@ _SOME = np.where(np.arange(5) == 2, -100, _LABELS)
 _NONE = np.full((2, 5), -100)
 _MASK = _SOME >= 0
 _A, _B, _C = _random.normal(size=(3, 2, 5))
+_BIAS = _random.normal(size=1100)
+EVERY_OPTION = {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}
 
 
 def _spoiled(x):
@@ -21,7 +23,8 @@ def _spoiled(x):
     return np.where(_MASK.reshape(2, 5, *[1] * (x.ndim - 2)), x, np.nan)
 
 
-# name: (function, floating-point arguments, further arguments, options)
+# name: (function, floating-point arguments, further arguments, options). A linear loss's third
+# floating-point argument is its bias.
 CASES = {
     "plain": ("cross_entropy", [_LOGITS], [_LABELS], {}),
     "smoothed": (
@@ -55,6 +58,35 @@ CASES = {
         {"label_smoothing": 0.2, "reduction": "none"},
     ),
     "linear-all-ignored": ("linear_cross_entropy", [_HIDDEN, _WEIGHT], [_NONE], {}),
+    "capped": ("cross_entropy", [_spoiled(4 * _LOGITS)], [_SOME], EVERY_OPTION),
+    "linear-every-option": (
+        "linear_cross_entropy",
+        [_spoiled(_HIDDEN), _WEIGHT, _BIAS],
+        [_SOME],
+        EVERY_OPTION,
+    ),
+    "linear-banned-classes": (
+        "linear_cross_entropy",
+        [_HIDDEN, _WEIGHT, np.where(np.arange(1100) < 600, -np.inf, _BIAS)],
+        [600 + _LABELS % 500],
+        {},
+    ),
+    "linear-large-z-loss": ("linear_cross_entropy", [_HIDDEN, _WEIGHT], [_SOME], {"z_loss": 2}),
+    "linear-log-probs": (
+        "linear_token_log_probs",
+        [_HIDDEN, _WEIGHT, _BIAS],
+        [_SOME],
+        {"softcap": 8, "temperature": 0.7},
+    ),
+    "linear-hot": ("linear_token_log_probs", [_HIDDEN, _WEIGHT], [_SOME], {"temperature": 2}),
+    "causal-capped": ("causal_lm_loss", [_LOGITS], [_SOME], {"softcap": 2.0, "z_loss": 1e-3}),
+    "reward-per-pair": (
+        "pairwise_reward_loss",
+        [_A.T, _B.T],
+        [(_MASK & (_C > -0.5)).T],
+        {"per_pair": True},
+    ),
+    "actor-grpo": ("ppo_actor_loss", [_A / 2, _B / 2, _C[:, :1]], [_MASK], {}),
     "causal": ("causal_lm_loss", [_LOGITS], [_SOME], {}),
     "causal-each": ("causal_lm_loss", [_LOGITS], [_LABELS], {"reduction": "none"}),
     "log-probs": ("token_log_probs", [_LOGITS], [_SOME], {}),
@@ -66,6 +98,7 @@ CASES = {
     "critic": ("ppo_critic_loss", [_A, _spoiled(_B), _C], [_MASK], {"clip": 0.5}),
 }
 ONE_OF_EACH = ["smoothed", "linear", "causal", "log-probs", "reward-masked", "actor", "critic"]
+ONE_OF_EACH += ["linear-every-option", "linear-log-probs"]
 GRID = [(name, "bfloat16") for name in CASES] + [
     (name, dtype) for name in ONE_OF_EACH for dtype in DTYPES[1:]
 ]
@@ -77,11 +110,36 @@ BAD_CALLS = [
     ("cross_entropy", [_LOGITS, _LABELS], {"reduction": "avg"}, "reduction must be"),
     ("cross_entropy", [_LOGITS, _LABELS], {"label_smoothing": 2}, "label_smoothing must be"),
     ("linear_cross_entropy", [_HIDDEN, _WEIGHT.T, _LABELS], {}, r"weight has shape \(8, 1100\)"),
+    ("cross_entropy", [_LOGITS, _LABELS], {"softcap": 0}, "softcap, unless it is None, must"),
+    ("causal_lm_loss", [_LOGITS, _LABELS], {"z_loss": -1}, "z_loss must be"),
+    ("linear_cross_entropy", [_HIDDEN, _WEIGHT, _LABELS], {"bias": _A}, "bias has shape"),
+    ("linear_token_log_probs", [_HIDDEN, _WEIGHT, _LABELS], {"temperature": 0}, "temperature must"),
+    ("divergent_span", [_LABELS, _LABELS[:, 1:]], {"pad_id": 0}, "rejected_ids has shape"),
+    ("divergent_span", [_LABELS, _LABELS], {"pad_id": None}, "pad_id is None"),
+    ("ppo_actor_loss", [_A, _B, _C[:, 0], _MASK], {}, "advantages has shape"),
     ("causal_lm_loss", [_LOGITS, _LABELS[:, 1:]], {}, "input_ids has shape"),
     ("pairwise_reward_loss", [_A, _B[:, :1]], {}, "rejected has shape"),
     ("ppo_actor_loss", [_A, _B, _C, _MASK[0]], {}, "mask has shape"),
     ("ppo_critic_loss", [_A, _B, _C, _MASK], {"clip": -1}, "clip must be"),
 ]
+
+
+# (chosen, rejected, span), with 0 as the padding
+SPANS = [
+    ("567000", "568900", "001100"),
+    ("567890", "560000", "001110"),
+    ("005670", "005870", "000110"),  # padded on the left too
+    ("560780", "590000", "011110"),  # the padding is also an end of turn
+    ("123456", "923456", "111111"),
+    ("567000", "567000", "000000"),
+]
+SPANS = np.array([[list(map(int, row)) for row in rows] for rows in SPANS]).swapaxes(0, 1)
+
+
+def call(module, function, floats, others, options):
+    if function.startswith("linear") and len(floats) == 3:
+        floats, options = floats[:2], {**options, "bias": floats[2]}
+    return getattr(module, function)(*floats, *others, **options)
 
 
 def inputs(name, dtype):
@@ -93,7 +151,7 @@ def assert_matches_reference(name, dtype, loss, grads, scale=1.0):
     """`grads` are those of `scale` times the sum of `loss`, for each floating-point argument."""
     function, floats, others, options = inputs(name, dtype)
     others = [x.astype(np.int64) for x in others]
-    expected, expected_grads = getattr(reference, function)(*map(wide, floats), *others, **options)
+    expected, expected_grads = call(reference, function, [*map(wide, floats)], others, options)
     assert loss.dtype == (np.float64 if dtype == "float64" else np.float32)
     np.testing.assert_allclose(
         loss, expected, rtol=1e-12 if dtype == "float64" else 2e-6, strict=False
@@ -104,7 +162,7 @@ def assert_matches_reference(name, dtype, loss, grads, scale=1.0):
         assert grad.dtype == floats[0].dtype
         rtol, exact = max(float(info.eps), 1e-11 if dtype == "float64" else 1e-5), scale * exact
         # In the products, each term is rounded as the inputs are.
-        summed = rtol * np.abs(exact).max(initial=0) if function == "linear_cross_entropy" else 0
+        summed = rtol * np.abs(exact).max(initial=0) if function.startswith("linear") else 0
         # A probability can cancel against its smoothed target.
         summed += min(rtol, 1e-5) * scale * options.get("label_smoothing", 0) / _LOGITS.shape[-1]
         np.testing.assert_allclose(

@@ -5,12 +5,24 @@ whatever they hold.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jax_opt._for_torch import LARGEST_SLOPE, classes_per_chunk
+from jax_opt._for_torch import LARGEST_SLOPE, Softmax, classes_per_chunk
+from torch_bridge._matmul import reduced_precision_reduction
+
+
+class Vocabulary(NamedTuple):
+    size: int
+    # The process groups among which it is shared out. Labels count from this rank's first class.
+    groups: tuple[Any, ...] = ()
+
+    def reduce_(self, x: Tensor, operation: str = "SUM") -> Tensor:
+        for group in self.groups:
+            torch.distributed.all_reduce(x, getattr(torch.distributed.ReduceOp, operation), group)
+        return x
 
 
 def wide_dtype(*tensors: Tensor) -> torch.dtype:
@@ -22,125 +34,170 @@ def _spans(tokens: int, classes: int) -> list[slice]:
     return [slice(start, min(start + size, classes)) for start in range(0, classes, size)]
 
 
+def _capped(softmax: Softmax, logits: Tensor) -> Tensor:
+    """What the softmax is taken of."""
+    if softmax.softcap is not None:
+        return (logits / softmax.softcap).tanh_().mul_(softmax.softcap / softmax.temperature)
+    return logits if softmax.temperature == 1 else logits / softmax.temperature
+
+
 def _summarise(
+    softmax: Softmax,
+    vocabulary: Vocabulary,
     chunks: Iterable[tuple[slice, Tensor]],
     labels: Tensor,
     counted: Tensor,
-    smoothing: float,
-    classes: int,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, its largest logit, and its sum of exp(logit - largest)."""
-    peaks, totals, targets = [], [], []
+    total = target = torch.zeros_like(labels, dtype=dtype)
+    peak, smoothing = total + torch.finfo(dtype).min, softmax.smoothing
     for span, logits in chunks:
-        peaks.append(logits.amax(1).clamp(min=torch.finfo(logits.dtype).min))
-        totals.append((logits - peaks[-1][:, None]).exp_().sum(1))
+        old_peak, peak = peak, torch.maximum(peak, logits.amax(1))
+        total = total * (old_peak - peak).exp() + (logits - peak[:, None]).exp_().sum(1)
         column = labels.clamp(span.start, span.stop - 1)
-        target = torch.where(
-            column == labels, logits.gather(1, column[:, None] - span.start)[:, 0], 0
-        )
+        picked = logits.gather(1, column[:, None] - span.start)[:, 0]
+        target = target + (1 - smoothing) * torch.where(column == labels, picked, 0)
         if smoothing:  # 0 times a logit of -inf would be NaN
-            target = (1 - smoothing) * target + smoothing / classes * logits.sum(1)
-        targets.append(target)
-    peak = torch.stack(peaks).amax(0)
-    total = (torch.stack(totals) * (torch.stack(peaks) - peak).exp()).sum(0)
-    return torch.where(counted, peak - torch.stack(targets).sum(0) + total.log(), 0), peak, total
+            target = target + smoothing / vocabulary.size * logits.sum(1)
+    if vocabulary.groups:
+        own_peak, peak = peak, vocabulary.reduce_(peak.clone(), "MAX")
+        total, target = vocabulary.reduce_(torch.stack([total * (own_peak - peak).exp(), target]))
+    losses = peak - target + total.log()
+    if softmax.z_loss:
+        losses = losses + softmax.z_loss * (peak + total.log()).square()
+    return torch.where(counted, losses, 0), peak, total
 
 
-def _slopes(
-    span: slice,
-    logits: Tensor,
-    labels: Tensor,
-    peak: Tensor,
-    total: Tensor,
-    smoothing: float,
-    classes: int,
-) -> Tensor:
-    """The softmax less the target distribution, in these columns."""
+def _gain(softmax: Softmax, peak: Tensor, total: Tensor) -> Tensor:
+    """The multiple of the softmax that the gradient holds. `z_loss` adds to it."""
+    if not softmax.z_loss:
+        return torch.ones_like(peak)
+    return 1 + 2 * softmax.z_loss * (peak + total.log())
+
+
+def _slopes(ctx: Any, span: slice, logits: Tensor, labels: Tensor, *summary: Tensor) -> Tensor:
+    """Each row's gradient in these columns, times the temperature. `logits` are capped."""
+    (peak, total), softmax = summary, ctx.softmax
     column = labels.clamp(span.start, span.stop - 1)
-    at_label = (column == labels).to(logits.dtype) * (smoothing - 1)
-    slopes = (logits - peak[:, None]).exp_().div_(total[:, None])
-    if smoothing:
-        slopes -= smoothing / classes
-    return slopes.scatter_add(1, column[:, None] - span.start, at_label[:, None])
+    at_label = (column == labels).to(logits.dtype) * (softmax.smoothing - 1)
+    slopes = (logits - peak[:, None]).exp_().div_((total / _gain(softmax, peak, total))[:, None])
+    if softmax.smoothing:
+        slopes -= softmax.smoothing / ctx.vocabulary.size
+    slopes = slopes.scatter_add(1, column[:, None] - span.start, at_label[:, None])
+    if softmax.softcap is not None:
+        slopes *= (logits * logits).mul_(-((softmax.temperature / softmax.softcap) ** 2)).add_(1)
+    return slopes
+
+
+def _filled(whole: Tensor | None, like: Tensor, place: Any, part: Tensor) -> Tensor:
+    """Writes one part of a gradient. Joining the parts at the end would hold it twice.
+
+    The first part allocates it, so that under vmap it is batched if they are.
+    """
+    whole = part.new_empty(like.shape, dtype=like.dtype) if whole is None else whole
+    whole[place] = part.to(like.dtype)
+    return whole
 
 
 class _TokenLosses(torch.autograd.Function):
-    """(smoothing, *tensors) -> what `_summarise` returns. Saves the inputs as they came."""
+    """(softmax, vocabulary, *tensors) -> what `_summarise` returns. Saves its inputs as is."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.smoothing = inputs[0]
-        ctx.save_for_backward(*inputs[1:], *output[1:])
+        ctx.softmax, ctx.vocabulary = inputs[:2]
+        ctx.save_for_backward(*inputs[2:], *output[1:])
         ctx.mark_non_differentiable(*output[1:])
 
 
 class FromLogits(_TokenLosses):
     @staticmethod
-    def forward(smoothing: float, logits: Tensor, labels: Tensor, counted: Tensor) -> Any:
-        chunks = ((span, logits[:, span].to(wide_dtype(logits))) for span in _spans(*logits.shape))
-        return _summarise(chunks, labels, counted, smoothing, logits.shape[1])
+    def forward(
+        softmax: Softmax, vocabulary: Vocabulary, logits: Tensor, labels: Tensor, counted: Tensor
+    ) -> Any:
+        dtype, spans = wide_dtype(logits), _spans(*logits.shape)
+        chunks = ((span, _capped(softmax, logits[:, span].to(dtype))) for span in spans)
+        return _summarise(softmax, vocabulary, chunks, labels, counted, dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor, _peak: Any, _total: Any) -> Any:
         logits, labels, counted, peak, total = ctx.saved_tensors
-        grads = []
+        grad = None
         for span in _spans(*logits.shape):
-            slopes = _slopes(
-                span,
-                logits[:, span].to(peak.dtype),
-                labels,
-                peak,
-                total,
-                ctx.smoothing,
-                logits.shape[1],
-            )
-            grads.append(
-                torch.where(counted[:, None], slopes * cotangent[:, None], 0).to(logits.dtype)
-            )
-        return None, torch.cat(grads, 1), None, None
+            capped = _capped(ctx.softmax, logits[:, span].to(peak.dtype))
+            slopes = _slopes(ctx, span, capped, labels, peak, total) * cotangent[:, None]
+            grad = _filled(grad, logits, (..., span), torch.where(counted[:, None], slopes, 0))
+        return None, None, grad, None, None
 
 
 def _operands(hidden: Tensor, weight: Tensor, counted: Tensor) -> Tensor:
     """`hidden` without the rows that do not count, in the dtype for the products."""
     dtypes = [torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype for x in (hidden, weight)]
-    # Only CUDA has a product of 16-bit operands with a float32 result.
-    dtype = torch.promote_types(*dtypes) if hidden.is_cuda else wide_dtype(hidden, weight)
+    dtype = torch.promote_types(*dtypes)
+    # Only a GPU has a product of 16-bit operands with a float32 result, and for bfloat16 only
+    # from Ampere on.
+    if not hidden.is_cuda or (
+        dtype == torch.bfloat16 and torch.cuda.get_device_capability(hidden.device)[0] < 8
+    ):
+        dtype = wide_dtype(hidden, weight)
     return torch.where(counted[:, None], hidden.to(dtype), 0)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
+        if a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+            with reduced_precision_reduction(False):  # or torch refuses a float32 result
+                return torch.mm(a, b, out_dtype=torch.float32)
         return torch.mm(a, b, out_dtype=torch.float32) if a.dtype.itemsize == 2 else a @ b
+
+
+def _logits(softmax: Softmax, x: Tensor, rows: Tensor, bias: Tensor | None, span: slice) -> Tensor:
+    logits = _product(x, rows.to(x.dtype).T)
+    return _capped(softmax, logits if bias is None else logits + bias[span].to(logits.dtype))
 
 
 class FromHidden(_TokenLosses):
     @staticmethod
     def forward(
-        smoothing: float, hidden: Tensor, weight: Tensor, labels: Tensor, counted: Tensor
+        softmax: Softmax,
+        vocabulary: Vocabulary,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        counted: Tensor,
     ) -> Any:
         x, spans = _operands(hidden, weight, counted), _spans(len(hidden), len(weight))
-        chunks = ((span, _product(x, weight[span].to(x.dtype).T)) for span in spans)
-        return _summarise(chunks, labels, counted, smoothing, len(weight))
+        chunks = ((span, _logits(softmax, x, weight[span], bias, span)) for span in spans)
+        return _summarise(softmax, vocabulary, chunks, labels, counted, wide_dtype(x))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, cotangent: Tensor, _peak: Any, _total: Any) -> Any:
-        hidden, weight, labels, counted, peak, total = ctx.saved_tensors
-        x, cotangent = _operands(hidden, weight, counted), torch.where(counted, cotangent, 0)
-        largest = cotangent.abs().amax() if len(hidden) else cotangent.sum()
-        unit = (largest / LARGEST_SLOPE).clamp(min=1e-30)
-        hidden_grad, rows_grads = torch.zeros_like(x, dtype=peak.dtype), []
+        hidden, weight, bias, labels, counted, peak, total = ctx.saved_tensors
+        x = _operands(hidden, weight, counted)
+        cotangent = torch.where(counted, cotangent, 0) / ctx.softmax.temperature
+        sizes = cotangent.abs() * _gain(ctx.softmax, peak, total).abs().clamp(min=1)
+        unit = ((sizes.amax() if len(hidden) else sizes.sum()) / LARGEST_SLOPE).clamp(min=1e-30)
+        hidden_grad, weight_grad, bias_grad = torch.zeros_like(x, dtype=peak.dtype), None, None
+        if not len(weight):  # an empty shard still takes part in the collectives
+            weight_grad, bias_grad = (
+                y if y is None else torch.zeros_like(y) for y in (weight, bias)
+            )
         for span in _spans(len(hidden), len(weight)):
             rows = weight[span].to(x.dtype)
-            slopes = _slopes(
-                span, _product(x, rows.T), labels, peak, total, ctx.smoothing, len(weight)
-            )
-            slopes = (slopes * (cotangent / unit)[:, None]).to(x.dtype)
-            hidden_grad = hidden_grad + _product(slopes, rows)
+            logits = _logits(ctx.softmax, x, rows, bias, span)
+            slopes = _slopes(ctx, span, logits, labels, peak, total) * (cotangent / unit)[:, None]
+            del logits
+            if ctx.needs_input_grad[4]:
+                bias_grad = _filled(bias_grad, bias, span, slopes.sum(0) * unit)
+            slopes = slopes.to(x.dtype)
             if ctx.needs_input_grad[2]:
-                rows_grads.append((_product(slopes.T, x) * unit).to(weight.dtype))
-        weight_grad = torch.cat(rows_grads) if rows_grads else None
-        return None, (hidden_grad * unit).to(hidden.dtype), weight_grad, None, None
+                hidden_grad = hidden_grad + _product(slopes, rows)
+            if ctx.needs_input_grad[3]:
+                weight_grad = _filled(weight_grad, weight, span, _product(slopes.T, x) * unit)
+        hidden_grad = ctx.vocabulary.reduce_(hidden_grad * unit).to(hidden.dtype)
+        return None, None, hidden_grad, weight_grad, bias_grad, None, None

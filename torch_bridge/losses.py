@@ -5,7 +5,6 @@ on the last axis, unlike in `torch.nn.functional.cross_entropy`. Autocast does n
 results. The cross-entropies have first derivatives only.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -14,11 +13,14 @@ from torch import Tensor
 
 from jax_opt._for_torch import loss_checks as _checks
 from torch_bridge import _token_losses
+from torch_bridge._distributed import dtensor, head
 
 __all__ = [
     "causal_lm_loss",
     "cross_entropy",
+    "divergent_span",
     "linear_cross_entropy",
+    "linear_token_log_probs",
     "pairwise_reward_loss",
     "ppo_actor_loss",
     "ppo_critic_loss",
@@ -31,19 +33,22 @@ def _as_labels(name: str, labels: Tensor, source_name: str, source: Tensor) -> T
         labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool
     )
     _checks.check_labels(name, labels, is_integer, source_name, source)
-    return labels.long()
+    signed = dtensor.whole(labels).long()
+    # The largest unsigned labels would wrap round to negative ones.
+    return signed.where(signed >= 0, 2**62) if labels.dtype == torch.uint64 else signed
 
 
 def _reduced(
-    token_losses: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
+    token_losses: Callable[[Tensor, Tensor], Tensor],
     labels: Tensor,
     classes: int,
     ignore_index: int,
     reduction: str,
 ) -> Tensor:
+    _checks.check_reduction(reduction)
     counted = labels != ignore_index
     in_range = labels.clamp(0, classes - 1)
-    losses = token_losses(in_range.reshape(-1), counted.reshape(-1))[0].reshape(labels.shape)
+    losses = token_losses(in_range, counted)
     # NaN, because raising would make the host wait for the GPU.
     losses = losses * torch.where(counted & (labels != in_range), math.nan, 1).to(losses.dtype)
     if reduction == "none":
@@ -58,13 +63,47 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """Softmax cross-entropy of (..., classes) logits. It keeps no float32 copy of them."""
-    _checks.check_options(label_smoothing, reduction)
+    softmax = _checks.softmax(label_smoothing, softcap, z_loss)
     labels = _as_labels("labels", labels, "logits", logits)
-    rows = logits.reshape(-1, logits.shape[-1])
-    token_losses = functools.partial(_token_losses.FromLogits.apply, label_smoothing, rows)
-    return _reduced(token_losses, labels, logits.shape[-1], ignore_index, reduction)
+    vocabulary = _token_losses.Vocabulary(logits.shape[-1])
+
+    def token_losses(labels: Tensor, counted: Tensor) -> Tensor:
+        flat = logits.reshape(-1, vocabulary.size), labels.reshape(-1), counted.reshape(-1)
+        return _token_losses.FromLogits.apply(softmax, vocabulary, *flat)[0].reshape(labels.shape)
+
+    return _reduced(token_losses, labels, vocabulary.size, ignore_index, reduction)
+
+
+def _linear_losses(
+    softmax: _checks.Softmax,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int,
+    reduction: str,
+) -> Tensor:
+    labels = _as_labels("labels", labels, "hidden", hidden)
+    _checks.check_head(hidden, weight, bias)
+
+    def token_losses(labels: Tensor, counted: Tensor) -> Tensor:
+        own = head.localise(hidden, weight, bias)
+        losses = _token_losses.FromHidden.apply(
+            softmax,
+            _token_losses.Vocabulary(len(weight), own.groups),
+            own.hidden.reshape(-1, hidden.shape[-1]),
+            own.weight,
+            own.bias,
+            labels[own.tokens].reshape(-1) - own.first_class,
+            counted[own.tokens].reshape(-1),
+        )[0]
+        return own.gather(losses.reshape(own.hidden.shape[:-1]))
+
+    return _reduced(token_losses, labels, len(weight), ignore_index, reduction)
 
 
 def linear_cross_entropy(
@@ -75,14 +114,18 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    """`cross_entropy(hidden @ weight.T, labels)`, without ever holding all the logits."""
-    _checks.check_options(label_smoothing, reduction)
-    labels = _as_labels("labels", labels, "hidden", hidden)
-    _checks.check_weight(hidden, weight)
-    rows = hidden.reshape(-1, hidden.shape[-1])
-    token_losses = functools.partial(_token_losses.FromHidden.apply, label_smoothing, rows, weight)
-    return _reduced(token_losses, labels, len(weight), ignore_index, reduction)
+    """`cross_entropy(hidden @ weight.T + bias, labels)`, without ever holding all the logits.
+
+    With a DTensor `hidden`, a head that is sharded by classes stays so. With a plain one, a
+    DTensor head is treated as FSDP2 would: it is gathered, and its gradient is the ranks' mean.
+    The result is a plain tensor.
+    """
+    softmax = _checks.softmax(label_smoothing, softcap, z_loss)
+    return _linear_losses(softmax, hidden, weight, bias, labels, ignore_index, reduction)
 
 
 def causal_lm_loss(
@@ -92,6 +135,8 @@ def causal_lm_loss(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """`cross_entropy` of each position's logits against the next position's id."""
     ids = _as_labels("input_ids", input_ids, "logits", logits)
@@ -103,6 +148,8 @@ def causal_lm_loss(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=reduction,
+        softcap=softcap,
+        z_loss=z_loss,
     )
     return loss[..., :-1] if reduction == "none" else loss
 
@@ -112,21 +159,55 @@ def token_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
     return -cross_entropy(logits, labels, reduction="none")
 
 
-def _masked_mean(loss: Callable[..., Tensor], mask: Tensor | None, **inputs: Tensor) -> Tensor:
+def linear_token_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+) -> Tensor:
+    """`token_log_probs` of `hidden @ weight.T + bias`, capped and then divided by `temperature`,
+    without ever holding all the logits."""
+    softmax = _checks.softmax(softcap=softcap, temperature=temperature)
+    return -_linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+
+
+def _masked_mean(
+    loss: Callable[..., Tensor], mask: Tensor | None, by_row: bool = False, **inputs: Tensor
+) -> Tensor:
     _checks.check_same_shape(**inputs, mask=mask)
     dtype = _token_losses.wide_dtype(*inputs.values())
     wide = [x.to(dtype) for x in inputs.values()]
     weights = torch.ones_like(wide[0]) if mask is None else mask.to(dtype)
+    if by_row:
+        totals = weights.sum(-1, keepdim=True)
+        weights = weights / torch.where(totals == 0, 1, totals)
     # Masking the inputs, not just the result, keeps NaN out of the gradient.
     losses, total = loss(*(torch.where(weights != 0, x, 0) for x in wide)), weights.sum()
     return (losses * weights).sum() / torch.where(total == 0, 1, total)
 
 
-def pairwise_reward_loss(chosen: Tensor, rejected: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The mean over `mask` of -log sigmoid(chosen - rejected), for rewards of one shape."""
-    return _masked_mean(
-        lambda a, b: -torch.nn.functional.logsigmoid(a - b), mask, chosen=chosen, rejected=rejected
-    )
+def divergent_span(chosen_ids: Tensor, rejected_ids: Tensor, pad_id: int) -> Tensor:
+    """A mask, from the first position at which a pair differs to the end of the longer one."""
+    _checks.check_pad_id(pad_id)
+    _checks.check_same_shape(chosen_ids=chosen_ids, rejected_ids=rejected_ids)
+    _checks.check_sequence(chosen_ids, "chosen_ids")
+    tokens_left = ((chosen_ids != pad_id) | (rejected_ids != pad_id)).flip(-1).cumsum(-1).flip(-1)
+    return ((chosen_ids != rejected_ids).cumsum(-1) > 0) & (tokens_left > 0)
+
+
+def pairwise_reward_loss(
+    chosen: Tensor, rejected: Tensor, mask: Tensor | None = None, *, per_pair: bool = False
+) -> Tensor:
+    """The mean over `mask` of -log sigmoid(chosen - rejected), for rewards of one shape. With
+    `per_pair` it is the mean along the last axis, and then over the pairs."""
+
+    def loss(a: Tensor, b: Tensor) -> Tensor:
+        return -torch.nn.functional.logsigmoid(a - b)
+
+    return _masked_mean(loss, mask, per_pair, chosen=chosen, rejected=rejected)
 
 
 def ppo_actor_loss(
@@ -138,6 +219,8 @@ def ppo_actor_loss(
 ) -> Tensor:
     """The mean over `mask` of -min(r A, clip(r, 1 - clip, 1 + clip) A), r = exp(new - old)."""
     _checks.check_clip(clip)
+    if _checks.is_one_for_each_row(advantages, log_probs):
+        advantages = advantages.expand_as(log_probs)
 
     def loss(new: Tensor, old: Tensor, gain: Tensor) -> Tensor:
         # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.

@@ -19,7 +19,7 @@ def loss_and_grads(name, dtype, scale=1.0):
 
     def evaluate(floats, others):
         loss, pull_back = jax.vjp(
-            lambda *x: getattr(losses, function)(*x, *others, **options), *floats
+            lambda *x: loss_cases.call(losses, function, x, others, options), *floats
         )
         return loss, pull_back(jnp.full_like(loss, scale))
 
@@ -54,6 +54,22 @@ def test_a_label_out_of_range_gives_nan(label):
         assert jnp.isnan(grad[1]).all()
 
 
+@pytest.mark.parametrize(
+    "label",
+    [np.int64(2**32 + 1), np.int64(1 - 2**32), np.uint32(2**32 - 100), jnp.uint32(2**32 - 100)],
+)
+def test_a_label_does_not_wrap_round(label):
+    assert jnp.isnan(losses.cross_entropy(jnp.ones(4), label))
+    assert jnp.isnan(losses.linear_token_log_probs(jnp.ones((1, 4)), jnp.eye(4), label[None]))
+    assert jnp.isnan(losses.causal_lm_loss(jnp.ones((2, 4)), label.repeat(2)))
+
+
+def test_the_divergent_span():
+    chosen, rejected, expected = loss_cases.SPANS
+    span = jax.jit(losses.divergent_span)(chosen, rejected, 0)
+    np.testing.assert_array_equal(span, expected.astype(bool), strict=True)
+
+
 def test_the_backward_pass_keeps_no_wide_logits():
     logits, labels = jnp.ones((64, 1000), "bfloat16"), jnp.zeros(64, int)
     _, pull_back = jax.vjp(lambda x: losses.cross_entropy(x, labels), logits)
@@ -62,7 +78,12 @@ def test_the_backward_pass_keeps_no_wide_logits():
 
 def test_linear_cross_entropy_never_holds_all_the_logits():
     shapes = [((4096, 256), "bfloat16"), ((50257, 256), "bfloat16"), ((4096,), "int32")]
-    step = jax.jit(jax.value_and_grad(losses.linear_cross_entropy, (0, 1)))
+
+    def loss(hidden, weight, labels):
+        options = {"bias": weight[:, 0], **loss_cases.EVERY_OPTION}
+        return losses.linear_cross_entropy(hidden, weight, labels, **options)
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
     memory = step.lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 50257
 

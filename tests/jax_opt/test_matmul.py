@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,8 @@ import pytest
 from flax import nnx
 
 from jax_opt import dot_general, reduced_precision_reduction
+from jax_opt.losses import linear_cross_entropy
+from tests import h100
 from tests.helpers import assert_same_bits, normal
 from tests.reference.rounding import wide
 
@@ -16,9 +20,13 @@ def product(a, b, **options):
     return dot_general(a, b, MATMUL, **options)
 
 
-def lowered_for_cuda(function, dtype):
+def lowered_products(function, dtype, platform="cuda"):
+    """The dtypes of each product's operands and result."""
     x = jax.ShapeDtypeStruct((8, 8), dtype)
-    return function.trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
+    text = function.trace(x, x).lower(lowering_platforms=(platform,)).as_text()
+    assert "algorithm" not in text  # a card before Ampere would refuse it
+    products = (line for line in text.splitlines() if "stablehlo.dot_general" in line)
+    return [tuple(re.findall(r"x([a-z]+\d+)>", line)) for line in products]
 
 
 @pytest.mark.parametrize("precision", [None, "F16_F16_F16"])
@@ -47,28 +55,56 @@ def test_other_products_are_untouched(allow, dtypes):
     a, b = (normal(i, (9, 9), dtype, 3) for i, dtype in enumerate(dtypes))
     with reduced_precision_reduction(allow):
         assert_same_bits(product(a, b), jax.lax.dot_general(a, b, MATMUL))
-        assert "algorithm" not in lowered_for_cuda(jax.jit(product), "float32")
+        assert lowered_products(jax.jit(product), "float32") == [("f32",) * 3]
 
 
+def gradients(a, b):
+    return jax.grad(lambda a, b: jnp.sin(product(a, b)).sum(), (0, 1))(a, b)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
 @pytest.mark.parametrize(("dtype", "short"), [("bfloat16", "bf16"), ("float16", "f16")])
-def test_the_setting_nests_restores_and_reaches_jitted_code(dtype, short):
-    gradients = jax.jit(jax.grad(lambda a, b: jnp.sin(product(a, b)).sum(), (0, 1)))
-    algorithm = (
-        f"lhs_precision_type = {short}, rhs_precision_type = {short}, accumulation_type = f32"
-    )
+def test_accelerators_get_16_bit_operands_and_a_float32_result(platform, dtype, short):
+    def tangent(a, b):
+        return jax.jvp(product, (a, b), (b, a))
 
-    def guaranteed_products():
-        return lowered_for_cuda(gradients, dtype).count(algorithm)
+    def batched(a, b):
+        return jax.vmap(gradients, (0, None))(a[None], b)
 
-    assert guaranteed_products() == 3
+    for function in (gradients, tangent, batched):
+        assert lowered_products(jax.jit(function), dtype, platform) == [(short, short, "f32")] * 3
+
+
+def test_the_setting_nests_restores_and_reaches_jitted_code():
+    jitted = jax.jit(gradients)
+
+    def results():
+        return {result for *_, result in lowered_products(jitted, "bfloat16")}
+
+    assert results() == {"f32"}
     with reduced_precision_reduction(True):
-        assert "algorithm" not in lowered_for_cuda(gradients, dtype)
-        with pytest.raises(ZeroDivisionError), reduced_precision_reduction(False):
-            guaranteed_products() / 0
+        assert results() == {"bf16"}
+        with pytest.raises(KeyError), reduced_precision_reduction(False):
+            raise KeyError
         with reduced_precision_reduction(False):
-            assert guaranteed_products() == 3
-        assert guaranteed_products() == 0
-    assert guaranteed_products() == 3
+            assert results() == {"f32"}
+        assert results() == {"bf16"}
+    assert results() == {"f32"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sm_75", None])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_compiled_for_a_t4_and_an_h100_every_product_has_a_float32_result(card, dtype):
+    def both(a, b, labels):
+        return gradients(a, b), jax.grad(linear_cross_entropy, (0, 1))(a, b, labels)
+
+    x, labels = jax.ShapeDtypeStruct((512, 512), dtype), jax.ShapeDtypeStruct((512,), "int32")
+    mesh = jax.sharding.Mesh(np.array(h100.devices(card=card)), ("x",))
+    hlo = h100.compile_for_h100(both, x, x, labels, mesh=mesh).hlo
+    results = re.findall(r"= \(?(\w+)\[.*(?: dot\(|__cublas)", hlo)
+    assert len(results) >= 5
+    assert set(results) == {"f32"}
 
 
 def test_flax_layers_take_it():

@@ -20,6 +20,12 @@ def test_on_8_host_devices(which, subtests):
 
 
 @pytest.mark.slow
+def test_a_sharded_head_on_8_host_devices(subtests):
+    file = "tests/jax_opt/head_on_8_devices.py"
+    run_pytest(subtests, file, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8)
+
+
+@pytest.mark.slow
 def test_two_processes_are_killed_and_resumed_on_one_and_three_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         args = f"127.0.0.1:{free.getsockname()[1]}", tmp_path

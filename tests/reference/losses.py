@@ -3,26 +3,41 @@
 import numpy as np
 
 
-def cross_entropy(logits, labels, ignore_index=-100, label_smoothing=0.0, reduction="mean"):
+def cross_entropy(
+    logits,
+    labels,
+    ignore_index=-100,
+    label_smoothing=0.0,
+    reduction="mean",
+    softcap=None,
+    z_loss=0.0,
+    temperature=1.0,
+):
     losses, grad = np.zeros(labels.shape), np.zeros(logits.shape)
     counted = np.argwhere(labels != ignore_index)
     for at in map(tuple, counted):
-        log_probs = logits[at] - np.logaddexp.reduce(logits[at])
+        x = softcap * np.tanh(logits[at] / softcap) if softcap else logits[at]
+        slope = (1 - (x / softcap) ** 2 if softcap else 1) / temperature
+        log_sum = np.logaddexp.reduce(x / temperature)
+        log_probs = x / temperature - log_sum
         target = np.full(len(log_probs), label_smoothing / len(log_probs))
         target[labels[at]] += 1 - label_smoothing
-        losses[at] = -target[target > 0] @ log_probs[target > 0]
-        grad[at] = np.exp(log_probs) - target
+        losses[at] = -target[target > 0] @ log_probs[target > 0] + z_loss * log_sum**2
+        grad[at] = (np.exp(log_probs) * (1 + 2 * z_loss * log_sum) - target) * slope
     count = max(len(counted), 1) if reduction == "mean" else 1
     return losses if reduction == "none" else losses.sum() / count, [grad / count]
 
 
-def linear_cross_entropy(hidden, weight, labels, **options):
+def linear_cross_entropy(hidden, weight, labels, bias=0.0, **options):
     hidden = np.where(labels[..., None] == options.get("ignore_index", -100), 0, hidden)
-    loss, (grad,) = cross_entropy(hidden @ weight.T, labels, **options)
-    return loss, [
-        grad @ weight,
-        grad.reshape(-1, len(weight)).T @ hidden.reshape(-1, weight.shape[1]),
-    ]
+    loss, (grad,) = cross_entropy(hidden @ weight.T + bias, labels, **options)
+    rows = grad.reshape(-1, len(weight))
+    return loss, [grad @ weight, rows.T @ hidden.reshape(-1, weight.shape[1]), rows.sum(0)]
+
+
+def linear_token_log_probs(hidden, weight, labels, **options):
+    losses, grads = linear_cross_entropy(hidden, weight, labels, reduction="none", **options)
+    return -losses, [-grad for grad in grads]
 
 
 def causal_lm_loss(logits, input_ids, **options):
@@ -42,7 +57,12 @@ def _masked_mean(mask, losses, *slopes):
 
 
 @np.errstate(invalid="ignore")
-def pairwise_reward_loss(chosen, rejected, mask=None):
+def pairwise_reward_loss(chosen, rejected, mask=None, per_pair=False):
+    if per_pair:
+        each = list(map(pairwise_reward_loss, chosen, rejected, mask))
+        pairs = max(mask.any(axis=1).sum(), 1)
+        grads = np.array([grads for _, grads in each]).swapaxes(0, 1)
+        return sum(loss for loss, _ in each) / pairs, list(grads / pairs)
     doubt = 1 / (1 + np.exp(chosen - rejected))
     return _masked_mean(mask, np.logaddexp(0, rejected - chosen), -doubt, doubt)
 

@@ -22,12 +22,12 @@ def run_recipe(title, **names):
     return names
 
 
-def llama(dtype=None):
+def llama(dtype=None, tied=True):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
     config = transformers.LlamaConfig(
-        vocab_size=len(WORDS), num_hidden_layers=2, tie_word_embeddings=True, **sizes, **ids
+        vocab_size=len(WORDS), num_hidden_layers=2, tie_word_embeddings=tied, **sizes, **ids
     )
     model = transformers.LlamaForCausalLM(config)
     return model if dtype is None else torch_bridge.cast_model(model, dtype)

@@ -47,6 +47,6 @@ def test_accumulation_in_one_process():
     assert (model.weight < -500).all()
 
 
-@pytest.mark.parametrize("part", ["torch", "accelerate", "trainer"])
+@pytest.mark.parametrize("part", ["torch", "accelerate", "trainer", "fused_loss"])
 def test_two_ranks(tmp_path, part):
     assert_ended_with(0, run_ranks("tests.stacks.two_ranks", 2, tmp_path, part))

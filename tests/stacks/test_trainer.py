@@ -2,19 +2,15 @@
 
 import math
 
-import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
-import trl
 
 import torch_bridge
 from tests.stacks.helpers import (
     DATASET,
     ROWS,
-    WORDS,
     arguments,
     assert_equal,
     llama,
@@ -22,6 +18,7 @@ from tests.stacks.helpers import (
     run_recipe,
     weights_of,
 )
+from tests.stacks.trl_trainers import dpo, grpo, sft
 from torch_bridge import hf
 
 BF16 = torch.bfloat16
@@ -171,45 +168,6 @@ def test_cast_model_keeps_wide_what_transformers_would(tmp_path):
     assert_equal(weights_of(torch_bridge.cast_model(model, torch.float16)), weights_of(loaded))
     assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
     assert model(ROWS[:2], labels=ROWS[:2]).loss.isfinite()
-
-
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="<pad>", eos_token="<end>", bos_token="<end>"
-    )
-
-
-def columns(**spans):
-    def text(row, span):
-        return "".join(f" {WORDS[i]}" for i in row[slice(*span)]) + " "
-
-    return datasets.Dataset.from_dict({k: [text(row, v) for row in ROWS] for k, v in spans.items()})
-
-
-def count_as(completions, **_):
-    return [float(text.count("a")) for text in completions]
-
-
-def sft(args):
-    return trl.SFTTrainer(
-        llama(BF16), args(trl.SFTConfig), None, columns(text=(0, 8)), None, tokenizer()
-    )
-
-
-def dpo(args):
-    data = columns(prompt=(0, 2), chosen=(2, 5), rejected=(5, 8))
-    models = llama(BF16), llama(BF16)
-    return trl.DPOTrainer(
-        *models, args(trl.DPOConfig), train_dataset=data, processing_class=tokenizer()
-    )
-
-
-def grpo(args):
-    config = args(trl.GRPOConfig, num_generations=4, max_completion_length=6)
-    data = columns(prompt=(0, 3))
-    return trl.GRPOTrainer(llama(BF16), count_as, config, data, processing_class=tokenizer())
 
 
 @pytest.mark.parametrize("make", [sft, dpo, grpo])

@@ -14,6 +14,8 @@ import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_bridge
@@ -28,6 +30,7 @@ from tests.stacks.helpers import (
     run_recipe,
     weights_of,
 )
+from torch_bridge._distributed import dtensor
 from torch_bridge._state import layout
 
 BF16 = torch.bfloat16
@@ -129,6 +132,39 @@ def check_trainer(folder):
         norms.append(logged(whole, "grad_norm"))
         assert_equal(weights_of(run(shards, "checkpoint-2").model), weights_of(whole.model))
     assert norms[1] == pytest.approx(norms[0], rel=0.02)
+
+
+def check_fused_loss(folder):
+    """The head with the root, as a unit that frees its weight, with the norm, and by classes."""
+    mesh, rows = init_device_mesh("cpu", (2,)), ROWS[:8]
+    own = rows.chunk(2)[dist.get_rank()]
+
+    def sharded(model, *units):
+        for unit in (*model.model.layers, *units, model):
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    def by_classes(model):
+        return parallelize_module(
+            model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate())}
+        )
+
+    for tied, wrap, batch in [
+        (True, DistributedDataParallel, own),
+        (True, sharded, own),
+        (False, lambda model: sharded(model, model.lm_head), own),
+        (False, lambda model: sharded(model, [model.model.norm, model.lm_head]), own),
+        (False, by_classes, rows),
+    ]:
+        (plain := llama(tied=tied))(rows, labels=rows).loss.backward()
+        fuse = torch_bridge.hf.fuse_loss
+        for model in (fuse(wrap(llama(tied=tied))), wrap(fuse(llama(tied=tied)))):
+            for _ in range(2):
+                output = model(batch, labels=batch)
+                assert output.logits is None
+                (output.loss / 2).backward()
+            for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(dtensor.whole(ours.grad), theirs.grad)
 
 
 if __name__ == "__main__":

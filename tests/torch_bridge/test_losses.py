@@ -8,7 +8,7 @@ import jax_opt
 from jax_opt import _token_losses
 from tests import loss_cases
 from tests.torch_bridge.helpers import to_numpy, to_torch
-from torch_bridge import losses
+from torch_bridge import losses, reduced_precision_reduction
 
 
 @pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -22,9 +22,11 @@ def device(request, monkeypatch):
 def check(name, dtype, wrap=lambda f: f, scale=1.0):
     function, floats, others, options = loss_cases.inputs(name, dtype)
     floats = [to_torch(x).requires_grad_() for x in floats]
-    loss = wrap(lambda *args: getattr(losses, function)(*args, **options))(
-        *floats, *map(torch.tensor, others)
-    )
+
+    def evaluate(*args):
+        return loss_cases.call(losses, function, args[: len(floats)], args[len(floats) :], options)
+
+    loss = wrap(evaluate)(*floats, *map(torch.tensor, others))
     (scale * loss.sum()).backward()
     loss_cases.assert_matches_reference(
         name, dtype, loss.detach().cpu().numpy(), [to_numpy(x.grad) for x in floats], scale
@@ -65,6 +67,47 @@ def test_a_label_out_of_range_gives_nan(label):
         grad, value = torch.func.grad_and_value(loss)(torch.ones(2, 4))
         assert value.isnan()
         assert grad[1].isnan().all()
+
+
+def test_a_label_does_not_wrap_round():
+    for label in (torch.tensor(2**32 + 1), torch.tensor(np.array(2**64 - 100, np.uint64))):
+        assert losses.cross_entropy(torch.ones(4), label).isnan()
+
+
+def test_the_divergent_span():
+    chosen, rejected, expected = map(torch.tensor, loss_cases.SPANS)
+    torch.testing.assert_close(losses.divergent_span(chosen, rejected, 0), expected.bool())
+
+
+def test_the_gradient_of_the_head_is_held_once(device):
+    from bench._memory import torch_peak_bytes
+
+    hidden, weight = (torch.ones(n, 256, requires_grad=True) for n in (8, 16384))
+    loss = losses.linear_cross_entropy(hidden, weight, torch.zeros(8, dtype=torch.long))
+    assert weight.nbytes <= torch_peak_bytes(loss.backward, device) < 1.2 * weight.nbytes
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "operands"),
+    [("bfloat16", 7, "float32"), ("bfloat16", 8, "bfloat16"), ("float16", 7, "float16")],
+)
+def test_it_asks_a_card_only_for_products_that_it_has(monkeypatch, name, capability, operands):
+    seen, matmul = set(), torch.backends.cuda.matmul
+
+    def mm(a, b, out_dtype):
+        """As torch's, which raises in these cases."""
+        assert not (a.dtype == torch.float16 and matmul.allow_fp16_accumulation)
+        seen.add(a.dtype)
+        return a.to(out_dtype) @ b.to(out_dtype)
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
+    monkeypatch.setattr(torch, "mm", mm)
+    with reduced_precision_reduction(True):  # which restores the flag
+        matmul.allow_fp16_accumulation = True
+        check("linear-every-option", name)
+        assert matmul.allow_fp16_accumulation
+    assert seen == {getattr(torch, operands)} - {torch.float32}
 
 
 def test_the_backward_pass_keeps_little_but_the_inputs():

@@ -1,0 +1,135 @@
+"""Runs a loss on each device's own tokens and classes. Left alone, XLA would gather the head."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+
+from jax_opt._backends import sharding
+
+_Axes = tuple[Any, ...]
+
+
+class Split(NamedTuple):
+    """The mesh axes that share out the classes, and those for each axis of tokens."""
+
+    classes: _Axes = ()
+    by_token_axis: tuple[_Axes, ...] = ()
+
+    @property
+    def tokens(self) -> _Axes:
+        return tuple(itertools.chain(*self.by_token_axis))
+
+    def specs(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        tokens, classes = (
+            jax.P(*(x or None for x in self.by_token_axis)),
+            jax.P(self.classes or None),
+        )
+        return _laid_out(arrays, tokens, classes, classes, tokens)
+
+
+def _laid_out(arrays: Sequence[Any], hidden: Any, weight: Any, bias: Any, others: Any) -> Any:
+    return hidden, weight, None if arrays[2] is None else bias, *[others] * (len(arrays) - 3)
+
+
+def _of_results(each: Sequence[Any], gives_gradients: bool) -> tuple[Any, ...]:
+    return tuple(each[:3]) if gives_gradients else (each[3],) * 3
+
+
+def _split(mesh: Any, hidden: Any, weight: Any) -> Split:
+    def axes_of(x: Any, axis: int) -> _Axes:
+        spec = tuple(getattr(x.sharding, "spec", ()))
+        names = (spec[axis] if axis < len(spec) else None) or ()
+        names = (names,) if isinstance(names, str) else tuple(names)
+        return () if x.shape[axis] % math.prod(mesh.shape[name] for name in names) else names
+
+    split = Split(axes_of(weight, 0), tuple(axes_of(hidden, i) for i in range(hidden.ndim - 1)))
+
+    def without(names: _Axes, taken: _Axes) -> _Axes:
+        return tuple(name for name in names if name not in taken)
+
+    def length(size: int, names: _Axes) -> float:
+        return size / math.prod(mesh.shape[name] for name in names)
+
+    # Where one mesh axis shares out both, as under FSDP, whichever is shorter is gathered.
+    tokens = length(math.prod(hidden.shape[:-1]), without(split.tokens, split.classes))
+    if tokens > length(weight.shape[0], without(split.classes, split.tokens)):
+        return split._replace(classes=without(split.classes, split.tokens))
+    return split._replace(
+        by_token_axis=tuple(without(x, split.classes) for x in split.by_token_axis)
+    )
+
+
+def _on_explicit_axes(function: Callable[..., Any], arrays: Any, gives_gradients: bool) -> Any:
+    mesh = sharding.mesh_of(arrays)
+    split = _split(mesh, *map(jax.typeof, arrays[:2]))
+    specs = split.specs(arrays)
+    placed = jax.tree.map(lambda x, to: jax.reshard(x, jax.NamedSharding(mesh, to)), arrays, specs)
+    results = jax.shard_map(
+        functools.partial(function, split),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=_of_results(specs, gives_gradients),
+        # Not all axes, since a vmap may hold one.
+        axis_names={*split.classes, *split.tokens} or set(mesh.explicit_axes),
+    )(*placed)
+    return jax.tree.map(sharding.placed_like, results, _of_results(arrays, gives_gradients))
+
+
+def _on_automatic_axes(function: Callable[..., Any], arrays: Any, gives_gradients: bool) -> Any:
+    """The shardings are known only when the program is compiled."""
+
+    def whole(*arrays: Any) -> Any:
+        return function(Split(), *arrays)
+
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        split = _split(mesh, *operands[:2])
+        placed = jax.tree.map(functools.partial(jax.NamedSharding, mesh), split.specs(operands))
+
+        def local(*arrays: Any) -> Any:
+            # This is traced at compile time, under the caller's mesh, which must not reach it.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return function(split, *arrays)
+
+        return mesh, local, _of_results(placed, gives_gradients), placed
+
+    tokens = " ".join(f"token{axis}" for axis in range(arrays[3].ndim))
+    names = _laid_out(arrays, f"{tokens} width", "class width", "class", tokens)
+    sides = names, _of_results(names, gives_gradients)
+    call = custom_partitioning(whole)
+    call.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *args: partition(*args)[2],
+        sharding_rule=" -> ".join(", ".join(jax.tree.leaves(side)) for side in sides),
+    )
+
+    # A partitioned call cannot be batched or differentiated, so the compiler shards those cases.
+    batchable = jax.custom_batching.custom_vmap(lambda *arrays: call(*arrays))
+
+    @batchable.def_vmap
+    def batched(size: int, is_batched: Any, *arrays: Any) -> Any:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+        results = jax.vmap(whole, axes, axis_size=size)(*arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
+    differentiable.defjvp(functools.partial(jax.jvp, whole))
+    return differentiable(*arrays)
+
+
+def on_shards(function: Callable[..., Any], arrays: Sequence[Any], gives_gradients: bool) -> Any:
+    """Calls `function(split, hidden, weight, bias, *arrays with one value a token)`.
+
+    It returns the gradients of the first three, or else three arrays with one value a token.
+    """
+    mesh, arrays = sharding.mesh_of(arrays), tuple(arrays)
+    if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays)):
+        return _on_explicit_axes(function, arrays, gives_gradients)
+    is_automatic = mesh.empty or mesh.are_all_axes_auto
+    if is_automatic and not sharding.is_local(arrays) and arrays[3].ndim and arrays[3].size:
+        return _on_automatic_axes(function, arrays, gives_gradients)
+    return function(Split(), *arrays)

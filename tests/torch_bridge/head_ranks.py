@@ -1,0 +1,79 @@
+"""One of four gloo ranks, which check the losses on a sharded head: RANK COUNT FOLDER."""
+
+import os
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+from tests.loss_cases import EVERY_OPTION
+from torch_bridge import _token_losses, losses
+from torch_bridge._distributed.dtensor import whole
+
+ALL, ROWS, COLUMNS = Replicate(), Shard(0), Shard(1)
+
+
+def inputs(classes):
+    torch.manual_seed(0)
+    floats = [torch.randn(shape) for shape in [(4, 5, 8), (classes, 8), (classes,)]]
+    return *floats, torch.randint(classes, (4, 5)).index_fill(1, torch.tensor(1), -100)
+
+
+def loss_and_grads(hidden, weight, bias, labels):
+    floats = [x.detach().requires_grad_() for x in (hidden, weight, bias)]
+    loss = losses.linear_cross_entropy(*floats[:2], labels, bias=floats[2], **EVERY_OPTION)
+    loss.backward()
+    return [loss, *(whole(x.grad) for x in floats)]
+
+
+def check_one_batch_for_the_mesh(mesh, classes, tokens, head, rows_on_rank_0):
+    """None stands for a plain tensor."""
+    plain = inputs(classes)
+    of_bias = head and [x if x == ROWS else ALL for x in head]
+    of_labels = tokens and [ALL if x == Shard(2) else x for x in tokens]
+    pairs = zip(plain, (tokens, head, of_bias, of_labels), strict=True)
+    placed = [x if to is None else distribute_tensor(x, mesh, to) for x, to in pairs]
+    with mock.patch.object(_token_losses, "_spans", wraps=_token_losses._spans) as spans:
+        got = loss_and_grads(*placed)
+    assert dist.get_rank() or {call.args[1] for call in spans.mock_calls} == {rows_on_rank_0}
+    torch.testing.assert_close(got, loss_and_grads(*plain))
+
+
+def check_fsdp2(mesh):
+    """Each rank has its own tokens, and the head's weight is used outside its forward."""
+    hidden, weight, bias, labels = inputs(1101)
+    head = torch.nn.Linear(8, 1101)
+    head.load_state_dict({"weight": weight, "bias": bias})
+    fully_shard(head, mesh=mesh)
+    own = hidden[dist.get_rank()], head.weight, labels[dist.get_rank()]
+    losses.linear_cross_entropy(*own, bias=head.bias, **EVERY_OPTION).backward()
+    assert head.weight.grad.placements == head.weight.placements
+    got = [whole(x.grad) for x in head.parameters()]
+    torch.testing.assert_close(got, loss_and_grads(hidden, weight, bias, labels)[2:])
+
+
+if __name__ == "__main__":
+    rank, count, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+    line = init_device_mesh("cpu", (4,))
+    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    for case in [
+        (line, 1101, [ALL], [ROWS], 276),
+        (line, 5, [ALL], [ROWS], 2),  # the last rank has no class
+        (line, 1101, [COLUMNS], [ROWS], 276),
+        (line, 1101, [COLUMNS], None, 1101),
+        (line, 1101, [Shard(2)], [COLUMNS], 1101),
+        (line, 1101, None, [ROWS], 1101),
+        (square, 1101, [ROWS, ALL], [ALL, ROWS], 551),
+        (square, 1101, [ROWS, ALL], [ROWS, ROWS], 276),
+    ]:
+        check_one_batch_for_the_mesh(*case)
+    check_fsdp2(line)
+    check_fsdp2(square)
+    dist.barrier()
+    dist.destroy_process_group()
