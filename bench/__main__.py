@@ -7,6 +7,7 @@ from pathlib import Path
 from bench import _report
 from bench._options import Options
 
+NEED_TRANSFORMERS = ("fuse_loss", "pretrained")
 SUITES = (
     "adamw",
     "chains",
@@ -22,7 +23,9 @@ SUITES = (
     "losses",
     "matmul",
     "sharding",
+    "training",
     "convergence",
+    *NEED_TRANSFORMERS,
 )
 
 

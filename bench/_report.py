@@ -14,6 +14,7 @@ import jax
 from matplotlib.figure import Figure
 
 from bench._table import Table
+from jax_opt.demo._report import plot_gaps
 
 _PACKAGES = "jax optax torch torchao bitsandbytes torch-optimi heavyball psgdax emerging-optimizers"
 
@@ -42,14 +43,7 @@ def _plot(tables: Sequence[Table], path: Path) -> None:
     for axes, table in zip(figure.subplots(*grid, squeeze=False).flat, tables, strict=True):
         axes.set_title(table.title, fontsize=10)
         if has_curves:
-            for i, (name, curve) in enumerate(table.curves.items()):
-                # The baseline is a wide band, so that it shows beneath the runs that match it.
-                color, width = ("silver", 7) if i == 0 else (f"C{i - 1}", 1.3)
-                axes.plot(
-                    list(curve), list(curve.values()), label=name, color=color, linewidth=width
-                )
-            axes.set(xlabel="step", ylabel="validation loss")
-            axes.legend(fontsize=8)
+            plot_gaps(axes, table.curves)
         else:
             rows = [row for row in table.rows[::-1] if row.get("ratio")]
             bars = axes.barh([row["name"] for row in rows], [row["ratio"] for row in rows])

@@ -134,4 +134,4 @@ def run(options: Options) -> Iterator[Table]:
             yield _adamw_table(name, shapes, _ADAMWS)
         for name, shapes in {**models, title: small}.items():
             yield _adamw_table(f"{name}, clipped", shapes, _CLIPPED, _clipping)
-    yield _psgd_table(blocks(384))
+    yield _psgd_table(_gpt2() if on_gpu() else blocks(384))

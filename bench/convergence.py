@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import statistics
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -17,10 +17,11 @@ import jax_opt
 from bench import _tasks
 from bench._options import Options
 from bench._table import Row, Table
+from bench._tuning import tune
 from jax_opt.demo._train import schedule
 
 _LOSS_SCALE = 1024.0
-_PSGD_SHARE = 0.5  # of AdamW's rate
+_LOW_RATE = 1e-4
 _UPPER_CASE = np.frombuffer(bytes(range(256)).upper(), np.uint8).astype(np.int32)
 
 Step = Callable[[Any, np.ndarray], Any]
@@ -80,10 +81,6 @@ def _kahan(task: _tasks.Task, rate: optax.Schedule) -> Start:
     return start
 
 
-def _psgd(rate: Any) -> optax.GradientTransformation:
-    return jax_opt.psgd_kron(lambda count: _PSGD_SHARE * rate(count))
-
-
 _RECIPES: dict[str, tuple[str, Callable[..., Start]]] = {
     "fp32": ("float32", partial(_in_jax, optax.adamw)),
     "bf16 stochastic": ("bfloat16", partial(_in_jax, jax_opt.sr_adamw)),
@@ -97,18 +94,18 @@ _RECIPES: dict[str, tuple[str, Callable[..., Start]]] = {
         "float16",
         partial(_in_jax, partial(jax_opt.sr_adamw, skip_nonfinite=True), grad_scale=_LOSS_SCALE),
     ),
-    "bf16 PSGD-Kron": ("bfloat16", partial(_in_jax, _psgd)),
+    "bf16 PSGD-Kron": ("bfloat16", partial(_in_jax, jax_opt.psgd_kron)),
 }
 
 
 def _study(
-    title: str, task: _tasks.Task, rate: float, steps: int, starts: list[Any], recipes: list[str]
+    title: str, task: _tasks.Task, rates: dict[str, float], steps: int, starts: list[Any]
 ) -> tuple[Table, list[Any]]:
     """Also returns the first recipe's final weights, one for each seed."""
-    table = Table(f"{title}: rate {rate:g}, means of {len(starts)} seeds", [])
+    table = Table(f"{title}, means of {len(starts)} seeds", [])
     finals = []
     baseline: list[float] = []
-    for name in recipes:
+    for name, rate in rates.items():
         dtype, make = _RECIPES[name]
         if make is _kahan and not importlib.util.find_spec("optimi"):
             table.rows.append({"name": name, "note": "cannot run: optimi is not installed"})
@@ -130,6 +127,7 @@ def _study(
         baseline = baseline or losses
         gaps = [100 * (loss / base - 1) for loss, base in zip(losses, baseline, strict=True)]
         row: Row = {
+            "rate": rate,
             "loss": statistics.mean(losses),
             "vs fp32 %": statistics.mean(gaps),
             "worst seed %": max(gaps),
@@ -139,11 +137,22 @@ def _study(
     return table, finals[: len(starts)]
 
 
+def _best_rate(task: _tasks.Task, make: Callable[..., Any], dtype: str, steps: int) -> float:
+    train = cache(_tasks.Trainer(task, lambda rate, _: make(rate), dtype, steps))
+    return tune(lambda *settings: train(*settings, 0, steps)[0], 7e-3, 0.9, False)[0]
+
+
 def run(options: Options) -> Iterator[Table]:
     task = _tasks.transformer(options.text)
-    seeds, steps, recipes = (1, 2, ["fp32"]) if options.small else (3, 600, list(_RECIPES))
+    seeds, steps, rates = 1, 2, {"fp32": 1e-3}
+    if not options.small:
+        seeds, steps = 3, 600
+        # Those that claim to follow fp32 AdamW get its rate, and the others their own.
+        rates = dict.fromkeys(_RECIPES, _best_rate(task, optax.adamw, "float32", steps))
+        rates["bf16 nearest"] = _best_rate(task, optax.adamw, "bfloat16", steps)
+        rates["bf16 PSGD-Kron"] = _best_rate(task, jax_opt.psgd_kron, "bfloat16", steps)
     starts = [task.init(seed) for seed in range(seeds)]
-    table, trained = _study("From scratch", task, 1e-3, steps, starts, recipes)
+    table, trained = _study("From scratch at tuned rates", task, rates, steps, starts)
     yield table
     if not options.small:
         shouted = dataclasses.replace(
@@ -151,4 +160,5 @@ def run(options: Options) -> Iterator[Table]:
             batches=lambda *args: _UPPER_CASE[task.batches(*args)],
             validation=_UPPER_CASE[task.validation],
         )
-        yield _study("Fine-tuning on upper case", shouted, 1e-4, steps // 2, trained, recipes)[0]
+        low = dict.fromkeys(rates, _LOW_RATE)
+        yield _study(f"Fine-tuning at {_LOW_RATE:g}", shouted, low, steps // 2, trained)[0]

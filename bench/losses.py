@@ -14,70 +14,99 @@ from bench._options import Options
 from bench._table import Table
 from bench._timing import Contender, on_gpu, race, rows
 
-Inputs = tuple[np.ndarray, np.ndarray, np.ndarray]
+_EVERY_OPTION = {"softcap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1}
+_PLAIN = "all the logits"
 
 
-def _plain_jax(hidden: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
+def _plain_jax(hidden: Any, weight: Any, labels: Any, bias: Any, **options: float) -> Any:
     logits = (hidden @ weight.T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    if not options:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    logits = options["softcap"] * jnp.tanh((logits + bias) / options["softcap"])
+    log_sum, smoothing = jax.nn.logsumexp(logits, -1), options["label_smoothing"]
+    picked = jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+    target = (1 - smoothing) * picked + smoothing * logits.mean(-1)
+    return jnp.mean(log_sum - target + options["z_loss"] * log_sum**2)
 
 
-def _in_jax(loss: Callable[..., jax.Array], dtype: str, inputs: Inputs) -> Contender:
-    args = jnp.asarray(inputs[0], dtype), jnp.asarray(inputs[1], dtype), jnp.asarray(inputs[2])
-    compiled = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*args).compile()
+def _plain_torch(hidden: Any, weight: Any, labels: Any, bias: Any, **options: float) -> Any:
+    from torch.nn import functional
+
+    logits = functional.linear(hidden, weight, bias).float()
+    if not options:
+        return functional.cross_entropy(logits, labels)
+    logits = options["softcap"] * (logits / options["softcap"]).tanh()
+    loss = functional.cross_entropy(logits, labels, label_smoothing=options["label_smoothing"])
+    return loss + options["z_loss"] * logits.logsumexp(-1).square().mean()
+
+
+def _in_jax(loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndarray) -> Contender:
+    def evaluate(floats: Any, labels: jax.Array) -> Any:
+        return loss(*floats[:2], labels, bias=floats[2])
+
+    args = optax.tree.cast(jax.device_put(inputs), dtype), jnp.asarray(labels)
+    compiled = jax.jit(jax.value_and_grad(evaluate)).lower(*args).compile()
     memory: Any = compiled.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
     return Contender(lambda: jax.block_until_ready(compiled(*args)), facts={"peak MB": peak / 1e6})
 
 
-def _in_torch(ours: bool, dtype: str, inputs: Inputs) -> Contender:
+def _in_torch(loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndarray) -> Contender:
+    import torch
+
+    from bench._memory import torch_peak_bytes
+
+    place = partial(torch.tensor, device="cuda" if on_gpu() else "cpu")
+    floats = jax.tree.map(partial(place, dtype=getattr(torch, dtype), requires_grad=True), inputs)
+    targets = place(labels)
+
+    def step() -> None:
+        torch.autograd.grad(loss(*floats[:2], targets, bias=floats[2]), jax.tree.leaves(floats))
+
+    wait = torch.cuda.synchronize if on_gpu() else lambda: None
+    return Contender(step, wait, {"peak MB": torch_peak_bytes(step) / 1e6})
+
+
+def _torch_losses(options: dict[str, float]) -> dict[str, Callable[..., Any]]:
     import torch
 
     import torch_bridge
-    from bench._memory import torch_peak_bytes
 
-    hidden, weight, labels = (torch.tensor(x, device="cuda" if on_gpu() else "cpu") for x in inputs)
-    hidden, weight = (x.to(getattr(torch, dtype)).requires_grad_() for x in (hidden, weight))
-    facts: dict[str, Any] = {}
+    def its_own(*args: Any, bias: Any) -> Any:
+        chunked = torch.nn.LinearCrossEntropyOptions()
+        return torch.nn.functional.linear_cross_entropy(*args, linear_bias=bias, options=chunked)
 
-    def differentiate() -> None:
-        if ours:
-            loss = torch_bridge.losses.linear_cross_entropy(hidden, weight, labels)
-        else:
-            loss = torch.nn.functional.cross_entropy((hidden @ weight.T).float(), labels)
-        torch.autograd.grad(loss, (hidden, weight))
-
-    def step() -> None:
-        if facts:
-            differentiate()
-        else:
-            facts["peak MB"] = torch_peak_bytes(differentiate) / 1e6
-
-    return Contender(step, torch.cuda.synchronize if on_gpu() else lambda: None, facts)
+    # torch's has no soft cap or z_loss.
+    has_a_peer = hasattr(torch.nn, "LinearCrossEntropyOptions") and not options
+    peer = {"torch's linear_cross_entropy": its_own} if has_a_peer else {}
+    return {_PLAIN: _plain_torch, **peer, "halfstep": torch_bridge.losses.linear_cross_entropy}
 
 
 def run(options: Options) -> Iterator[Table]:
-    tokens, width, classes = (8, 8, 600) if options.small else (4096, 256, 50257)
+    sizes = (8192, 2048, 128256) if on_gpu() else (4096, 256, 50257)
+    tokens, width, classes = (8, 8, 600) if options.small else sizes
     random = np.random.default_rng(0)
-    inputs = (
-        random.normal(size=(tokens, width)),
-        0.05 * random.normal(size=(classes, width)),
-        random.integers(classes, size=tokens),
+    hidden, weight, bias = (
+        scale * random.standard_normal(shape, np.float32)
+        for scale, shape in [(1, (tokens, width)), (0.05, (classes, width)), (1, classes)]
     )
+    labels = random.integers(classes, size=tokens)
     # On a CPU without bf16 instructions, torch's bf16 product takes minutes at this size.
     torch_dtype = "bfloat16" if on_gpu() else "float32"
-    frameworks = {
-        "JAX, bfloat16": [
-            partial(_in_jax, f, "bfloat16")
-            for f in (_plain_jax, jax_opt.losses.linear_cross_entropy)
-        ],
-        f"torch, {torch_dtype}": [partial(_in_torch, ours, torch_dtype) for ours in (False, True)],
-    }
-    for name, (plain, ours) in frameworks.items():
-        results = race(
-            {"all the logits": partial(plain, inputs), "halfstep": partial(ours, inputs)}, rounds=3
-        )
-        yield Table(
-            f"Cross-entropy in {name}: {tokens} tokens, width {width}, {classes} classes",
-            rows(results, "all the logits"),
-        )
+    in_jax = {_PLAIN: _plain_jax, "halfstep": jax_opt.losses.linear_cross_entropy}
+    for title, chosen in {"no option": {}, "a bias and every option": _EVERY_OPTION}.items():
+        inputs = hidden, weight, bias if chosen else None
+        # torch goes first: JAX keeps the GPU memory that it has used.
+        for framework, dtype, enter, losses in [
+            ("torch", torch_dtype, _in_torch, _torch_losses(chosen)),
+            ("JAX", "bfloat16", _in_jax, in_jax),
+        ]:
+            makers = {
+                name: partial(enter, partial(loss, **chosen), dtype, inputs, labels)
+                for name, loss in losses.items()
+            }
+            yield Table(
+                f"Cross-entropy in {framework}, {dtype}, with {title}: {tokens} tokens, "
+                f"width {width}, {classes} classes",
+                rows(race(makers, rounds=3, spans=dict.fromkeys(makers, 1)), _PLAIN),
+            )

@@ -13,11 +13,11 @@ import jax_opt
 from bench import _tasks
 from bench._options import Options
 from bench._table import Row, Table
+from bench._tuning import tune
 
 _SEEDS = 3
 _TRANSFORMER_HEAD = "['params']['Dense_4']"
 _TENTHS = 10  # other budgets than AdamW's are whole tenths of it, each with a whole schedule
-_MOMENTA = (0.0, 0.4, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99)
 
 
 def _muon_axes(params: Any) -> Any:
@@ -62,22 +62,6 @@ CONTENDERS = {
 }
 
 
-def tune(loss_at: Callable[[float, float], float], contender: Contender) -> tuple[float, float]:
-    """Walks a grid of rates a factor of √2 apart, and of momenta, until every neighbour is worse.
-    So the best rate is never at an edge."""
-
-    def values(point: tuple[int, int]) -> tuple[float, float]:
-        return contender.rate * 2 ** (point[0] / 2), _MOMENTA[point[1]]
-
-    moves = [(0, 0), (-1, 0), (1, 0), *[(0, -1), (0, 1)] * contender.tunes_momentum]
-    here, best = None, (0, _MOMENTA.index(contender.momentum))
-    while best != here:
-        here = best
-        near = [(here[0] + i, here[1] + j) for i, j in moves if 0 <= here[1] + j < len(_MOMENTA)]
-        best = min(near, key=lambda point: loss_at(*values(point)))
-    return values(best)
-
-
 def _mean_loss(train: Callable[..., Any], steps: int) -> float:
     return statistics.mean(train(seed, steps)[0] for seed in range(_SEEDS))
 
@@ -103,7 +87,8 @@ def compare(task: _tasks.Task, steps: int, contenders: dict[str, Contender]) -> 
             trainers[each.make] = trainer, functools.cache(trainer)
         trainer, cached = trainers[each.make]
         budget = steps // 2 if rows else steps
-        rate, momentum = tune(lambda *x, run=cached, n=budget: run(*x, 0, n)[0], each)  # type: ignore[misc]
+        start = each.rate, each.momentum, each.tunes_momentum
+        rate, momentum = tune(lambda *x, run=cached, n=budget: run(*x, 0, n)[0], *start)
         train = functools.partial(cached, rate, momentum)
         taken = _steps_to(train, steps // _TENTHS, rows[0]["loss"]) if rows else steps
         tuned = {"rate": rate, "momentum": momentum, "budget": budget}

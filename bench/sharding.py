@@ -57,7 +57,7 @@ def run(options: Options) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    cases = [(name, n, 384) for name in ("sr_adamw", "psgd_kron") for n in (1, 2, 4, 8)]
+    cases = [(name, n, 384) for name in ("sr_adamw", "psgd_kron", "sr_muon") for n in (1, 8)]
     print(
         json.dumps([_measure(*case) for case in ([("sr_adamw", 2, 8)] if sys.argv[1:] else cases)])
     )

@@ -1,8 +1,10 @@
 """The table and the plot."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jax_opt.demo._train import Run
@@ -26,16 +28,19 @@ def table(runs: Sequence[Run]) -> str:
     return "\n".join([*lines, "", "Bytes count weights, gradients and optimizer state."])
 
 
+def plot_gaps(axes: Axes, curves: Mapping[str, Mapping[int, float]]) -> None:
+    """Each loss against the first. The losses themselves would lie on top of one another."""
+    (baseline_name, baseline), *others = curves.items()
+    axes.axhline(0, color="gray", linewidth=1, linestyle="--")
+    for (name, curve), marker in zip(others, itertools.cycle("xo^sDv"), strict=False):
+        gaps = [100 * (loss / baseline[step] - 1) for step, loss in curve.items()]
+        axes.plot(list(curve), gaps, marker=marker, fillstyle="none", label=name, linewidth=1.3)
+    axes.set(xlabel="step", ylabel=f"validation loss, % above {baseline_name}")
+    if others:
+        axes.legend(fontsize=8)
+
+
 def plot(runs: Sequence[Run], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for i, run in enumerate(runs):
-        # The baseline is a wide band, so that it shows beneath a run that matches it.
-        color, width = ("silver", 6) if i == 0 else (f"C{i - 1}", 1.5)
-        label = f"{run.recipe.name}: {run.loss:.3f}"
-        axes.plot(
-            list(run.curve), list(run.curve.values()), label=label, color=color, linewidth=width
-        )
-    axes.set(xlabel="step", ylabel="validation loss (nats per byte)")
-    axes.legend()
+    plot_gaps(figure.subplots(), {run.recipe.name: run.curve for run in runs})
     figure.savefig(path, dpi=130)

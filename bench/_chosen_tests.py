@@ -1,0 +1,7 @@
+"""A pytest plugin that names the tests before they run, so that those cut off can be told."""
+
+from typing import Any
+
+
+def pytest_report_collectionfinish(items: list[Any]) -> list[str]:
+    return [f"chosen: {item.nodeid}" for item in items]
