@@ -1,5 +1,6 @@
 """Optimizer steps on random weights and gradients, ready to be timed."""
 
+import importlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import optax
 
 import jax_opt
-from bench._timing import Contender, on_gpu
+from bench._timing import Contender, torch_device, wait_for_torch
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -60,10 +61,16 @@ def jax_step(
     return Contender(advance, lambda: jax.block_until_ready(carry), facts)
 
 
+def torch_optimizer(path: str, options: dict[str, Any], params: Any) -> Any:
+    """The class is named by its path, so that a peer is imported only if it runs."""
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)(params, **options)
+
+
 def torch_step(make: Callable[[list[Any]], Any], shapes: Shapes, dtype: str) -> Contender:
     import torch
 
-    like = {"dtype": getattr(torch, dtype), "device": "cuda" if on_gpu() else "cpu"}
+    like = {"dtype": getattr(torch, dtype), "device": torch_device()}
     params = [torch.nn.Parameter(0.02 * torch.randn(shape, **like)) for shape in shapes]
     grads, optimizer = [0.02 * torch.randn_like(param) for param in params], make(params)
 
@@ -73,7 +80,7 @@ def torch_step(make: Callable[[list[Any]], Any], shapes: Shapes, dtype: str) -> 
                 param.grad = grad
         optimizer.step()
 
-    return Contender(step, torch.cuda.synchronize if on_gpu() else lambda: None)
+    return Contender(step, wait_for_torch)
 
 
 def torch_adamw(shapes: Shapes, dtype: str, **options: Any) -> Contender:

@@ -14,6 +14,17 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
+def torch_device() -> str:
+    return "cuda" if on_gpu() else "cpu"
+
+
+def wait_for_torch() -> None:
+    if on_gpu():
+        import torch
+
+        torch.cuda.synchronize()
+
+
 @dataclasses.dataclass
 class Contender:
     step: Callable[[], object]

@@ -6,7 +6,10 @@ _MOMENTA = (0.0, 0.4, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99)
 
 
 def tune(
-    loss_at: Callable[[float, float], float], rate: float, momentum: float, tunes_momentum: bool
+    loss_at: Callable[[float, float], float],
+    rate: float,
+    momentum: float,
+    tunes_momentum: bool = True,
 ) -> tuple[float, float]:
     """Walks a grid of rates a factor of √2 apart, and of momenta, until every neighbour is worse.
     So the best rate is never at an edge."""

@@ -1,12 +1,11 @@
 """The PyTorch optimizers, beside torch's own and the other low-precision ones."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax_opt
-from bench._contenders import Shapes, count, jax_step, torch_step
+from bench._contenders import Shapes, count, jax_step, torch_optimizer, torch_step
 from bench._options import Options
 from bench._table import Table
 from bench._timing import Contender, on_gpu, race, rows
@@ -79,8 +78,7 @@ def _gpt2(width: int = 768) -> Shapes:
 def _contender(
     shapes: Shapes, path: str, options: dict[str, Any], arrange: Arrangement = _one_group
 ) -> Contender:
-    module, _, name = path.rpartition(".")
-    make = partial(getattr(importlib.import_module(module), name), **options)
+    make = partial(torch_optimizer, path, options)
     return torch_step(partial(arrange, make), shapes, "bfloat16")
 
 

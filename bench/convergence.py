@@ -139,7 +139,7 @@ def _study(
 
 def _best_rate(task: _tasks.Task, make: Callable[..., Any], dtype: str, steps: int) -> float:
     train = cache(_tasks.Trainer(task, lambda rate, _: make(rate), dtype, steps))
-    return tune(lambda *settings: train(*settings, 0, steps)[0], 7e-3, 0.9, False)[0]
+    return tune(lambda *settings: train(*settings, 0, steps)[0], 7e-3, 0.9, tunes_momentum=False)[0]
 
 
 def run(options: Options) -> Iterator[Table]:

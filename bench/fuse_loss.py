@@ -12,7 +12,7 @@ import torch_bridge
 from bench._memory import torch_peak_bytes
 from bench._options import Options
 from bench._table import Table
-from bench._timing import Contender, on_gpu, race, rows
+from bench._timing import Contender, race, rows, torch_device
 from jax_opt.demo import _text
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -49,7 +49,7 @@ def run(options: Options) -> Iterator[Table]:
         model = transformers.AutoModelForCausalLM.from_pretrained(_MODEL)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_MODEL)
         tokens = tokenizer.encode(text.tobytes().decode(errors="replace"))[:2048]
-    ids = torch.tensor([tokens], device="cuda" if on_gpu() else "cpu")
+    ids = torch.tensor([tokens], device=torch_device())
     make = functools.partial(_contender, torch_bridge.cast_model(model).to(ids.device), ids)
     for checkpoints in (False, True):
         makers: Any = {

@@ -12,7 +12,7 @@ import optax
 import jax_opt
 from bench._options import Options
 from bench._table import Table
-from bench._timing import Contender, on_gpu, race, rows
+from bench._timing import Contender, on_gpu, race, rows, torch_device, wait_for_torch
 
 _EVERY_OPTION = {"softcap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1}
 _PLAIN = "all the logits"
@@ -56,15 +56,14 @@ def _in_torch(loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndar
 
     from bench._memory import torch_peak_bytes
 
-    place = partial(torch.tensor, device="cuda" if on_gpu() else "cpu")
+    place = partial(torch.tensor, device=torch_device())
     floats = jax.tree.map(partial(place, dtype=getattr(torch, dtype), requires_grad=True), inputs)
     targets = place(labels)
 
     def step() -> None:
         torch.autograd.grad(loss(*floats[:2], targets, bias=floats[2]), jax.tree.leaves(floats))
 
-    wait = torch.cuda.synchronize if on_gpu() else lambda: None
-    return Contender(step, wait, {"peak MB": torch_peak_bytes(step) / 1e6})
+    return Contender(step, wait_for_torch, {"peak MB": torch_peak_bytes(step) / 1e6})
 
 
 def _torch_losses(options: dict[str, float]) -> dict[str, Callable[..., Any]]:
@@ -88,12 +87,15 @@ def run(options: Options) -> Iterator[Table]:
     random = np.random.default_rng(0)
     hidden, weight, bias = (
         scale * random.standard_normal(shape, np.float32)
-        for scale, shape in [(1, (tokens, width)), (0.05, (classes, width)), (1, classes)]
+        for scale, shape in [(1, (tokens, width)), (0.05, (classes, width)), (1, (classes,))]
     )
     labels = random.integers(classes, size=tokens)
     # On a CPU without bf16 instructions, torch's bf16 product takes minutes at this size.
     torch_dtype = "bfloat16" if on_gpu() else "float32"
-    in_jax = {_PLAIN: _plain_jax, "halfstep": jax_opt.losses.linear_cross_entropy}
+    in_jax: dict[str, Callable[..., Any]] = {
+        _PLAIN: _plain_jax,
+        "halfstep": jax_opt.losses.linear_cross_entropy,
+    }
     for title, chosen in {"no option": {}, "a bias and every option": _EVERY_OPTION}.items():
         inputs = hidden, weight, bias if chosen else None
         # torch goes first: JAX keeps the GPU memory that it has used.

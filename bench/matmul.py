@@ -13,7 +13,7 @@ import numpy as np
 import jax_opt
 from bench._options import Options
 from bench._table import Row, Table
-from bench._timing import Contender, Timing, on_gpu, race
+from bench._timing import Contender, Timing, on_gpu, race, torch_device, wait_for_torch
 
 # (batch, rows, terms, columns)
 _SHAPES = {"scores": (4, 512, 64, 512), "values": (4, 512, 512, 64), "long sum": (1, 16, 65536, 16)}
@@ -52,7 +52,7 @@ def _in_torch(a: np.ndarray, b: np.ndarray, allow: bool) -> Contender:
 
     import torch_bridge
 
-    device, dtype = "cuda" if on_gpu() else "cpu", getattr(torch, a.dtype.name)
+    device, dtype = torch_device(), getattr(torch, a.dtype.name)
     left, right = (torch.tensor(x.view(np.int16), device=device).view(dtype) for x in (a, b))
 
     def step() -> Any:
@@ -60,7 +60,7 @@ def _in_torch(a: np.ndarray, b: np.ndarray, allow: bool) -> Contender:
             return left @ right
 
     error = _error(step()[0, :_CHECKED_ROWS].float().cpu().numpy(), a, b)
-    return Contender(step, torch.cuda.synchronize if on_gpu() else lambda: None, error)
+    return Contender(step, wait_for_torch, error)
 
 
 def run(options: Options) -> Iterator[Table]:

@@ -1,6 +1,5 @@
 """8-bit state, stepping in backward and offload: bytes, time and fidelity beside the peers."""
 
-import importlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,11 +10,11 @@ from torch import nn
 
 import torch_bridge
 from bench import _outliers
-from bench._contenders import count, torch_step
+from bench._contenders import count, torch_optimizer, torch_step
 from bench._memory import torch_peak_bytes
 from bench._options import Options
 from bench._table import Row, Table
-from bench._timing import on_gpu, race, rows
+from bench._timing import on_gpu, race, rows, torch_device
 
 _INT8 = {"state_dtype": "int8"}
 _OURS: dict[str, Any] = {
@@ -30,11 +29,6 @@ _PEERS: dict[str, Any] = {
 _LION = {"halfstep SRLion, int8": ("torch_bridge.SRLion", _INT8)}
 _OFFLOAD = {"halfstep SRAdamW, offload": ("torch_bridge.SRAdamW", {"offload": True})}
 _TOKENS = 4  # so few that activations do not count
-
-
-def _make(path: str, options: dict[str, Any], params: Any) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)(params, **options)
 
 
 class _Block(nn.Module):
@@ -54,7 +48,7 @@ class _Block(nn.Module):
 
 
 def llama(width: int, layers: int, vocabulary: int) -> nn.Module:
-    with torch.device("cuda" if on_gpu() else "cpu"):
+    with torch.device(torch_device()):
         blocks = (_Block(width) for _ in range(layers))
         head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False)
         return nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head).bfloat16()
@@ -93,7 +87,7 @@ def footprint(model: nn.Module, optimizer: Any, in_backward: bool) -> Row:
 def _fidelity(path: str, options: dict[str, Any], steps: int) -> Row:
     def measure(kind: str) -> str:
         param = nn.Parameter(torch.zeros(_outliers.SHAPE))
-        optimizer = _make(path, {**options, "lr": 1.0, "weight_decay": 0}, [param])
+        optimizer = torch_optimizer(path, {**options, "lr": 1.0, "weight_decay": 0}, [param])
 
         def direction(grad: np.ndarray) -> np.ndarray:
             param.detach().zero_()
@@ -119,7 +113,7 @@ def run(options: Options) -> Iterator[Table]:
     peers = _PEERS if options.peers and not options.small else {}
     shapes = [(64, 64) if options.small else (2048, 2048)] * (64 if on_gpu() else 8)
     makers = {
-        name: partial(torch_step, partial(_make, *choice), shapes, "bfloat16")
+        name: partial(torch_step, partial(torch_optimizer, *choice), shapes, "bfloat16")
         for name, choice in (_OURS | _LION | _OFFLOAD | peers).items()
     }
     title = f"A step on {count(shapes):,} bf16 parameters; ratios to torch's fused AdamW"
@@ -128,7 +122,9 @@ def run(options: Options) -> Iterator[Table]:
     sizes = (192, 1, 64) if options.small else (576, 30, 49152)
 
     def measure(choice: tuple[str, dict[str, Any]], in_backward: bool = False) -> Row:
-        return footprint(model := llama(*sizes), _make(*choice, model.parameters()), in_backward)
+        return footprint(
+            model := llama(*sizes), torch_optimizer(*choice, model.parameters()), in_backward
+        )
 
     choices = _OURS | _LION | (_OFFLOAD if on_gpu() else {})
     table = [_row(name, partial(measure, x)) for name, x in (peers | choices).items()]

@@ -14,7 +14,7 @@ from bench._memory import torch_peak_bytes
 from bench._options import Options
 from bench._recipes import MASTER_WEIGHTS, RECIPES, Recipe
 from bench._table import Table
-from bench._timing import on_gpu
+from bench._timing import torch_device
 from jax_opt.demo import _text
 
 _MODEL = "distilbert/distilgpt2"
@@ -36,7 +36,7 @@ def _load(options: Options) -> tuple[Any, torch.Tensor, torch.Tensor]:
     known = np.unique(np.concatenate(parts))
     kept = model.get_input_embeddings().weight.detach()[known.astype(int)]
     model.resize_token_embeddings(len(known)).weight.data.copy_(kept)
-    device = "cuda" if on_gpu() else "cpu"
+    device = torch_device()
     rows = [
         torch.tensor(known.searchsorted(x), device=device).unfold(0, _LENGTH, _LENGTH)
         for x in parts

@@ -40,8 +40,7 @@ class Contender(NamedTuple):
     make: Callable[[Any, Any], optax.GradientTransformation]  # from the rate and the momentum
     dtype: str
     rate: float  # at which the search starts
-    momentum: float = 0.9  # likewise, and the optimizer's default
-    tunes_momentum: bool = True
+    momentum: float = 0.8  # likewise
 
 
 def _muon(make: Callable[..., Any]) -> Callable[[Any, Any], optax.GradientTransformation]:
@@ -54,11 +53,10 @@ def _psgd(rate: Any, momentum: Any) -> optax.GradientTransformation:
 
 
 CONTENDERS = {
-    "AdamW, fp32": Contender(optax.adamw, "float32", 1e-2),
-    "optax's Muon, fp32": Contender(_muon(optax.contrib.muon), "float32", 2e-2, 0.95),
-    "sr_muon, bf16": Contender(_muon(jax_opt.sr_muon), "bfloat16", 2e-2, 0.95),
-    "psgd_kron, bf16": Contender(_psgd, "bfloat16", 5e-3),
-    "psgd_kron, default momentum": Contender(_psgd, "bfloat16", 5e-3, tunes_momentum=False),
+    "AdamW, fp32": Contender(optax.adamw, "float32", 1.4e-2),
+    "optax's Muon, fp32": Contender(_muon(optax.contrib.muon), "float32", 2.8e-2),
+    "sr_muon, bf16": Contender(_muon(jax_opt.sr_muon), "bfloat16", 2.8e-2),
+    "psgd_kron, bf16": Contender(_psgd, "bfloat16", 7e-3),
 }
 
 
@@ -80,14 +78,12 @@ def _steps_to(train: Callable[..., Any], tenth: int, target: float) -> int:
 
 def compare(task: _tasks.Task, steps: int, contenders: dict[str, Contender]) -> Table:
     rows: list[Row] = []
-    reruns, trainers = [], {}
+    reruns = []
     for name, each in contenders.items():
-        if each.make not in trainers:
-            trainer = _tasks.Trainer(task, each.make, each.dtype, steps)
-            trainers[each.make] = trainer, functools.cache(trainer)
-        trainer, cached = trainers[each.make]
+        trainer = _tasks.Trainer(task, each.make, each.dtype, steps)
+        cached = functools.cache(trainer)
         budget = steps // 2 if rows else steps
-        start = each.rate, each.momentum, each.tunes_momentum
+        start = each.rate, each.momentum
         rate, momentum = tune(lambda *x, run=cached, n=budget: run(*x, 0, n)[0], *start)
         train = functools.partial(cached, rate, momentum)
         taken = _steps_to(train, steps // _TENTHS, rows[0]["loss"]) if rows else steps
@@ -107,6 +103,6 @@ def run(options: Options) -> Iterator[Table]:
     if options.small:
         yield compare(_tasks.autoencoder(), 20, dict(list(CONTENDERS.items())[:2]))
         return
-    yield compare(_tasks.transformer(options.text, batch=64), 400, CONTENDERS)
-    for task in (_tasks.convolutional(), _tasks.autoencoder(), _tasks.recurrent(options.text)):
+    transformer, gru = _tasks.transformer(options.text, batch=64), _tasks.recurrent(options.text)
+    for task in (transformer, _tasks.convolutional(), _tasks.autoencoder(), gru):
         yield compare(task, 800, CONTENDERS)

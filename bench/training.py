@@ -15,7 +15,7 @@ from bench._memory import torch_peak_bytes
 from bench._options import Options
 from bench._recipes import MASTER_WEIGHTS, RECIPES, Recipe
 from bench._table import Table
-from bench._timing import Contender, on_gpu, race, rows
+from bench._timing import Contender, on_gpu, race, rows, wait_for_torch
 
 _Loss = Callable[[Any, torch.Tensor], torch.Tensor]
 
@@ -70,8 +70,7 @@ def _contender(recipe: Recipe, loss: _Loss, model: _Gpt, batch: torch.Tensor) ->
 
     gc.collect()
     facts = {"peak MB": torch_peak_bytes(set_up_and_step) / 1e6}
-    wait = torch.cuda.synchronize if on_gpu() else lambda: None
-    return Contender(lambda: steps[0](batch), wait, facts)
+    return Contender(lambda: steps[0](batch), wait_for_torch, facts)
 
 
 def run(options: Options) -> Iterator[Table]:

@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="text to learn (default: Python's help topics)")
-    add("--steps", type=int, default=800, help="steps in each run (default: %(default)s)")
+    add("--steps", type=int, default=600, help="steps in each run (default: %(default)s)")
     add("--seed", type=int, default=0, help="of weights, batches and rounding (default: 0)")
     add("--backend", choices=BACKEND_NAMES, default="auto", help="for halfstep (default: auto)")
     add(
@@ -73,11 +73,14 @@ def _main() -> None:
     backend = selection.backend_for(Step(Adam("decoupled")), Operands(x, x, (x, x))).name
     stochastic = functools.partial(jax_opt.sr_adamw, seed=args.seed, backend=args.backend)
     psgd = functools.partial(jax_opt.psgd_kron, seed=args.seed, backend=args.backend)
+    int8 = functools.partial(stochastic, state_dtype="int8")
+    # The best rates for the default text and steps, as `python -m bench convergence` finds them.
     recipes = [
-        Recipe("fp32", "float32", optax.adamw, 1e-3, "optax"),
-        Recipe("bf16 nearest", "bfloat16", optax.adamw, 1e-3, "optax"),
-        Recipe("bf16 stochastic", "bfloat16", stochastic, 1e-3, backend),
-        Recipe("bf16 PSGD-Kron", "bfloat16", psgd, 3e-3, backend),
+        Recipe("fp32", "float32", optax.adamw, 7e-3, "optax"),
+        Recipe("bf16 nearest", "bfloat16", optax.adamw, 1e-2, "optax"),
+        Recipe("bf16 stochastic", "bfloat16", stochastic, 7e-3, backend),
+        Recipe("bf16 int8-state", "bfloat16", int8, 7e-3, backend),
+        Recipe("bf16 PSGD-Kron", "bfloat16", psgd, 3.5e-3, backend),
     ]
     source = args.text or "Python's help topics"
     print(

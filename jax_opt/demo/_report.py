@@ -12,8 +12,8 @@ from jax_opt.demo._train import Run
 
 def table(runs: Sequence[Run]) -> str:
     """The first run is the baseline."""
-    row = "{:<18}{:>10}{:>10}{:>13}{:>9}  {}".format
-    lines = [row("", "val. loss", "vs fp32", "bytes/param", "ms/step", "back end")]
+    row = "{:<18}{:>10}{:>10}{:>13}{:>9}{:>8}  {}".format
+    lines = [row("", "val. loss", "vs fp32", "bytes/param", "ms/step", "rate", "back end")]
     lines += [
         row(
             run.recipe.name,
@@ -21,6 +21,7 @@ def table(runs: Sequence[Run]) -> str:
             f"{run.loss / runs[0].loss - 1:+.2%}",
             f"{run.bytes_per_parameter:.1f}",
             f"{1000 * run.seconds_per_step:.1f}",
+            f"{run.recipe.rate:g}",
             run.recipe.backend,
         )
         for run in runs

@@ -23,13 +23,11 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     assert (site / "jax_opt" / "py.typed").exists()
 
     output = run_python("-m", "jax_opt.demo", "--steps", 20, cwd=tmp_path, PYTHONPATH=site).stdout
-    rows = re.findall(r"^(\w+(?: \w+)?) +([\d.]+) +\S+% +([\d.]+)", output, re.MULTILINE)
-    memory = {name: size for name, _, size in rows}
-    assert (memory["fp32"], memory["bf16 nearest"], memory["bf16 stochastic"]) == (
-        "16.0",
-        "8.0",
-        "8.0",
-    )
+    rows = re.findall(r"^(\w+(?: [\w-]+)?) +([\d.]+) +\S+% +([\d.]+)", output, re.MULTILINE)
+    memory = [float(size) for _, _, size in rows]
+    assert len(rows) == 5
+    assert memory[:3] == [16, 8, 8]
+    assert 6 < memory[3] < 7  # int8 state, on a model whose small leaves keep 16 bits
     assert all(float(loss) < np.log(256) for _, loss, _ in rows)
     assert (tmp_path / "halfstep-demo.png").read_bytes().startswith(b"\x89PNG")
 

@@ -49,8 +49,9 @@ def _in_parallel(hidden: Any, weight: Any, bias: Any) -> LocalHead:
     hidden, weight, shape = placed(hidden, by_token), placed(weight, by_class), hidden.shape[:-1]
 
     def gather(losses: Tensor) -> Tensor:
-        whole = {"shape": torch.Size(shape), "stride": tuple(strides(shape))}
-        return DTensor.from_local(losses, mesh, by_token, **whole).full_tensor()
+        return DTensor.from_local(
+            losses, mesh, by_token, shape=torch.Size(shape), stride=tuple(strides(shape))
+        ).full_tensor()
 
     return LocalHead(
         hidden.to_local(),
