@@ -52,8 +52,10 @@ def _row(tensors: int, moving: bool, rounds: int) -> Row:
                 optimizer.step()
                 times.append(time.perf_counter() - began)
     theirs, ours = (1e6 * float(np.median(times)) for times in samples)
+    spread = 1e8 * float(np.ptp(np.percentile(samples[1], [25, 75]))) / ours
     name = f"{tensors} tensors, gradients {'at new addresses' if moving else 'where they were'}"
-    return {"name": name, "torch fused µs": theirs, "halfstep µs": ours, "ratio": ours / theirs}
+    medians = {"torch fused µs": theirs, "halfstep µs": ours}
+    return {"name": name, **medians, "spread %": spread, "ratio": ours / theirs}
 
 
 def run(options: Options) -> Iterator[Table]:

@@ -26,6 +26,7 @@ _PEERS: dict[str, Any] = {
     "torchao 8-bit": ("torchao.optim.AdamW8bit", {"bf16_stochastic_round": True}),
     "bitsandbytes 8-bit": ("bitsandbytes.optim.AdamW8bit", {}),
 }
+_KAHAN = {"optimi, Kahan": ("optimi.AdamW", {"lr": 1e-3, "kahan_sum": True})}
 _LION = {"halfstep SRLion, int8": ("torch_bridge.SRLion", _INT8)}
 _OFFLOAD = {"halfstep SRAdamW, offload": ("torch_bridge.SRAdamW", {"offload": True})}
 _TOKENS = 4  # so few that activations do not count
@@ -121,13 +122,16 @@ def run(options: Options) -> Iterator[Table]:
 
     sizes = (192, 1, 64) if options.small else (576, 30, 49152)
 
-    def measure(choice: tuple[str, dict[str, Any]], in_backward: bool = False) -> Row:
-        return footprint(
-            model := llama(*sizes), torch_optimizer(*choice, model.parameters()), in_backward
-        )
+    def measure(
+        choice: tuple[str, dict[str, Any]], in_backward: bool = False, dtype: Any = torch.bfloat16
+    ) -> Row:
+        model = llama(*sizes).to(dtype)
+        return footprint(model, torch_optimizer(*choice, model.parameters()), in_backward)
 
     choices = _OURS | _LION | (_OFFLOAD if on_gpu() else {})
-    table = [_row(name, partial(measure, x)) for name, x in (peers | choices).items()]
+    others = peers | (_KAHAN if peers else {})
+    table = [_row("torch fused, fp32", partial(measure, _OURS["torch fused"], dtype=torch.float32))]
+    table += [_row(name, partial(measure, x)) for name, x in (others | choices).items()]
     table += [
         _row(f"{name}, in backward", partial(measure, choice, True))
         for name, choice in choices.items()
