@@ -14,11 +14,13 @@ from bench._memory import torch_peak_bytes
 from bench._options import Options
 from bench._recipes import MASTER_WEIGHTS, RECIPES, Recipe
 from bench._table import Table
-from bench._timing import torch_device
+from bench._timing import on_gpu, torch_device
 from jax_opt.demo import _text
 
 _MODEL = "distilbert/distilgpt2"
-_LENGTH = 64
+_RATES = (1e-5, 1e-6)
+_LENGTH = 32
+_HELD_OUT_ROWS = 64
 
 
 def _load(options: Options) -> tuple[Any, torch.Tensor, torch.Tensor]:
@@ -43,17 +45,26 @@ def _load(options: Options) -> tuple[Any, torch.Tensor, torch.Tensor]:
     ]
     # All runs start from the same numbers, and none has dropout.
     model = model.bfloat16().float().to(device).eval()
-    return model, rows[0], rows[1][:: max(len(rows[1]) // 32, 1)][:32]
+    return model, rows[0], rows[1][:: max(len(rows[1]) // _HELD_OUT_ROWS, 1)][:_HELD_OUT_ROWS]
 
 
 def _loss(model: Any, rows: torch.Tensor) -> torch.Tensor:
     return model(rows, labels=rows, use_cache=False).loss
 
 
-def _train(recipe: Recipe, model: Any, rate: float, seed: int, rows: torch.Tensor) -> Iterator[Any]:
+def _widened_loss(model: Any, rows: torch.Tensor) -> torch.Tensor:
+    """Computed in float32 from bfloat16 weights, which many CPUs do three times as fast."""
+    weights = {name: x.bfloat16().float() for name, x in model.named_parameters()}
+    with torch.autocast(rows.device.type, enabled=False):
+        return _loss(lambda *x, **y: torch.func.functional_call(model, weights, x, y), rows)
+
+
+def _train(
+    recipe: Recipe, model: Any, rate: float, seed: int, rows: torch.Tensor, loss: Any = _loss
+) -> Iterator[Any]:
     """Yields the model after each third of the rows."""
     model = copy.deepcopy(model)
-    step = recipe.start(model, _loss, rate, seed)
+    step = recipe.start(model, loss, rate, seed)
     for part in rows.chunk(3):
         for row in part:
             step(row[None])
@@ -75,7 +86,7 @@ def run(options: Options) -> Iterator[Table]:
         return rows[np.random.default_rng(seed).permutation(len(rows))[:steps]]
 
     before, size = validation_loss(pretrained), pretrained.num_parameters()
-    for rate in (1e-5, 1e-6):
+    for rate in _RATES:
         title = (
             f"{_MODEL} ({size / 1e6:.1f}M): {steps} steps at {rate:g}, from a loss of {before:.4f}"
         )
@@ -86,7 +97,8 @@ def run(options: Options) -> Iterator[Table]:
             print(f"{name} at {rate:g}", file=sys.stderr)
             train = functools.partial(_train, recipe, recipe.cast(copy.deepcopy(pretrained)), rate)
             peak = torch_peak_bytes(functools.partial(list, train(0, rows[:2])))
-            curves = np.array([[*map(validation_loss, train(x, order(x)))] for x in range(seeds)])
+            runs = (train(x, order(x), _loss if on_gpu() else _widened_loss) for x in range(seeds))
+            curves = np.array([[*map(validation_loss, each)] for each in runs])
             means = [before, *curves.mean(0).tolist()]
             table.curves[name] = dict(zip(range(0, steps + 1, steps // 3), means, strict=True))
             losses[name] = curves[:, -1]
