@@ -8,7 +8,8 @@ from jax_opt._average import incremental_update
 from jax_opt._lion import sr_lion
 from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._muon.optimizer import sr_muon
-from jax_opt._psgd._presets import psgd_kron, psgd_plan, psgd_pro, scale_by_psgd_kron
+from jax_opt._psgd._presets import psgd_kron, psgd_pro, scale_by_psgd_kron
+from jax_opt._psgd_plan import psgd_plan
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
 from jax_opt._state_shardings import state_shardings

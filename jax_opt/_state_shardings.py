@@ -17,8 +17,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     """A tree like `tx.init(params)` of shardings. Allocates nothing.
 
     A moment is sharded like its parameter, PSGD's factors by layer, and all else is replicated.
-    Use it as
-    `out_shardings`, or to restore a checkpoint onto another mesh.
+    Use it as `out_shardings`, or to restore a checkpoint onto another mesh.
 
     Args:
       tx: any optax transformation.

@@ -139,7 +139,7 @@ def out_of_memory():
 
 
 @pytest.mark.parametrize(
-    ("writer", "number", "moved"), [("xla", 4, 1), ("kron", 6, 1), ("optax", 2, 0)]
+    ("writer", "number", "moved"), [("xla", 4, 1), ("kron", 4, 1), ("optax", 2, 0)]
 )
 def test_after_a_failed_allocation_counts_agree_with_weights(writer, number, moved, monkeypatch):
     monkeypatch.setitem(directions.ROUND_ELEMENTS, "cpu", 1)

@@ -282,7 +282,7 @@ def test_the_dlpack_route_never_imports_more_than_a_bucket(monkeypatch):
         ({"betas": (0.9, 1.0)}, r"betas\[1\] must lie"),
         ({"lr": -1}, "lr must lie"),
         ({"backend": "cuda"}, "backend must be one of"),
-        ({"state_dtype": torch.int8}, "state_dtype must be one of"),
+        ({"state_dtype": torch.int16}, "state_dtype must be one of"),
         ({"params": [torch.ones(2, dtype=torch.int32)]}, "parameter 0 of group 0 is torch.int32"),
         (
             {"params": [("z", torch.ones(2, dtype=torch.complex64))]},
