@@ -3,5 +3,5 @@
 from typing import Any
 
 
-def pytest_report_collectionfinish(items: list[Any]) -> list[str]:
-    return [f"chosen: {item.nodeid}" for item in items]
+def pytest_report_collectionfinish(config: Any, items: list[Any]) -> list[str]:
+    return [f"chosen: {config.cwd_relative_nodeid(item.nodeid)}" for item in items]

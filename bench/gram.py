@@ -10,6 +10,7 @@ from bench._table import Row, Table
 from bench._timing import Contender, Timing, on_gpu, race
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import device_kind, select
+from jax_opt._matrix import products
 
 _SHAPES = [
     (16, 768, 768),
@@ -21,8 +22,12 @@ _SHAPES = [
 ]
 
 
+def _plain(x: jax.Array) -> jax.Array:
+    return products.fine(x, x.T)
+
+
 def _contender(backend: str, x: jax.Array) -> Contender:
-    product = jax.jit(jax.vmap(partial(dispatch.gram, select(backend, device_kind()))))
+    product = jax.jit(jax.vmap(partial(dispatch.gram, select(backend, device_kind()), _plain)))
     result = [x]
 
     def advance() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
 
 
 def mesh_of(arrays: Any) -> Any:
@@ -83,6 +84,44 @@ def automatic_mesh(example: Any) -> Any:
         return None
     mesh = mesh_of(example)
     return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
+
+
+@jax.custom_batching.custom_vmap
+def _taking_shardings(new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        wanted = [x.sharding for x in operands[1]]
+        return mesh, lambda new, _: new, wanted, (wanted, wanted)
+
+    def axes(side: str) -> str:
+        each = (" ".join(f"{side}{row}_{i}" for i in range(x.ndim)) for row, x in enumerate(new))
+        return ", ".join(each)
+
+    call = custom_partitioning(lambda new, _: new)
+    call.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *args: partition(*args)[2],
+        sharding_rule=f"{axes('new')}, {axes('old')} -> {axes('old')}",
+    )
+    return call(new, old)
+
+
+# Neither a batch nor a derivative can pass through a partitioned call, so they go around it.
+_taking_shardings.def_vmap(lambda _, is_batched, new, old: (new, is_batched[0]))
+_differentiably = jax.custom_jvp(lambda new, old: _taking_shardings(new, old))
+_differentiably.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
+def keeping_shardings(new: Any, old: Any) -> Any:
+    """`new`, sharded along automatic axes as `old` is. Left alone, the compiler may give a result
+    the sharding of anything that it was computed with."""
+    flat, treedef = jax.tree.flatten(new)
+    models = treedef.flatten_up_to(old)
+    rows = [i for i, x in enumerate(models) if x.size > 1 and automatic_mesh(x) is not None]
+    if rows and is_simple(models):
+        kept = _differentiably([flat[i] for i in rows], [models[i] for i in rows])
+        for row, x in zip(rows, kept, strict=True):
+            flat[row] = x
+    return treedef.unflatten(flat)
 
 
 def sharded_like(state: jax.Array, param: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._backends.sharding import varying_axes
+from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard, varying_axes
 from jax_opt._core import guard, moments
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
@@ -94,6 +94,26 @@ def matrix_step(
     """
     if not call.params:
         return [], [], owns
+    step = letting_xla_shard(functools.partial(_step, outline), (call.params, momenta, owns))
+    results, new, owns = step(call, hyper, verdict, count, due, positions, momenta, owns)
+    # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
+    # Whoever names "xla" is promised a program without custom calls.
+    if call.selection.automatic or any(x.platform for x in call.selection.backends):
+        results, new = keeping_shardings((results, new), (list(call.params), list(momenta)))
+    return results, new, owns
+
+
+def _step(
+    outline: Outline,
+    call: StepCall,
+    hyper: Hyper,
+    verdict: Verdict,
+    count: jax.Array,
+    due: Any,
+    positions: jax.Array,
+    momenta: list[Any],
+    owns: list[Any],
+) -> tuple[list[jax.Array], list[Any], list[Any]]:
     l2 = [on and outline.decay_method == "l2" for on in outline.decaying]
     in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
     its_own = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._backends.sharding import letting_xla_shard
 from jax_opt._core import guard, moments
 from jax_opt._core.arguments import (
     Mask,
@@ -91,8 +90,9 @@ def _step(
     verdict, (count, skipped) = call.verdict(), counts
     ours, others = call.only(is_muons), call.only([not x for x in is_muons])
     owns: list[Any] = [() for _ in stacks(outline.plans)]
-    step = letting_xla_shard(functools.partial(matrix_step, outline), (ours.params, held[0], owns))
-    values, momenta, _ = step(ours, hypers[0], verdict, count, None, ours.positions, held[0], owns)
+    values, momenta, _ = matrix_step(
+        outline, ours, hypers[0], verdict, count, None, ours.positions, held[0], owns
+    )
     decaying = [adam_decays] * len(others.params)
     stepped = step_rule(adam, decaying, others, hypers[1], count, verdict, held[1])
     sources = {True: iter(values), False: (each.value for each in stepped)}

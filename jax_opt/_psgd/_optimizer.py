@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import optax
 
-from jax_opt._backends.sharding import letting_xla_shard
 from jax_opt._core import guard
 from jax_opt._core.arguments import Mask, Rate, SharedOptions, is_zero, rate_at
 from jax_opt._core.elementwise import pack_moments, unpack_moments, zero_moments
@@ -51,9 +50,9 @@ def _step(
     # psgd_pro fits at every step. That is passed as None, as True would be traced on the way.
     due = fit_is_due(hyper, state.count) if "precond_interval" in hyper else None
     owns = [(*x.factors, x.lipschitz) for x in state.preconditioners] if outline.plans else []
-    held = state.momentum, owns
-    step = letting_xla_shard(functools.partial(matrix_step, outline), (call.params, *held))
-    results, momenta, owns = step(call, hyper, verdict, state.count, due, positions, *held)
+    results, momenta, owns = matrix_step(
+        outline, call, hyper, verdict, state.count, due, positions, state.momentum, owns
+    )
     preconditioners = [Preconditioner(own[:-1], own[-1]) for own in owns] or state.preconditioners
     counts = guard.tally(state.count, state.skipped, verdict.active)
     return results, PSGDState(*counts, momenta, preconditioners)

@@ -69,9 +69,9 @@ def sharded_steps(tx, axis_type):
             if hasattr(s, name)
         ]
     for tree in (new, *moments):
-        assert all(
-            x.sharding.is_equivalent_to(s, x.ndim) for x, s in zip(tree, shardings, strict=True)
-        )
+        for x, sharding in zip(tree, shardings, strict=True):
+            # Muon has None for the leaves that it gives to Adam, and Adam for the others.
+            assert x is None or x.sharding.is_equivalent_to(sharding, x.ndim)
     return jax.device_get((new, state)), hlo
 
 
@@ -111,6 +111,18 @@ def test_clipping_and_skipping_take_only_all_reduces(axis_type):
 def test_other_optimizers_match_within_rounding(tx, axis_type):
     got, expected = sharded_steps(tx, axis_type)[0][0], unsharded_steps(tx)[0]
     chex.assert_trees_all_close(*optax.tree.cast((got, expected), "float32"), rtol=2**-6, atol=2e-3)
+
+
+def test_a_sharded_psgd_or_muon_step_can_be_batched_and_differentiated():
+    def moved(rate, params):
+        tx = jax_opt.sr_muon(rate)
+        return jnp.sum(jax_opt.step(tx, jnp.cos(params), tx.init(params), params)[0] ** 2)
+
+    slopes = jax.jit(jax.vmap(jax.grad(moved), (0, None)))
+    rates, whole = jnp.array([0.1, 0.2]), normal(0, (16, 8), "float32")
+    sharded = jax.device_put(whole, jax.NamedSharding(mesh_of(AxisType.Auto), P("x")))
+    chex.assert_trees_all_close(slopes(rates, sharded), slopes(rates, whole), rtol=1e-3)
+    assert jnp.all(slopes(rates, whole) != 0)
 
 
 @axis_types
@@ -219,7 +231,9 @@ def test_each_shard_of_such_a_leaf_is_told_where_it_starts():
 
     def step(keys):
         leaf = Operands(jnp.zeros(SCANNED.shape, "bfloat16", out_sharding=P("x", "y")))
-        per_shard(ReportsOrigins(), [Round(SCANNED.dtype)], jnp.zeros(1), keys, [leaf])
+        per_shard(
+            ReportsOrigins(), [Round(SCANNED.dtype)], [SCANNED.shape], jnp.zeros(1), keys, [leaf]
+        )
 
     seen = set()
     with jax.set_mesh(mesh_of(AxisType.Explicit)):

@@ -224,7 +224,7 @@ def test_nnx_optimizer(make):
         optimizer.update(model, grads)
         return loss
 
-    losses = [train_step(model, optimizer) for _ in range(100)]
+    losses = [train_step(model, optimizer) for _ in range(150)]  # Muon's steps are the shortest
     assert losses[-1] < 0.1 * losses[0]
     assert model.kernel.dtype == jnp.bfloat16
 
