@@ -210,8 +210,13 @@ class Step:
 
             def if_active(x: jax.Array, otherwise: jax.Array) -> jax.Array:
                 active = jnp.full_like(x, shared.active, wide) != 0
-                dtype = jnp.int32 if x.dtype.itemsize == 1 else x.dtype  # Mosaic selects no bytes
-                return jnp.where(active, x.astype(dtype), otherwise.astype(dtype)).astype(x.dtype)
+                if x.dtype.itemsize > 1:
+                    return jnp.where(active, x, otherwise)
+                # Mosaic selects no bytes, and would narrow a selection of widened ones again.
+                old = otherwise.astype(jnp.int32)
+                return (old + active.astype(jnp.int32) * (x.astype(jnp.int32) - old)).astype(
+                    x.dtype
+                )
 
             new = jax.tree.map(if_active, new, unchanged)
         return new
