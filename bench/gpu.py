@@ -78,14 +78,11 @@ def _section(title: str, arguments: list[str], seconds: float) -> _Section:
 
 def _tests(title: str, arguments: list[str], seconds: float) -> _Section:
     """Names the tests that were chosen and gave no result."""
-    # -v names each result as it comes, and the plugin names the tests before they start.
     options = ["-v", "--tb=short", "-p", "no:cacheprovider", "-p", "bench._chosen_tests"]
     section = _section(title, ["pytest", *options, *arguments], seconds)
     chosen = re.findall(r"^chosen: (.*)$", section.output, re.MULTILINE)
-    ended = re.findall(
-        r"^(.*?) (?:PASSED|FAILED|SKIPPED|ERROR|XFAIL|XPASS)\b", section.output, re.M
-    )
-    output = re.sub(r"^chosen: .*\n", "", section.output, flags=re.MULTILINE)[-20_000:]
+    ended = re.findall(r"^ended: (.*)$", section.output, re.MULTILINE)
+    output = re.sub(r"^(chosen|ended): .*\n+", "", section.output, flags=re.MULTILINE)[-20_000:]
     if cut_off := [name for name in chosen if name not in ended]:
         heading = f"{section.heading}, {len(cut_off)} of {len(chosen)} tests cut off"
         return _Section(heading, "\n".join([output, "", *(f"CUT OFF: {x}" for x in cut_off)]))

@@ -77,7 +77,7 @@ def footprint(model: nn.Module, optimizer: Any, in_backward: bool) -> Row:
     buffers = [x for state in optimizer.state.values() for x in state.values()]
     state = sum(_bytes_of(x) for x in buffers if getattr(x, "device", None) == device)
     # Without bfloat16 instructions, oneDNN would add a float32 copy of a product's result.
-    with torch.backends.mkldnn.flags(enabled=False):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         peak = sum(p.nbytes for p in params) + state + torch_peak_bytes(train)
     aside = max(p.nbytes for p in params) if in_backward else 0
     return {
