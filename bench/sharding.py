@@ -18,17 +18,16 @@ from bench._options import Options
 from bench._table import Row, Table
 from bench.psgd_time import blocks
 
-_COLLECTIVE = re.compile(r"= (.+?) (?:all-[\w-]+|collective-permute|reduce-scatter)\((.*)")
+_COLLECTIVE = re.compile(r"= (.+?) (?:all-[\w-]+|collective-permute|reduce-scatter)\(")
 
 
-def _collective_bytes(hlo: str) -> dict[str, int]:
-    """The sizes of the collectives' results on one device, inside the fit and outside it."""
-    totals = {"every step": 0, "each fit": 0}
-    for shapes, rest in _COLLECTIVE.findall(hlo):
-        for bits, sizes in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", shapes):
-            size = int(bits) // 8 * math.prod(int(n) for n in sizes.split(",") if n)
-            totals["each fit" if "/cond/branch" in rest else "every step"] += size
-    return totals
+def _collective_bytes(hlo: str) -> int:
+    """The sizes of the collectives' results on one device."""
+    return sum(
+        int(bits) // 8 * math.prod(int(n) for n in sizes.split(",") if n)
+        for shapes in _COLLECTIVE.findall(hlo)
+        for bits, sizes in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", shapes)
+    )
 
 
 def _measure(name: str, devices: int, width: int) -> Row:
@@ -43,7 +42,7 @@ def _measure(name: str, devices: int, width: int) -> Row:
     same = jax.tree.map(lambda x: x.sharding, (params, state))
     hlo: Any = jax.jit(step, out_shardings=same).lower(params, state, params).compile().as_text()
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state))
-    sizes = {"state": held, **_collective_bytes(hlo)}
+    sizes = {"state": held, "traffic": _collective_bytes(hlo)}
     return {"name": name, "devices": devices, **{k: v / count(shapes) for k, v in sizes.items()}}
 
 

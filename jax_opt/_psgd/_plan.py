@@ -1,6 +1,7 @@
 """Which factors each leaf gets."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -110,6 +111,7 @@ def layer_axes_of(name: str, shape: tuple[int, ...], stacked: Any) -> tuple[int,
     )
 
 
+@functools.lru_cache(maxsize=4096)  # torch asks for every parameter at every step
 def plan_kron(
     shape: tuple[int, ...],
     dtype: np.dtype,

@@ -3,6 +3,7 @@
 "step" is an int or, where a CUDA graph has to count its own steps, an int64 on the device.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -43,20 +44,22 @@ class Stored(NamedTuple):
 Layout = dict[str, Stored]
 
 
+@functools.lru_cache(maxsize=4096)  # PSGD and Muon ask for every parameter at every step
+def _stored(
+    buffer: Buffer, shape: torch.Size, dtype: torch.dtype, state_dtype: Any, on_host: bool
+) -> Stored:
+    stored_dtype = buffer.format(_tensors.jax_dtype(dtype), state_dtype).dtype
+    return Stored(
+        buffer.shape(shape), _tensors.torch_dtype(stored_dtype), buffer.follows_parameter, on_host
+    )
+
+
 def layout_of(
     buffers: Iterable[Buffer], param: torch.Tensor, state_dtype: Any, on_host: bool = False
 ) -> Layout:
     """That of buffers in the plain format."""
-    weight_dtype = _tensors.jax_dtype(param.dtype)
-    return {
-        buffer.torch_name: Stored(
-            buffer.shape(param.shape),
-            _tensors.torch_dtype(buffer.format(weight_dtype, state_dtype).dtype),
-            buffer.follows_parameter,
-            on_host,
-        )
-        for buffer in buffers
-    }
+    form = param.shape, param.dtype, state_dtype, on_host
+    return {buffer.torch_name: _stored(buffer, *form) for buffer in buffers}
 
 
 def int8_names(buffers: Sequence[Buffer]) -> list[str]:
@@ -104,10 +107,15 @@ def param_name(group: Group, group_index: int, index: int) -> str:
     return f"parameter {index} of group {group_index}"
 
 
+@functools.lru_cache(maxsize=4096)
+def _without_memory(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(shape, device="meta")
+
+
 def _model_of(stored: Stored, param: torch.Tensor) -> torch.Tensor:
     """A tensor with the buffer's shape and sharding, which may have no memory."""
     if not stored.follows_parameter:
-        return torch.empty(stored.shape, device="meta")
+        return _without_memory(stored.shape)
     return (
         param if stored.shape == param.shape else dtensor.with_shorter_rows(param, stored.shape[-1])
     )
