@@ -115,13 +115,13 @@ def keeping_shardings(new: Any, old: Any) -> Any:
     """`new`, sharded along automatic axes as `old` is. Left alone, the compiler may give a result
     the sharding of anything that it was computed with."""
     flat, treedef = jax.tree.flatten(new)
-    models = treedef.flatten_up_to(old)
+    models = jax.tree.leaves(old)
     rows = [i for i, x in enumerate(models) if x.size > 1 and automatic_mesh(x) is not None]
     if rows and is_simple(models):
         kept = _differentiably([flat[i] for i in rows], [models[i] for i in rows])
         for row, x in zip(rows, kept, strict=True):
             flat[row] = x
-    return treedef.unflatten(flat)
+    return jax.tree.unflatten(treedef, flat)
 
 
 def sharded_like(state: jax.Array, param: Any) -> jax.Array:

@@ -83,7 +83,7 @@ def matrix_step(
     verdict: Verdict,
     count: jax.Array,
     due: Any,
-    positions: jax.Array,
+    positions: Any,
     momenta: list[Any],
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
@@ -110,7 +110,7 @@ def _step(
     verdict: Verdict,
     count: jax.Array,
     due: Any,
-    positions: jax.Array,
+    positions: Any,
     momenta: list[Any],
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
