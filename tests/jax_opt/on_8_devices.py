@@ -113,7 +113,7 @@ def test_other_optimizers_match_within_rounding(tx, axis_type):
     chex.assert_trees_all_close(*optax.tree.cast((got, expected), "float32"), rtol=2**-6, atol=2e-3)
 
 
-def test_a_sharded_psgd_or_muon_step_can_be_batched_and_differentiated():
+def test_a_sharded_muon_step_can_be_batched_and_differentiated():
     def moved(rate, params):
         tx = jax_opt.sr_muon(rate)
         return jnp.sum(jax_opt.step(tx, jnp.cos(params), tx.init(params), params)[0] ** 2)
