@@ -3,4 +3,4 @@ import importlib.util
 collect_ignore = ["bench", "examples"]
 # The JAX side is also tested where torch is not installed.
 if not importlib.util.find_spec("torch"):
-    collect_ignore += ["torch_bridge", "tests/torch_bridge"]
+    collect_ignore += ["torch_bridge", "tests/torch_bridge", "tests/card"]

@@ -20,6 +20,7 @@ SUITES = (
     "bridge",
     "memory",
     "host",
+    "instructions",
     "losses",
     "matmul",
     "sharding",

@@ -29,7 +29,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 @contextlib.contextmanager
 def _without_launches() -> Iterator[None]:
     with (
-        mock.patch.object(selection, "routes", return_value=[route.Triton()]),
+        mock.patch.object(selection, "routes", return_value=[route.Triton("triton")]),
         mock.patch.multiple(route, launch=_nothing, _step_kernel=_nothing),
         mock.patch.multiple(torch, _fused_adamw_=_nothing, _foreach_add_=_nothing),
     ):

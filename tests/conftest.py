@@ -7,7 +7,6 @@ import pytest
 # The CUDA plugin is installed to compile for a GPU, and complains when it finds none.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Most of the time goes to compiling. Set here, the cache also reaches tests in subprocesses.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))

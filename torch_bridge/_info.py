@@ -4,13 +4,18 @@ import warnings
 
 import torch
 
+from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.rules.adam import Adam
 from torch_bridge._routes import selection, trial
+from torch_bridge._routes.route import Work
+
+_BF16 = Operands(torch.bfloat16, torch.bfloat16, (torch.bfloat16,) * 2)
 
 
 def _describe(device: torch.device, label: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):  # the reasons are printed below
-            route = next(selection.routes("auto", device))
+            route = selection.route_for("auto", Work(Step(Adam("decoupled")), device, _BF16), [])
         print(f'\ntorch, {label}: backend="auto" picks {route.name}\n  {route.purpose}')
     except RuntimeError as error:
         print(f"\ntorch, {label}: no back end works\n  {error}")

@@ -15,14 +15,13 @@ from torch_bridge._routes.triton.route import Triton
 
 @functools.cache
 def _triton_on(device: torch.device) -> Triton | None:
-    # Every back end rounds alike, so the ranks need not agree on one.
     return Triton.open("auto", device, alone=True)
 
 
 def _rounded(
     tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, seed: torch.Tensor
 ) -> torch.Tensor:
-    if triton := _triton_on(tensor.device):
+    if (triton := _triton_on(tensor.device)) and triton.rounds(tensor, dtype):
         rounded = triton.round(tensor, _tensors.torch_dtype(dtype), seed)
         return rounded.to(_tensors.torch_dtype(out_dtype))
     backends, words = selection_for("auto", tensor.device), np.array(seed.tolist(), np.uint32)

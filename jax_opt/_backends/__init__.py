@@ -5,5 +5,5 @@ cpu        the CPU kernel; `pallas` and `xla` are the other back ends
 selection  their one ordered list, and what `backend=` makes of it
 dispatch   gives each leaf to the first that supports it, under any JAX transformation
 per_shard  runs a kernel on each device's shard, with the help of `sharding`
-trial      tries a GPU kernel before `auto` trusts it
+trial      tries a GPU kernel before it is trusted
 """

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax_opt._backends import sharding, trial
 from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from kernels_pallas.elementwise import launch
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.gram import product
+from kernels_pallas.rules.adam import Adam
 
 # The smallest leaves that `auto` gives to Pallas, from `bench/kernels.py`. A ragged tail costs
 # further launches.
@@ -29,6 +30,9 @@ _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 _HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
 # Mosaic has NVIDIA's cards from Ampere on. A mesh tells no more of a card than its name.
 _NOT_FOR_MOSAIC = re.compile(r"AMD|Radeon|gfx|Tesla|Quadro|GTX|TITAN|RTX 20[678]0|\bT4|V100")
+
+_BF16 = jnp.dtype(jnp.bfloat16)
+_BF16_ADAMW = Step(Adam("decoupled")), Operands(_BF16, _BF16, (_BF16, _BF16))
 
 
 def _has_pallas_triton() -> bool:
@@ -43,16 +47,7 @@ def _local_devices(kind: DeviceKind) -> list[Any]:
     return [device for device in jax.local_devices() if device.device_kind == kind.model]
 
 
-@functools.cache
-def _passes_with_int8(launcher: Launcher) -> bool:
-    """That kernel has a layout of its own, and is checked only for those who use it."""
-    try:
-        for device in [x for x in jax.local_devices() if x.platform == "gpu"][:1]:
-            trial.check_in_jax(launcher, device, int8=True)
-    except Exception as error:  # the compilers raise many types
-        warn_of_fallback(Broken(f"the Pallas kernel for int8 failed its check: {error}"))
-        return False
-    return True
+_warn_once = functools.cache(lambda fault: warn_of_fallback(Broken(fault)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +55,9 @@ class Pallas(Backend):
     launcher: Launcher
     automatic: bool = False
     has_wgmma: bool = True  # Mosaic's Gram kernel needs this instruction, which only Hopper has
+    # The device on which kernels are tried. There is none when they are interpreted, or compiled
+    # ahead of time for a card that is not here.
+    card: Any = None
 
     name = "pallas"
     platform = "cuda"
@@ -83,23 +81,31 @@ class Pallas(Backend):
     @classmethod
     def open(cls, device: DeviceKind, automatic: bool) -> Self:
         launcher = cls.launcher_for(device, automatic)
-        try:
-            # There is none when compiling ahead of time for a card that is not here.
-            for local in _local_devices(device)[:1] if automatic else ():
-                trial.check_in_jax(launcher, local)
-        except Exception as error:  # the compilers raise many types
-            raise Broken(f"the Pallas kernel failed its check: {error}") from error
-        return cls(launcher, automatic, has_wgmma=_is_hopper(device) or launcher.interpret)
+        card = None if launcher.interpret else next(iter(_local_devices(device)), None)
+        # The commonest kernel shows whether the compiler works here at all.
+        if automatic and card and (fault := trial.fault_of(launcher, card, *_BF16_ADAMW)):
+            raise Broken(fault)
+        return cls(launcher, automatic, _is_hopper(device) or launcher.interpret, card)
 
-    def supports(self, body: Body, leaf: Operands) -> bool:
+    def _is_fastest(self, body: Body, leaf: Operands) -> bool:
         size = leaf.source.size
-        if not size or any(x.dtype == jnp.float64 for x in leaf.flat) or not fits_a_kernel(body):
-            return False
-        if leaf.scales and self.automatic:  # XLA would hold the float32 moments in memory
-            return size >= MIN_SIZE and _passes_with_int8(self.launcher)
+        if leaf.scales:  # XLA would hold the float32 moments in memory
+            return size >= MIN_SIZE
         # XLA fuses an update with `apply_updates`, and a rounding with its producer.
         least = _RAGGED_MIN_SIZE if size % self.launcher.block else MIN_SIZE
-        return not self.automatic or (body.overwrites_weight and size >= least)
+        return body.overwrites_weight and size >= least
+
+    def supports(self, body: Body, leaf: Operands) -> bool:
+        dtypes = dtypes_of(leaf)
+        if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body):
+            return False
+        if self.automatic and not self._is_fastest(body, leaf):
+            return False
+        if fault := self.card and trial.fault_of(self.launcher, self.card, body, dtypes):
+            if not self.automatic:
+                raise Broken(f"{fault}; use backend='xla'")
+            _warn_once(fault)
+        return not fault
 
     def runs_per_shard(self, arrays: object) -> bool:
         if sharding.varying_axes(arrays):

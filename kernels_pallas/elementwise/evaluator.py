@@ -7,12 +7,13 @@ import numpy as np
 from kernels_pallas.elementwise.printer import LARGEST_OF_GROUP, Operation, Program, Value
 
 _FUNCTIONS: dict[str, Any] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"shift_left": np.left_shift, "shift_right_logical": np.right_shift},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"abs": np.abs, "sqrt": np.sqrt, "max": np.maximum, "min": np.minimum},
+    "neg": np.negative,
     "shift_right_arithmetic": np.right_shift,
     LARGEST_OF_GROUP: lambda x: x.max(axis=-1, keepdims=True),
     "select_n": lambda condition, if_false, if_true: np.where(condition, if_true, if_false),
@@ -26,8 +27,6 @@ def _apply(operation: Operation, *operands: np.ndarray) -> np.ndarray:
             return operands[0].astype(dtype)
         case "bitcast_convert_type":
             return operands[0].view(dtype)
-        case "div":
-            return operands[0] / operands[1] if dtype.kind == "f" else operands[0] // operands[1]
     return _FUNCTIONS[operation.primitive](*operands)
 
 

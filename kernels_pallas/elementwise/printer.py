@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from kernels_pallas.elementwise.body import Body, Operands, Step
-from kernels_pallas.elementwise.indexing import Index, spread
+from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
 from kernels_pallas.formats.int8 import SCALE_DTYPE, Codec, Int8
 from kernels_pallas.formats.rounding import HALFWAY
@@ -183,15 +183,15 @@ def trace_halves(body: Step) -> tuple[Program, Program]:
     )
 
 
-def trace_element(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0) -> Program:
+def trace_element(body: Body, dtypes: Operands, huge: bool = False) -> Program:
     """The whole body, from stored values to stored values.
 
-    The inputs are the scalars, the four words of the key, each gap's run and two words, the
-    element's position after the key's origin, and its operands.
+    The inputs are the scalars, the two words of the key, the element's index (two words if `huge`)
+    and its operands.
     """
 
-    def element(scalars: Any, key: Key, gaps: Any, position: Any, stored: Operands) -> Any:
-        hashed = element_hash(key, spread(key.origin(huge), position, gaps))
+    def element(scalars: Any, key: Key, index: Index, stored: Operands) -> Any:
+        hashed = element_hash(key, index)
         if isinstance(body, Step):
             return body(
                 scalars, hashed, stored, times=operator.mul, largest_of_group=largest_of_group
@@ -200,8 +200,8 @@ def trace_element(body: Body, dtypes: Operands, huge: bool = False, gap_count: i
 
     word = jnp.uint32
     scalars = [jnp.float32] * body.scalar_count if isinstance(body, Step) else []
-    gaps = [(word, Index(word, word))] * gap_count
-    return trace(element, scalars, Key(*[word] * 4), gaps, word, dtypes)
+    index = Index(word, word if huge else None)
+    return trace(element, scalars, Key(word, word, None, None), index, dtypes)
 
 
 def trace_codec(codec: Codec) -> dict[str, Program]:

@@ -1,6 +1,6 @@
 """Loss scaling, clipping and skipping: decided once, over all leaves, before any is written.
 
-`xp` is `jax.numpy`, `numpy` or `torch`, which all give the same bits.
+`xp` is `jax.numpy`, `numpy` or `torch`.
 """
 
 from typing import Any, NamedTuple

@@ -31,7 +31,7 @@ FEWEST_ELEMENTS = 4096
 SCALE_DTYPE = jnp.dtype(jnp.bfloat16)
 
 _DROPPED = 19  # of a root's 23 bits of mantissa, which leaves 16 octaves to a byte
-_LARGEST = np.float32(2.0**127)  # a value from here on could be rounded up to inf
+_LARGEST = np.float32(2.0**126)  # a GPU's quick division takes no larger scale
 _SMALLEST = np.float32(1e-30)
 
 Product = Callable[[Any, Any], jax.Array]
@@ -77,12 +77,13 @@ def _finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < _LARGEST, x, jnp.zeros_like(x))
 
 
-def _high_half(noise: Any) -> jax.Array:
-    return _bits(noise >> np.uint32(16))
+def _high_bits(noise: Any, count: int) -> jax.Array:
+    return _bits(noise >> np.uint32(32 - count))
 
 
-def _fraction(noise: Any) -> jax.Array:
-    return _high_half(noise).astype(jnp.float32) * np.float32(2.0**-16)
+def _fraction_above_128(noise: Any) -> jax.Array:
+    """Floats from 128 to 129 differ in their last 16 bits alone, so this takes no conversion."""
+    return _float(_high_bits(noise, 16) + np.float32(128).view(np.int32))
 
 
 class Codec(abc.ABC):
@@ -97,8 +98,11 @@ class Codec(abc.ABC):
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
         """The finite number that `code` takes."""
 
+    def magnitude(self, measure: jax.Array) -> jax.Array:
+        return jnp.abs(measure)
+
     def scale(self, largest: jax.Array) -> jax.Array:
-        """From the group's largest measure in magnitude. It is exact in bfloat16."""
+        """From the group's largest magnitude. It is exact in bfloat16."""
         return _float((_bits(largest) + np.int32(0xFFFF)) & np.int32(-0x10000))
 
     @abc.abstractmethod
@@ -116,14 +120,18 @@ class Root(Codec):
         return _float(_bits(scale) + (code << np.int32(_DROPPED)))
 
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
-        noisy = _bits(_finite(value)) + (_high_half(noise) << np.int32(_DROPPED - 16))
-        return _float(noisy & np.int32(-1 << _DROPPED))
+        return _float(_bits(_finite(value)) + _high_bits(noise, _DROPPED))
+
+    def magnitude(self, measure: jax.Array) -> jax.Array:
+        return measure
 
     def scale(self, largest: jax.Array) -> jax.Array:
-        return _float(jnp.maximum(_bits(largest) - np.int32(255 << _DROPPED), np.int32(0)))
+        on_grid = _bits(largest) & np.int32(-1 << _DROPPED)
+        return _float(jnp.maximum(on_grid - np.int32(255 << _DROPPED), np.int32(0)))
 
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
-        return jnp.maximum(_bits(measure) - _bits(scale), np.int32(0)) >> np.int32(_DROPPED)
+        place, lowest = (_bits(x) >> np.int32(_DROPPED) for x in (measure, scale))
+        return jnp.maximum(place - lowest, np.int32(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,14 +140,14 @@ class Ratio(Codec):
         return code.astype(jnp.float32) * root * (scale * np.float32(1 / 127))
 
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
-        # Where a square has overflowed, a huge mean would be divided by a root of nothing.
-        ratio = value / jnp.maximum(root, _SMALLEST)
+        # The root is zero before the first gradient, and next to nothing after a square overflows.
+        ratio = value / root
         return jnp.where(jnp.abs(ratio) < np.float32(2.0**10), ratio, jnp.zeros_like(ratio))
 
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
         steps = times(measure, np.float32(127) / jnp.maximum(scale, _SMALLEST))
         # A conversion rounds toward zero, so the sum is made positive first.
-        lifted = (steps + (_fraction(noise) + np.float32(128))).astype(jnp.int32)
+        lifted = (steps + _fraction_above_128(noise)).astype(jnp.int32)
         return jnp.minimum(lifted, np.int32(255)) - np.int32(128)
 
 
@@ -157,7 +165,8 @@ class Squares(Codec):
         below = jnp.minimum(jnp.sqrt(square).astype(jnp.int32), np.int32(126))
         low = below.astype(jnp.float32)
         # Each term is exact, so it does not matter what a compiler fuses.
-        threshold = low * low + _fraction(noise) * (low + low + np.float32(1))
+        fraction = _fraction_above_128(noise) - np.float32(128)
+        threshold = low * low + fraction * (low + low + np.float32(1))
         size = jnp.where(square > threshold, below + np.int32(1), below)
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
 
@@ -198,7 +207,7 @@ class Int8:
         for i in self.order:
             codec = self.codecs[i]
             measure = codec.measure(values[i], noises[i], root)
-            scale = codec.scale(largest_of_group(jnp.abs(measure)))
+            scale = codec.scale(largest_of_group(codec.magnitude(measure)))
             code = codec.code(measure, scale, noises[i], times)
             root = codec.decode(code, scale, None) if isinstance(codec, Root) else root
             high_half = (_bits(scale) >> np.int32(16)).astype(jnp.uint16)

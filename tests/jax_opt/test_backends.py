@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_opt
-from jax_opt._backends import pallas, trial
+from jax_opt._backends import pallas
 from jax_opt._backends.backend import DeviceKind
 from jax_opt._backends.cpu import backend as cpu
 from jax_opt._backends.cpu import build
@@ -195,14 +195,6 @@ def test_auto_falls_back_when_the_gpu_kernel_fails_to_build(monkeypatch):
     monkeypatch.setattr(pallas, "_local_devices", lambda _: jax.devices("cpu"))
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert select("auto", DeviceKind("gpu", "not an H100")).name == "xla"
-
-
-def test_the_trial_passes_a_right_kernel_and_fails_a_wrong_one_even_inside_jit(monkeypatch):
-    launcher = select("pallas", DeviceKind("cpu", "cpu")).backends[0].launcher
-    jax.jit(lambda: trial.check_in_jax(launcher, jax.devices("cpu")[0]))()
-    monkeypatch.setattr(trial.launch, "run", lambda *args: [x.flat[1:] for x in args[-1]])
-    with pytest.raises(RuntimeError, match="matches XLA in only"):
-        trial.check_in_jax(launcher, jax.devices("cpu")[0])
 
 
 def abstract_step(tx, shapes, dtype="bfloat16"):

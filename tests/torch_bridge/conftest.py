@@ -1,7 +1,12 @@
+import functools
+
 import pytest
 import torch
 
-from tests.torch_bridge.helpers import needs_interpreter
+from tests.card import driver
+from torch_bridge import _round
+from torch_bridge._routes import selection, trial
+from torch_bridge._routes.triton import route as triton_route
 
 ROUTES = [
     ("cpu", "cpu"),
@@ -16,15 +21,48 @@ def on_its_device(device, backend):
         yield backend
 
 
+@pytest.fixture
+def stand_in():
+    """`backend="triton"` runs its compiled kernels on CPU tensors."""
+    if not driver.IS_AVAILABLE:
+        pytest.skip("the stand-in needs triton, and a machine without NVIDIA's driver")
+    with driver.plugged_in():
+        yield
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card(request):
+    """The device whose tensors the Triton kernels take. New tensors are made there."""
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    with torch.device("cuda" if request.param == "cuda" else "cpu"):
+        yield torch.empty(0).device
+
+
 @pytest.fixture(params=ROUTES, ids="-".join)
 def route(request):
     """The back end for each route, with new tensors on that route's device."""
     yield from on_its_device(*request.param)
 
 
-@pytest.fixture(
-    params=[*ROUTES, pytest.param(("cpu", "triton"), marks=needs_interpreter)], ids="-".join
-)
+@pytest.fixture(params=[*ROUTES, ("cpu", "triton")], ids="-".join)
 def any_route(request):
-    """The same with Triton's interpreter, for tests of few steps on small tensors."""
+    """The same with the stand-in, for tests of few steps on small tensors."""
+    if request.param[1] == "triton":
+        request.getfixturevalue("stand_in")
     yield from on_its_device(*request.param)
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """No kernel has had its first use."""
+    monkeypatch.setattr(trial, "_passes", functools.cache(trial._passes.__wrapped__))
+    monkeypatch.setattr(trial, "faults", {})
+
+
+@pytest.fixture
+def auto_takes_triton(monkeypatch):
+    """As it does on a GPU."""
+    monkeypatch.setattr(triton_route, "_why_unsuited", lambda *_: None)
+    monkeypatch.setattr(selection, "_opened", functools.cache(selection._opened.__wrapped__))
+    monkeypatch.setattr(_round, "_triton_on", _round._triton_on.__wrapped__)

@@ -1,4 +1,4 @@
-"""CUDA graphs for tests: the real one on a GPU, and a stand-in for the interpreter."""
+"""CUDA graphs for tests: the real one on a GPU, and elsewhere a recording of the step."""
 
 import contextlib
 import functools

@@ -1,21 +1,14 @@
-import importlib.util
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 import torch
 
 import jax_opt
 import torch_bridge
-from tests.helpers import assert_same_bits, normal
+from tests.helpers import assert_same_bits, bits, normal
 
-needs_interpreter = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"),
-    reason="needs triton, and TRITON_INTERPRET=1, which is set where there is no GPU",
-)
+CPU = torch.device("cpu")
 
 
 def to_torch(array):
@@ -60,6 +53,29 @@ def snapshot(optimizer):
 
 def assert_same_tensors(a, b):
     assert_same_bits(*jax.tree.map(to_numpy, (a, b)))
+
+
+def assert_as_on_the_cpu(got, expected, device):
+    """Bit for bit on the stand-in. A GPU's root and division are approximate."""
+    if device == CPU:
+        assert_same_bits(got, expected)
+        return
+    for x, y in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        if x.itemsize > 1:  # one int8 code may move several others
+            np.testing.assert_allclose(x.astype(float), y.astype(float), rtol=2**-6, atol=1e-5)
+        assert x.itemsize > 2 or np.sum(bits(x) != bits(y)) <= 2 + 5e-3 * x.size
+
+
+def on_both(device, run):
+    """`run(backend)` gives the same with the Triton kernel as with the CPU's."""
+    with torch.device("cpu"):
+        expected = run("cpu")
+    assert_as_on_the_cpu(run("triton"), expected, device)
+
+
+def shifted(x, by=1):
+    """The same values, at an unaligned address."""
+    return torch.cat([x.new_zeros(by), x.flatten()])[by:].view_as(x)
 
 
 def rounded_lion(rate):

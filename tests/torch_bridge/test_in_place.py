@@ -39,7 +39,7 @@ def interpreted_kernel(launcher, kernel, device):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def stepped(request, monkeypatch):
+def stepped(request, monkeypatch, untried):
     """Sends tensors of SIZE elements or more in place, and collects the sizes that went so."""
     if request.param == "cpu":
         monkeypatch.setattr(Pallas, "launcher_for", lambda *_: Launcher("triton", interpret=True))
@@ -112,7 +112,7 @@ def test_a_shard_gets_the_noise_of_its_place(stepped):
 
 def test_a_kernel_that_fails_its_check_is_not_used(stepped, monkeypatch):
     monkeypatch.setattr(pallas, "_compiled", lambda *_: lambda *_: None)
-    with pytest.warns(RuntimeWarning, match="failed its check: it matches the CPU in only"):
+    with pytest.warns(RuntimeWarning, match="failed its check.*differ from the CPU's"):
         got = two_steps(torch_bridge.SRAdamW, "auto")
     assert_same_tensors(got, two_steps(torch_bridge.SRAdamW, "xla"))
     assert stepped == []

@@ -12,9 +12,15 @@ import jax_opt
 import torch_bridge
 from tests.helpers import DATA, assert_same_bits, normal
 from tests.jax_opt.test_int8 import NAMES, make
-from tests.torch_bridge.helpers import parameters, params_of, snapshot, to_numpy, train
+from tests.torch_bridge.helpers import (
+    assert_as_on_the_cpu,
+    parameters,
+    params_of,
+    snapshot,
+    to_numpy,
+    train,
+)
 from tests.torch_bridge.test_cross_framework import torch_twin
-from tests.torch_bridge.test_triton import assert_as_on_the_cpu
 
 SHAPES = [(9, 576), (7,), (2, 33, 64)]
 
@@ -36,8 +42,8 @@ def as_jax(optimizer):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_bits_of_jax(any_route, name):
-    optimizer = train(twin(name, backend=any_route), range(2))
+def test_the_bits_of_jax(route, name):
+    optimizer = train(twin(name, backend=route), range(2))
     with jax.default_device(jax.devices("cpu")[0]):
         tx, params = make(name), [normal(i, shape, "bfloat16") for i, shape in enumerate(SHAPES)]
         state = tx.init(params)

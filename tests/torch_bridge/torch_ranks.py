@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import importlib.util
 import os
 import signal
 import sys
@@ -27,6 +26,7 @@ from torch.distributed.tensor import (
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.card import driver
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.graphs import Recorder
 from tests.torch_bridge.helpers import MAKERS as OTHERS
@@ -54,8 +54,7 @@ from torch_bridge._routes.triton import route as triton_route
 from torch_bridge._step import backward
 
 MAKERS = {**OTHERS, "muon": lambda params, **options: SRMuon(params, 0.01, **options)}
-INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
-TRITON = ["triton"] if INTERPRETS else []
+TRITON = ["triton"] if driver.IS_AVAILABLE else []
 
 
 def model(widths=(5, 7, 1)):
@@ -264,7 +263,8 @@ def check_replicas_take_one_route(rank):
         mock.patch.object(selection, "_opened", functools.cache(selection._opened.__wrapped__)),
         pytest.warns(RuntimeWarning, match="on rank 1, its kernel failed its check"),
     ):
-        assert next(selection.routes("auto", torch.device("cpu"))).name == "cpu"
+        got = snapshot(train(SRAdamW(parameters()), [0]))
+    assert_same_bits(got, snapshot(train(SRAdamW(parameters(), backend="cpu"), [0])))
 
 
 def check_a_late_rank(rank):
@@ -302,7 +302,7 @@ def check_int8_and_offload(mesh):
     for options in variants:
         sharded = [
             torch.nn.Parameter(distribute_tensor(parameters([shape])[0].detach(), mesh, [how]))
-            for shape, how in layouts[: 2 if options.get("backend") == "triton" else None]
+            for shape, how in layouts
         ]
         with mock.patch.object(offload, "BUCKET_ELEMENTS", 2048):
             check_against_unsharded(sharded, "adamw", state_dtype="int8", **options)
@@ -382,6 +382,9 @@ if __name__ == "__main__":
     rank, count, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(1)
+    for_the_whole_run = contextlib.ExitStack()
+    if TRITON:
+        for_the_whole_run.enter_context(driver.plugged_in())
     dist.init_process_group("gloo", f"file://{folder}/store-{count}", rank=rank, world_size=count)
     mesh = init_device_mesh("cpu", (count,))
     if count == 2:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import DeviceKind, cpu_kernel, select
+from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.route import (
     Launch,
     Member,
@@ -47,7 +48,7 @@ class Cpu(Route):
         is_built = select(backend, DeviceKind("cpu", "cpu")).name == "cpu"
         return cls(backend == "auto") if is_built else None
 
-    def supports(self, work: Work) -> bool:
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
         return cpu_kernel.has_kernel(work.body, work.dtypes.map(jax_dtype), self.automatic)
 
     def prepare(self, work: Work, members: Sequence[Member]) -> Launch:

@@ -17,6 +17,7 @@ from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.noise import count_for_jax
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.plain import compute_dtype
+from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import buckets, exchange
 from torch_bridge._routes.buckets import Piece
 from torch_bridge._routes.devices import running_on, selection_for
@@ -80,7 +81,7 @@ class DLPack(Route):
         # Results need new memory here anyway, which leaves the in-place kernels no advantage.
         return cls(selection_for("pallas" if backend == "pallas" else "xla", device))
 
-    def supports(self, work: Work) -> bool:
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
         return True
 
     def step_pieces(

@@ -99,7 +99,7 @@ class _Step:
 
 def prepare(backend: str, work: Work, members: Sequence[Member]) -> Launch:
     on_host, buckets = work._replace(device=_HOST), _buckets(members)
-    route = selection.route_for(backend, on_host)
+    route = selection.route_for(backend, on_host, members)
     launches = [route.prepare(on_host, _on_the_host(pieces)) for pieces in buckets]
 
     def launch(values: StepValues, tensors: Tensors) -> None:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.launch import SIZE_LIMIT, Launcher
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from torch_bridge import _tensors
+from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import exchange, trial
 from torch_bridge._routes.buckets import Piece, key_words
 from torch_bridge._routes.devices import kind_of, on_default_stream, selection_for
@@ -84,6 +85,7 @@ def _runs_on_torchs_memory(launcher: Launcher) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class InPlacePallas(DLPack):
+    backend: str
     launcher: Launcher
     least: int  # the smallest tensor that it steps in place
 
@@ -100,16 +102,14 @@ class InPlacePallas(DLPack):
             return None
         if not _runs_on_torchs_memory(launcher):
             return None
-        route = cls(
-            selection_for("xla" if automatic else backend, device), launcher, launcher.block
-        )
-        if not trial.vetted(route, backend, device):
-            return None
-        return dataclasses.replace(route, least=MIN_SIZE) if automatic else route
+        selection = selection_for("xla" if automatic else backend, device)
+        return cls(selection, backend, launcher, MIN_SIZE if automatic else launcher.block)
 
-    def supports(self, work: Work) -> bool:
-        is_plain = torch.float64 not in work.dtypes.flat and not work.dtypes.scales
-        return is_plain and fits_a_kernel(work.body)
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+        if torch.float64 in work.dtypes.flat or work.dtypes.scales or not fits_a_kernel(work.body):
+            return False
+        for_any_size = dataclasses.replace(self, least=self.launcher.block)
+        return trial.steps_right(for_any_size, self.backend, work, places)
 
     def _whole_blocks(self, flat: Operands) -> int:
         size = flat.source.numel()

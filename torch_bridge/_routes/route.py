@@ -86,8 +86,8 @@ class Route(abc.ABC):
         """None if the route is not for this device. Raises if it was named and cannot be had."""
 
     @abc.abstractmethod
-    def supports(self, work: Work) -> bool:
-        """Whether it runs this work. If not, the next route is asked."""
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+        """Whether it runs this work on tensors at these places. If not, the next route is asked."""
 
     @abc.abstractmethod
     def prepare(self, work: Work, members: Sequence[Member]) -> Launch: ...

@@ -9,7 +9,7 @@ import torch
 from torch_bridge._routes.cpu import Cpu
 from torch_bridge._routes.dlpack import DLPack
 from torch_bridge._routes.pallas import InPlacePallas
-from torch_bridge._routes.route import Route, SumSquares, Work
+from torch_bridge._routes.route import Member, Route, SumSquares, Work
 from torch_bridge._routes.triton.route import Triton
 
 ROUTES: tuple[type[Route], ...] = (Triton, Cpu, InPlacePallas, DLPack)
@@ -26,8 +26,9 @@ def routes(backend: str, device: torch.device) -> Iterator[Route]:
     return filter(None, (_opened(route, backend, device) for route in ROUTES))
 
 
-def route_for(backend: str, work: Work) -> Route:
-    return next(route for route in routes(backend, work.device) if route.supports(work))
+def route_for(backend: str, work: Work, members: Sequence[Member]) -> Route:
+    places = [member.place for member in members]
+    return next(route for route in routes(backend, work.device) if route.supports(work, places))
 
 
 def prepare_squares(

@@ -1,125 +1,150 @@
-"""Tries a GPU route on a small step, while there is still time to choose the next."""
+"""Runs a route's kernel on the sample of `elementwise/trial.py`, while the next route can still be
+chosen."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise import printer
-from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
-from kernels_pallas.elementwise.evaluator import evaluate
-from kernels_pallas.formats.int8 import GROUP
-from kernels_pallas.rules.adam import Adam
+from kernels_pallas.elementwise import trial
+from kernels_pallas.elementwise.body import Operands, Results, Round
 from torch_bridge._distributed import agreement
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.route import Launch, Member, Route, StepValues, Tensors, Work
-from torch_bridge._tensors import torch_dtype
-
-_BODY = Step(Adam("decoupled"))
-_CODECS = _BODY.rule.int8.codecs
-_SIZES, _COUNTS = (2048, 1101), (0, 7)
-_NUMBERS, _SEED = (0.01, 0.1, 0.9, 0.99, 1e-8, 0.5), (1, 2)
-_LEAST_SHARE = 0.99  # a GPU's approximate root and division move a few roundings
-
-Prepare = Callable[[Work, Sequence[Member]], Launch]
-_Route = TypeVar("_Route", bound=Route)
+from torch_bridge._routes.route import DeviceValues, Member, Route, StepValues, Tensors, Work
+from torch_bridge._tensors import jax_dtype, torch_dtype
 
 faults: dict[tuple[str, torch.device], str] = {}
 """Why a route was passed over on a device."""
 
 
-def _aligned(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """At a multiple of 256 bytes, which a GPU's allocator gives unasked and a CPU's does not."""
-    room = torch.empty(len(values) + 256, dtype=torch_dtype(values.dtype), device=device)
-    start = -room.data_ptr() % 256 // room.itemsize
+def _placed(values: np.ndarray, device: torch.device, past: int = 0) -> torch.Tensor:
+    """A copy `past` elements after a multiple of 256 bytes, where a GPU's allocator puts things."""
+    room = torch.empty(len(values) + 256 + past, dtype=torch_dtype(values.dtype), device=device)
+    start = -room.data_ptr() % 256 // room.itemsize + past
     return room[start : start + len(values)].copy_(torch.from_numpy(values.astype(np.float32)))
 
 
-def _on_device(prepare: Prepare, device: torch.device, leaves: list[Operands]) -> np.ndarray:
-    flat = [_aligned(values, device) for leaf in leaves for values in leaf.flat]
-    numbers = iter(range(len(flat)))
-    members = [
-        Member(row, row, 0, leaf.source.size, Place(()), leaf.map(lambda _: next(numbers)))
-        for row, leaf in enumerate(leaves)
+def _leaves(sample: trial.Sample, device: torch.device) -> list[Operands]:
+    """The second leaf's source is unaligned, as a view of DDP's bucket may be."""
+    return [
+        leaf.like(_placed(x, device, past if x is leaf.source else 0) for x in leaf.flat)
+        for past, leaf in enumerate(sample.leaves)
     ]
-    step = StepValues(
-        np.array([_NUMBERS]), np.array([_SEED], np.uint32), np.array(_COUNTS), np.zeros(2, bool)
+
+
+def _tensors(flat: list[torch.Tensor]) -> Tensors:
+    return Tensors(flat, np.array([x.data_ptr() for x in flat]))
+
+
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.float().cpu().numpy()
+
+
+def _check_step(route: Route, work: Work, huge: bool, gap_count: int) -> None:
+    sample = trial.sample(work.body, work.dtypes.map(jax_dtype), huge, gap_count)
+    size, numbers = sample.leaves[0].source.size, itertools.count()
+    places = (Place((), origin, sample.gaps, huge) for origin in sample.origins)
+    members = [
+        Member(row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)))
+        for row, place in enumerate(places)
+    ]
+    plain = StepValues(
+        np.array([[*sample.hyperparameters, trial.GRAD_FACTOR]]),
+        np.array([trial.SEED], np.uint32),
+        np.array(sample.counts),
+        np.zeros(len(members), bool),
     )
-    tensors = Tensors(flat, np.array([x.data_ptr() for x in flat]))
-    prepare(Work(_BODY, device, dtypes_of(leaves[0]).map(torch_dtype)), members)(step, tensors)
-    results = [x.float() for member in members for x in tensors.of(member).kept.flat]
-    return torch.cat(results).cpu().numpy()
+    # A clipped or captured step has its rate, factor, verdict and counts on the device.
+    on_device = functools.partial(torch.tensor, device=work.device)
+    rate, factor = (on_device(x, dtype=torch.float32) for x in (trial.RATE, trial.GRAD_FACTOR))
+    counts = list(map(on_device, sample.counts))
+    clipped = plain._replace(
+        numbers=np.array([[0, *sample.hyperparameters[1:], 1]]),
+        counts=_tensors(counts).addresses,
+        on_device=DeviceValues([rate], factor, on_device(True), counts_are_addresses=True),
+    )
+    launch = route.prepare(work, members)
+    for step in (plain, clipped)[: 1 + route.reads_device_values]:
+        leaves = _leaves(sample, work.device)
+        launch(step, _tensors([x for leaf in leaves for x in leaf.flat]))
+        trial.check(sample, [leaf.kept.map(_on_host) for leaf in leaves])
 
 
-def _on_host(leaves: list[Operands]) -> np.ndarray:
-    preparation = printer.trace_preparation(_BODY)
-    element = printer.trace_element(_BODY, dtypes_of(leaves[0]))
-    results: list[np.ndarray] = []
-    for position, (count, leaf) in enumerate(zip(_COUNTS, leaves, strict=True)):
-        derived = evaluate(preparation, *_NUMBERS, *_SEED, count, 0, position)
-        rows = len(leaf.scales[0]) if leaf.scales else 1
-        arrays = (x.reshape(rows, -1) for x in (np.arange(leaf.source.size), *leaf.flat))
-        results += map(np.ravel, evaluate(element, *derived, 0, 0, *arrays))
-    return np.concatenate(results, dtype=np.float32)
+def _check_rounding(route: Any, device: torch.device, body: Round, given: torch.dtype) -> None:
+    sample = trial.sample(body, Operands(jax_dtype(given)))
+    dtype, seed = torch_dtype(body.dtype), torch.tensor(trial.SEED, device=device)
+    rounded = (route.round(leaf.source, dtype, seed) for leaf in _leaves(sample, device))
+    trial.check(sample, [Results(_on_host(x)) for x in rounded])
 
 
-def _leaf(size: int, int8: bool) -> Operands:
-    grad, weight, *moments = np.random.default_rng(size).random((4, size)).astype(jnp.bfloat16)
-    if not int8:
-        return Operands(grad, weight, tuple(moments))
-    codes = (np.array(100 * x, codec.dtype) for x, codec in zip(moments, _CODECS, strict=True))
-    return Operands(grad, weight, tuple(codes), (grad[::GROUP], weight[::GROUP]))
+def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
+    """With ones, every order of adding gives the same sum, and one lost element changes it."""
+    size = 4 * trial.LENGTH
+    ones = (np.ones(size, jax_dtype(dtype)) for dtype in dtypes)
+    grads = [_placed(x, device, past) for x in ones for past in (0, 1)]
+    sum_squares = prepare(range(len(grads)), grads)
+    for unit in (0.5, torch.tensor(0.5, dtype=torch.float32, device=device)):
+        if (got := float(sum_squares(unit, _tensors(grads)))) != (wanted := len(grads) * size / 4):
+            raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
 
 
-def _fault_of(prepare: Prepare, device: torch.device, int8: bool = False) -> str | None:
-    leaves = [_leaf(size - size % GROUP * int8, int8) for size in _SIZES]
-    try:
-        with torch.no_grad():
-            share = np.mean(_on_device(prepare, device, leaves) == _on_host(leaves))
-    except Exception as error:  # the compilers raise many types
-        return f"its kernel failed its check: {type(error).__name__}: {error}"
-    if share < _LEAST_SHARE:
-        return f"its kernel failed its check: it matches the CPU in only {share:.0%} of elements"
-    return None
-
-
-@functools.cache
-def check_int8(prepare: Prepare, device: torch.device) -> None:
-    """That kernel is checked only for those who use it, after the ranks have agreed on a route."""
-    refuse_in_capture("check its kernel")
-    if fault := _fault_of(prepare, device, int8=True):
-        raise RuntimeError(f"int8 state cannot run on {device}: {fault}; use backend='xla'")
-
-
-def vetted(
-    route: _Route,
-    backend: str,
-    device: torch.device,
-    known_fault: str | None = None,
-    alone: bool = False,
-) -> _Route | None:
-    """The route, if it gives the CPU's result. If not, `auto` warns, and a named one raises.
+def accepted(
+    name: str, backend: str, device: torch.device, fault: str | None, alone: bool = False
+) -> bool:
+    """Whether the route may run. With a fault `auto` warns, and a named route raises.
 
     Unless this rank is `alone` in needing it, `auto` decides alike on all ranks.
     """
-    refuse_in_capture("check its kernel")
-    fault = known_fault or _fault_of(route.prepare, device)
     if backend == "auto" and not alone:
-        fault = agreement.shared_fault(route.name, fault)
+        fault = agreement.shared_fault(name, fault)
     if fault is None:
-        return route
-    faults[route.name, device] = fault
+        return True
     if backend != "auto":
         raise RuntimeError(f"backend={backend!r} cannot run on {device}: {fault}; use 'auto'")
-    warnings.warn(
-        f"halfstep is using a slower back end than {route.name!r} on {device} (name one, such as "
-        f"backend='xla', to silence this): {fault}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return None
+    if (name, device) not in faults:
+        faults[name, device] = fault
+        warnings.warn(
+            f"halfstep is using a slower back end than {name!r} on {device} (name one, such as "
+            f"backend='xla', to silence this): {fault}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return False
+
+
+@functools.cache
+def _passes(
+    name: str, backend: str, device: torch.device, check: Callable[..., None], *args: Hashable
+) -> bool:
+    refuse_in_capture("check its kernel")
+    try:
+        with torch.no_grad():
+            check(*args)
+        fault = None
+    except torch.OutOfMemoryError:  # which says nothing of the kernel
+        raise
+    except Exception as error:  # the compilers raise many types
+        fault = f"its kernel failed its check: {type(error).__name__}: {error}"
+    # Every back end rounds alike, so the ranks need not agree on one.
+    return accepted(name, backend, device, fault, alone=check is _check_rounding)
+
+
+def steps_right(route: Route, backend: str, work: Work, places: Sequence[Place]) -> bool:
+    """Of the kernel for tensors at these places in their whole arrays."""
+    indices = any(x.huge for x in places), max((len(x.gaps) for x in places), default=0)
+    return _passes(route.name, backend, work.device, _check_step, route, work, *indices)
+
+
+def rounds_right(route: Route, device: torch.device, body: Round, given: torch.dtype) -> bool:
+    return _passes(route.name, "auto", device, _check_rounding, route, device, body, given)
+
+
+def sums_right(
+    name: str, backend: str, device: torch.device, prepare: Any, dtypes: tuple[torch.dtype, ...]
+) -> bool:
+    return _passes(name, backend, device, _check_squares, prepare, device, dtypes)

@@ -97,7 +97,7 @@ def _launches(
         if offloads:
             launch, reads_device_values = offload.prepare(backend, work, same), False
         else:
-            route = selection.route_for(backend, work)
+            route = selection.route_for(backend, work, same)
             launch, reads_device_values = route.prepare(work, same), route.reads_device_values
         devices.add(work.device if reads_device_values else None)
         launches.append(launch if stage is None else _through_copies(launch, same, odd))

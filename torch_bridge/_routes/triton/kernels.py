@@ -8,13 +8,18 @@ Triton's compiler reads annotations, and knows only its own: those here are `tl.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+from kernels_pallas.formats import int8
 from torch_bridge._routes.triton import layout
 
 BLOCK = tl.constexpr(layout.BLOCK)
 MASKED_BLOCK = tl.constexpr(layout.MASKED_BLOCK)
 STEP_STRETCH = tl.constexpr(layout.STEP_STRETCH)
 NORM_STRETCH = tl.constexpr(layout.NORM_STRETCH)
+NORM_UNROLLED = tl.constexpr(layout.NORM_UNROLLED)
+GROUP = tl.constexpr(int8.GROUP)
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 HEADER = tl.constexpr(len(layout.Header._fields))
 TENSORS, FACTOR, ACTIVE, COUNTS_ARE_ADDRESSES = (
     tl.constexpr(layout.Header._fields.index(name))
@@ -54,34 +59,74 @@ def find_stretch(table, STRETCH: tl.constexpr):
 
 
 @triton.jit
-def pointers(address, at, TYPE: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr):
-    first = address.to(tl.pointer_type(TYPE)) + at
+def low(x):
+    return x.to(tl.uint32)
+
+
+@triton.jit
+def high(x):
+    return (x >> 32).to(tl.uint32)
+
+
+@triton.jit
+def divide(x, y):
+    """To 2 ulp, for a divisor between 2⁻¹²⁶ and 2¹²⁶. Triton's `/` spends five more instructions
+    on divisors outside that range, which no rule has. The interpreter has no libdevice."""
+    return x / y if IS_INTERPRETED else libdevice.fast_dividef(x, y)
+
+
+@triton.jit
+def run_divider(start, run):
+    """What `runs_ended` needs, for the stretch that begins at `start` in a shard.
+
+    At most one run that is longer than a stretch ends in it, so such a run is treated as having the
+    stretch's length. The numbers are then so small that a product with a reciprocal is exact.
+    """
+    length = tl.minimum(run, STEP_STRETCH)
+    behind = length - tl.minimum(run - start % run, length)
+    return low(behind), low(2**31 - 1 + length) // low(length)
+
+
+@triton.jit
+def runs_ended(positions, divider):
+    """How many runs end between the start of the stretch and each of its `positions`."""
+    behind, reciprocal = divider
+    return tl.umulhi(2 * (behind + positions), reciprocal)
+
+
+@triton.jit
+def offsets(at, LANES: tl.constexpr, SPAN: tl.constexpr):
+    """Of the values in the block that starts `at` an element of the stretch. Each value stands for
+    `SPAN` elements, and a row is one int8 group."""
+    WIDTH: tl.constexpr = GROUP // SPAN
+    rows = low(at) // GROUP + tl.arange(0, LANES // GROUP)
+    return rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def pointer(address, TYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    first = address.to(tl.pointer_type(TYPE))
     if ALIGNED:
         first = tl.multiple_of(first, 16)
-    return first + tl.arange(0, LANES)
+    return first
 
 
 @triton.jit
-def load(where, left, SPAN: tl.constexpr):
-    """`left` elements remain, or None for a whole block. Each value stands for `SPAN` of them."""
-    if left is None:
-        values = tl.load(where)
-    else:
-        values = tl.load(where, tl.arange(0, where.shape[0]) * SPAN < left)
-    return values
+def load(first, at, end, LANES: tl.constexpr, SPAN: tl.constexpr):
+    """The stretch has `end` elements, or None if that need not be heeded."""
+    lanes = offsets(at, LANES, SPAN)
+    return tl.load(first + lanes, None if end is None else lanes * SPAN < low(end))
 
 
 @triton.jit
-def store(where, values, left, SPAN: tl.constexpr):
-    if left is None:
-        tl.store(where, values)
-    else:
-        tl.store(where, values, tl.arange(0, where.shape[0]) * SPAN < left)
+def store(first, values, at, end, LANES: tl.constexpr, SPAN: tl.constexpr):
+    lanes = offsets(at, LANES, SPAN)
+    tl.store(first + lanes, values, None if end is None else lanes * SPAN < low(end))
 
 
 @triton.jit
 def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses):
-    """Calls `run_block(context, at, left, LANES, SOURCE_ALIGNED, ALIGNED)` over `size` elements.
+    """Calls `run_block(context, at, end, LANES, SOURCE_ALIGNED, ALIGNED)` over `size` elements.
 
     `kept_addresses` is all the other addresses, or-ed together. A gradient that DDP or FSDP2 made
     a view of a larger buffer may be unaligned alone, and then narrows only its own loads.
@@ -97,24 +142,29 @@ def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses)
                 run_block(context, at, None, BLOCK, False, True)
                 at += BLOCK
     while at < size:
-        run_block(context, at, size - at, MASKED_BLOCK, False, False)
+        run_block(context, at, size, MASKED_BLOCK, False, False)
         at += MASKED_BLOCK
 
 
 @triton.jit
+def _squares(stored, unit):
+    if stored.dtype == tl.uint16:
+        stored = stored.to(tl.bfloat16, bitcast=True)
+    scaled = stored.to(tl.float32) * unit
+    return scaled * scaled
+
+
+@triton.jit
 def _add_squares(sums, address, size, unit, TYPE: tl.constexpr):
-    at = tl.full((), 0, tl.int32)
+    at, lanes = tl.full((), 0, tl.int32), tl.arange(0, BLOCK)
+    if address % 16 == 0:
+        while at + NORM_UNROLLED * BLOCK <= size:
+            for _ in tl.static_range(NORM_UNROLLED):
+                sums += _squares(tl.load(pointer(address, TYPE, True) + at + lanes), unit)
+                at += BLOCK
     while at < size:
-        if (address % 16 == 0) & (at + BLOCK <= size):
-            stored = tl.load(pointers(address, at, TYPE, BLOCK, True))
-        else:
-            mask = tl.arange(0, BLOCK) < size - at
-            stored = tl.load(pointers(address, at, TYPE, BLOCK, False), mask, other=0)
-        if tl.uint16 == TYPE:  # bfloat16
-            scaled = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True) * unit
-        else:
-            scaled = stored.to(tl.float32) * unit
-        sums += scaled * scaled
+        first = pointer(address, TYPE, False) + at
+        sums += _squares(tl.load(first + lanes, lanes < size - at, 0), unit)
         at += BLOCK
     return sums
 

@@ -8,8 +8,11 @@ followed by its numbers, as float32.
 
 from typing import NamedTuple
 
-BLOCK = 1024
-"""The elements that a program takes at once: 8 for each of 128 threads, in 128-bit accesses."""
+THREAD_SHARE = 8
+"""The elements that a thread takes at once, which are one 128-bit access of 16-bit floats."""
+
+BLOCK = 128 * THREAD_SHARE
+"""The elements that a program takes at once."""
 
 MASKED_BLOCK = 256
 """For ragged or unaligned stretches. A whole block of masked accesses takes twice the registers."""
@@ -19,6 +22,9 @@ STEP_STRETCH = 8 * BLOCK
 
 NORM_STRETCH = 32 * BLOCK
 """As in the CPU kernel's squares.h, whose sums this kernel repeats."""
+
+NORM_UNROLLED = 4
+"""The blocks that the norm loads at once, so that enough loads are under way to fill the bus."""
 
 
 class Header(NamedTuple):

@@ -14,6 +14,7 @@ import torch
 from kernels_pallas.elementwise.body import Body, Operands, Round
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from torch_bridge import _tensors
+from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import trial
 from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.route import (
@@ -147,16 +148,22 @@ class _Squares:
         return totals.sum()
 
 
+def _takes_cpu_tensors() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _why_unsuited(backend: str, device: torch.device) -> str | None:
-    if device.type == "cuda":
-        return None
-    if backend == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+    if device.type == "cuda" or (
+        backend != "auto" and device.type == "cpu" and _takes_cpu_tensors()
+    ):
         return None
     return f"backend='triton' needs CUDA or ROCm tensors, and these are on {device}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Route):
+    backend: str
+
     name = "triton"
     backends = ("triton",)
     purpose = "one launch steps all tensors, in place and without waiting"
@@ -168,26 +175,31 @@ class Triton(Route):
             if backend == "auto":
                 return None
             raise ValueError(f"{reason}; use backend='auto'")
-        missing = (
-            None
-            if importlib.util.find_spec("triton")
-            else ("the triton package, which GPU builds of torch for Linux bring, is not installed")
-        )
-        return trial.vetted(cls(), backend, device, missing, alone)
+        if importlib.util.find_spec("triton"):
+            return cls(backend)
+        missing = "the triton package, which GPU builds of torch for Linux bring, is not installed"
+        trial.accepted(cls.name, backend, device, missing, alone)
+        return None
 
-    def supports(self, work: Work) -> bool:
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
         floats = work.dtypes[:2] if work.dtypes.scales else work.dtypes.flat
-        return set(floats) <= set(_DTYPES) and fits_a_kernel(work.body)
+        has_kernel = set(floats) <= set(_DTYPES) and fits_a_kernel(work.body)
+        return has_kernel and trial.steps_right(self, self.backend, work, places)
 
     def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
-        if work.dtypes.scales:
-            trial.check_int8(_StepLaunch, work.device)
         return _StepLaunch(work, members)
 
     def prepare_squares(
         self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
     ) -> SumSquares | None:
-        return _Squares(rows, grads) if dtype == np.float32 else None
+        if dtype != np.float32:
+            return None
+        is_right = trial.sums_right(self.name, self.backend, grads[0].device, _Squares, _DTYPES)
+        return _Squares(rows, grads) if is_right else None
+
+    def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
+        given = tensor.dtype if tensor.dtype in _DTYPES else torch.float32
+        return trial.rounds_right(self, tensor.device, Round(dtype), given)
 
     def round(self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor) -> torch.Tensor:
         """`stochastic_round`, with a seed of two words."""

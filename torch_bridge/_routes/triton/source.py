@@ -13,7 +13,6 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Round, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
-from kernels_pallas.formats.int8 import GROUP
 from torch_bridge._routes.table import Fields
 from torch_bridge._routes.triton import layout
 
@@ -27,7 +26,7 @@ _TEMPLATES = {
 }
 # IEEE division and roots would make a fast card compute-bound, so elements get the approximate
 # instructions, as they do from XLA and Mosaic. Scalars can afford to be exact.
-_APPROXIMATE = {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})"}
+_APPROXIMATE = {"div": "divide({0}, {1})", "sqrt": "tl.sqrt({0})"}
 _EXACT = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
 
@@ -56,11 +55,9 @@ def _template(arithmetic: dict[str, str], operation: Operation) -> str:
         return f"{{0}}.to({_type(target)}, bitcast=True)"
     if operation.primitive == "convert_element_type":
         if source == jnp.bfloat16:
-            return "({0}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+            return "{0}.to(tl.bfloat16, bitcast=True).to(tl.float32)"
         as_float = ".to(tl.float16, bitcast=True)" if source == jnp.float16 else ""
         return f"{{0}}{as_float}.to({_type(target)})"
-    if operation.primitive == "div" and target.kind != "f":
-        return "{0} // {1}"
     return (_TEMPLATES | arithmetic)[operation.primitive]
 
 
@@ -80,37 +77,32 @@ def _names(prefix: str, count: int) -> str:
 
 
 def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
-    """`run_block`, whose context is the addresses, the first position and the element's inputs."""
-    program = printer.trace_element(body, dtypes, huge, gap_count)
+    """`run_block`. Its context has the addresses, the index of the stretch's first element, each
+    gap with its divider, and the inputs that all elements share."""
+    program = printer.trace_element(body, dtypes, huge)
     results = dtypes.kept._replace(value=body.value_dtype(dtypes)).flat
-    shared, spans = len(program.inputs) - len(dtypes.flat) - 1, dtypes.spans
-    spans = (*spans, 1) if dtypes.weight is None else spans  # for a rounding's result
+    spans = (*dtypes.spans, 1) if dtypes.weight is None else dtypes.spans  # for a rounding's result
+    shared = _names("shared", len(program.inputs) - len(dtypes.flat) - 1 - huge)
+    gaps = "".join(f"gap{i}, divider{i}, " for i in range(gap_count))
+    word, words = ("", "low(index), high(index)") if huge else ("low", "index")
 
-    def at(number: int, dtype: np.dtype) -> str:
-        if spans[number] > 1:
-            lanes = f"at // {GROUP}, {_type(dtype)}, LANES // {GROUP}, False"
-            return f"pointers(address{number}, {lanes})"
-        aligned = "ALIGNED" if number else "SOURCE_ALIGNED"
-        return f"pointers(address{number}, at, {_type(dtype)}, LANES, {aligned})"
-
-    def in_groups(text: str, span: int = 1) -> str:
-        shape = f"(LANES // {GROUP}, {GROUP // span})"
-        return f"tl.reshape({text}, {shape})" if dtypes.scales else text
-
-    def flat(text: str, span: int) -> str:
-        return f"tl.reshape({text}, (LANES // {span},))" if dtypes.scales else text
+    def first(number: int, dtype: np.dtype) -> str:
+        aligned = "SOURCE_ALIGNED" if number == 0 else "ALIGNED" if spans[number] == 1 else "False"
+        return f"pointer(address{number}, {_type(dtype)}, {aligned})"
 
     lines = [
-        f"{_names('address', 1 + len(results))}position, {_names('shared', shared)} = context",
+        f"{_names('address', 1 + len(results))}origin, {gaps}{shared} = context",
         *(
-            f"old{i} = {in_groups(f'load({at(i, dtype)}, left, {spans[i]})', spans[i])}"
+            f"old{i} = load({first(i, dtype)}, at, end, LANES, {spans[i]})"
             for i, dtype in enumerate(dtypes.flat)
         ),
-        f"positions = position + (at + {in_groups('tl.arange(0, LANES)')}).to(tl.uint32)",
+        "positions = offsets(at, LANES, 1)",
+        f"index = {word}(origin) + positions",
+        *(f"index += runs_ended(positions, divider{i}) * {word}(gap{i})" for i in range(gap_count)),
         f"{_names('new', len(results))} = "
-        f"element({_names('shared', shared)}positions, {_names('old', len(dtypes.flat))})",
+        f"element({shared}{words}, {_names('old', len(dtypes.flat))})",
         *(
-            f"store({at(i, dtype)}, {flat(f'new{i - 1}', spans[i])}, left, {spans[i]})"
+            f"store({first(i, dtype)}, new{i - 1}, at, end, LANES, {spans[i]})"
             for i, dtype in enumerate(results, start=1)
         ),
     ]
@@ -123,16 +115,8 @@ from torch_bridge._routes.triton.kernels import *
 {_function("element", program, _APPROXIMATE)}
 
 @triton.jit
-def low(x):
-    return x.to(tl.uint32)
-
-@triton.jit
-def high(x):
-    return (x >> 32).to(tl.uint32)
-
-@triton.jit
 def run_block(
-    context, at, left, LANES: tl.constexpr, SOURCE_ALIGNED: tl.constexpr, ALIGNED: tl.constexpr
+    context, at, end, LANES: tl.constexpr, SOURCE_ALIGNED: tl.constexpr, ALIGNED: tl.constexpr
 ):
     {statements}
 """
@@ -159,16 +143,14 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         f"{_names('derived', body.scalar_count + 2)} = prepare({_names('number', numbers)}"
         f"tl.load(words + {words.seed}), tl.load(words + {words.seed + 1}), "
         "low(steps), high(steps), low(position))",
-        # Counted from the start of the longest run, a position fits 32 bits in any shard.
-        f"before = {'start - start % run0' if gap_count else 'start'}",
-        f"origin += before{''.join(f' + before // run{i} * gap{i}' for i in gaps)}",
+        f"origin += start{''.join(f' + start // run{i} * gap{i}' for i in gaps)}",
         *(
             f"address{i} += start // {span} * {dtype.itemsize}"
             for i, (dtype, span) in enumerate(zip(dtypes.flat, dtypes.spans, strict=True))
         ),
-        f"context = ({_names('address', operands)}low(start - before), "
-        f"{_names('derived', body.scalar_count + 2)}low(origin), high(origin), "
-        f"{''.join(f'low(run{i}), low(gap{i}), high(gap{i}), ' for i in gaps)})",
+        f"context = ({_names('address', operands)}origin, "
+        f"{''.join(f'gap{i}, run_divider(start, run{i}), ' for i in gaps)}"
+        f"{_names('derived', body.scalar_count + 2)})",
         "size = tl.minimum(size - start, STEP_STRETCH).to(tl.int32)",
         "if is_active(table):",
         "    walk(run_block, context, size, address0, "
@@ -197,14 +179,17 @@ def halfstep_kernel(table):
     target = tl.load(table + 2) + start * {body.dtype.itemsize}
     seed = tl.load(table + 3).to(tl.pointer_type(tl.int64))
     first, second = prepare(low(tl.load(seed)), low(tl.load(seed + 1)))
-    context = (source, target, tl.full((), 0, tl.uint32), first, second, low(start), high(start))
+    context = (source, target, start, first, second)
     walk(run_block, context, size, source, target)
 """
 
 
 def compiler_options(warp_size: int, is_amd: bool, long_indices: bool) -> dict[str, Any]:
     """`long_indices` is for kernels whose indices have two words or several gaps."""
-    options = {"num_warps": layout.BLOCK // 8 // warp_size, "enable_fp_fusion": False}
+    options = {
+        "num_warps": layout.BLOCK // layout.THREAD_SHARE // warp_size,
+        "enable_fp_fusion": False,
+    }
     # Given no budget of registers, NVIDIA's assembler sometimes spills a little to get by with 64.
     return options if is_amd else options | {"maxnreg": 128 if long_indices else 80}
 

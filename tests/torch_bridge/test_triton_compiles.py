@@ -1,10 +1,6 @@
-"""Compiles the Triton kernels for cards that need not be there.
-
-`test_triton.py` runs this file in a process that does not interpret Triton.
-"""
+"""Compiles the Triton kernels for cards that need not be there."""
 
 import re
-import subprocess
 
 import jax.numpy as jnp
 import pytest
@@ -16,7 +12,10 @@ from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.sgd import Sgd
 from torch_bridge._routes.triton import source
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+from bench import _cards, instructions
+from torch_bridge._routes.triton import kernels
 
 BF16, F16, F32 = map(jnp.dtype, ("bfloat16", "float16", "float32"))
 CARDS = [*(f"sm_{n}" for n in (75, 80, 89, 90, 100, 120)), "gfx942"]
@@ -44,36 +43,24 @@ FURTHER = {
     "huge": (BF16, BF16, BF16, True, 2),
 }
 VARIANTS = [*((r, s) for r in RULES for s in STORAGE), *(("adamw", s) for s in FURTHER)]
-each_card = pytest.mark.parametrize("card", CARDS)
+each_card = pytest.mark.parametrize(
+    "card", [pytest.param(card, marks=pytest.mark.slow) for card in CARDS]
+)
 
 
-def compiled(kernel, card, tmp_path, long_indices=False):
+def compiled(kernel, card, long_indices=False):
     """The bits of each of the kernel's loads and stores of global memory. It must not spill."""
-    from triton.backends.compiler import GPUTarget
-
-    is_amd = card.startswith("gfx")
-    target = GPUTarget("hip", card, 64) if is_amd else GPUTarget("cuda", int(card[3:]), 32)
-    signature = {name: "*i64" if name == "table" else "*fp64" for name in kernel.arg_names}
-    options = source.compiler_options(target.warp_size, is_amd, long_indices)
-    code = triton.compile(triton.compiler.ASTSource(kernel, signature), target, options).asm
-    if is_amd:
-        spills = re.findall(
-            r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", code["amdgcn"]
-        )
+    code = _cards.compiled(kernel, card, long_indices)
+    if "amdgcn" in code:
+        spills = r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)"
+        assert set(re.findall(spills, code["amdgcn"])) == {"0"}
         found = re.findall(r"(?:global|flat|buffer)_(load|store)_dwordx(\d)", code["amdgcn"])
-        accesses = [(kind, 32 * int(words)) for kind, words in found]
-    else:
-        (tmp_path / "kernel.cubin").write_bytes(code["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        spills = re.findall(r"(?:STACK|LOCAL):(\d+)", report)
-        found = re.findall(r"\b(ld|st)\.global\S*?\.v(\d)\.b(\d+)", code["ptx"])
-        kinds = {"ld": "load", "st": "store"}
-        accesses = [(kinds[kind], int(count) * int(bits)) for kind, count, bits in found]
-        assert not re.search(r"\bfma\.rn\.f32", code["ptx"])
-    assert spills
-    assert set(spills) == {"0"}
-    return accesses
+        return [(kind, 32 * int(words)) for kind, words in found]
+    assert _cards.resources(code["cubin"]).spilled_bytes == 0
+    assert not re.search(r"\bfma\.rn\.f32", code["ptx"])
+    found = re.findall(r"\b(ld|st)\.global\S*?\.v(\d)\.b(\d+)", code["ptx"])
+    kinds = {"ld": "load", "st": "store"}
+    return [(kinds[kind], int(count) * int(bits)) for kind, count, bits in found]
 
 
 def wide_bytes(accesses, kind):
@@ -82,11 +69,11 @@ def wide_bytes(accesses, kind):
 
 @each_card
 @pytest.mark.parametrize(("rule", "storage"), VARIANTS)
-def test_a_step(card, rule, storage, tmp_path):
+def test_a_step(card, rule, storage):
     grad, weight, moment, huge, gaps = (STORAGE | FURTHER)[storage]
     dtypes = Operands(grad, weight, (moment,) * len(RULES[rule].buffers))
     kernel = source.load(source.step_source(Step(RULES[rule]), dtypes, huge, gaps))
-    accesses = compiled(kernel, card, tmp_path, huge or gaps > 1)
+    accesses = compiled(kernel, card, huge or gaps > 1)
     # Both loops over whole blocks move a thread's 8 elements in wide accesses, but for the
     # gradient in the loop that is there for unaligned ones.
     kept = 8 * sum(dtype.itemsize for dtype in dtypes.flat[1:])
@@ -98,11 +85,11 @@ def test_a_step(card, rule, storage, tmp_path):
 @pytest.mark.parametrize(
     ("rule", "gaps"), [("adamw", 0), ("adamw", 1), ("lion", 0), ("momentum", 0)]
 )
-def test_a_step_with_int8_moments(card, rule, gaps, tmp_path):
+def test_a_step_with_int8_moments(card, rule, gaps):
     codes = tuple(codec.dtype for codec in RULES[rule].int8.codecs)
     dtypes = Operands(BF16, BF16, codes, (BF16,) * len(codes))
     kernel = source.load(source.step_source(Step(RULES[rule]), dtypes, False, gaps))
-    accesses = compiled(kernel, card, tmp_path)
+    accesses = compiled(kernel, card)
     assert wide_bytes(accesses, "load") >= 3 * 16
     assert wide_bytes(accesses, "store") >= 2 * 16
     assert accesses.count(("store", 64)) >= 2 * len(codes)  # a thread's 8 codes at once
@@ -112,14 +99,22 @@ def test_a_step_with_int8_moments(card, rule, gaps, tmp_path):
 @pytest.mark.parametrize(
     ("given", "dtype"), [*((F32, x) for x in NARROW_DTYPES), (F16, BF16)], ids=str
 )
-def test_a_rounding(card, given, dtype, tmp_path):
-    accesses = compiled(source.load(source.round_source(Round(dtype), given)), card, tmp_path)
+def test_a_rounding(card, given, dtype):
+    accesses = compiled(source.load(source.round_source(Round(dtype), given)), card)
     assert wide_bytes(accesses, "load") >= 8 * given.itemsize
 
 
 @each_card
-def test_the_norm_and_the_counts(card, tmp_path):
-    from torch_bridge._routes.triton import kernels
+def test_the_norm_and_the_counts(card):
+    assert wide_bytes(compiled(kernels.halfstep_squares, card), "load") >= 8 * (2 + 2 + 4)
+    compiled(kernels.halfstep_count, card)
 
-    assert wide_bytes(compiled(kernels.halfstep_squares, card, tmp_path), "load") >= 8 * (2 + 2 + 4)
-    compiled(kernels.halfstep_count, card, tmp_path)
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("AdamW, bf16", 62), ("AdamW, int8", 70), ("AdamW, bf16, a shard with two gaps", 80)],
+)
+def test_few_enough_instructions_to_keep_up_with_memory(name, most):
+    row = instructions.measure(name)
+    assert 30 < row["instructions an element"] <= most
+    assert row["spilled bytes"] == 0

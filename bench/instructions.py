@@ -1,0 +1,83 @@
+"""Each Triton kernel's machine instructions, registers and spills on Hopper. It needs no GPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import triton
+
+from bench import _cards
+from bench._options import Options
+from bench._table import Row, Table
+from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.rules.adam import Adam
+from kernels_pallas.rules.lion import Lion
+from kernels_pallas.rules.rule import Rule
+from kernels_pallas.rules.sgd import Sgd
+from torch_bridge._routes.triton import kernels, layout, source
+
+_CARD = "sm_90"
+_BF16, _F16, _F32 = map(jnp.dtype, ("bfloat16", "float16", "float32"))
+_ADAMW = Adam("decoupled")
+_RULES = {"AdamW": _ADAMW, "Lion": Lion("decoupled"), "SGD with momentum": Sgd("l2", True)}
+
+
+def _plain(rule: Rule, weight: np.dtype = _BF16, moment: np.dtype = _BF16) -> Operands:
+    return Operands(weight, weight, (moment,) * len(rule.buffers))
+
+
+def _int8(rule: Rule) -> Operands:
+    codes = tuple(codec.dtype for codec in rule.int8.codecs)
+    return Operands(_BF16, _BF16, codes, (_BF16,) * len(codes))
+
+
+class _Kernel(NamedTuple):
+    jitted: Any
+    stretch: int = layout.STEP_STRETCH
+    unrolled: int = 1
+    long_indices: bool = False
+
+
+def _step(rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False) -> _Kernel:
+    jitted = source.load(source.step_source(Step(rule), dtypes, huge, gaps))
+    return _Kernel(jitted, long_indices=huge or gaps > 1)
+
+
+_KERNELS: dict[str, Callable[[], _Kernel]] = {
+    **{
+        f"{name}, {state}": partial(_step, rule, dtypes(rule))
+        for name, rule in _RULES.items()
+        for state, dtypes in (("bf16", _plain), ("int8", _int8))
+    },
+    "AdamW, fp16": partial(_step, _ADAMW, _plain(_ADAMW, _F16)),
+    "AdamW, fp32": partial(_step, _ADAMW, _plain(_ADAMW, _F32, _F32)),
+    "AdamW, bf16, a shard with one gap": partial(_step, _ADAMW, _plain(_ADAMW), 1),
+    "AdamW, bf16, a shard with two gaps": partial(_step, _ADAMW, _plain(_ADAMW), 2),
+    "AdamW, bf16, two gaps in over 2³² elements": partial(_step, _ADAMW, _plain(_ADAMW), 2, True),
+    "AdamW, int8, a shard with one gap": partial(_step, _ADAMW, _int8(_ADAMW), 1),
+    "Rounding fp32 to bf16": lambda: _Kernel(source.load(source.round_source(Round(_BF16), _F32))),
+    "The norm": lambda: _Kernel(
+        kernels.halfstep_squares, layout.NORM_STRETCH, layout.NORM_UNROLLED
+    ),
+}
+
+
+def measure(name: str) -> Row:
+    kernel = _KERNELS[name]()
+    cubin = _cards.compiled(kernel.jitted, _CARD, kernel.long_indices)["cubin"]
+    counts = _cards.instructions(cubin, kernel.stretch, kernel.unrolled)
+    used = _cards.resources(cubin)
+    return {
+        "name": name,
+        "instructions an element": counts.in_loop,
+        "and of set-up": counts.outside_loops,
+        "registers": used.registers,
+        "spilled bytes": used.spilled_bytes,
+    }
+
+
+def run(options: Options) -> Iterator[Table]:
+    rows = list(map(measure, [*_KERNELS][: 1 if options.small else None]))
+    yield Table(f"The Triton kernels on {_CARD}, from triton {triton.__version__}", rows)

@@ -1,0 +1,115 @@
+"""The check of a GPU kernel at its first use: a sample to run, and what must come of it.
+
+The expected values come from NumPy, so they rest on no compiler. Each framework has only to run the
+kernel on the sample.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from kernels_pallas.elementwise import printer
+from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
+from kernels_pallas.elementwise.evaluator import evaluate
+from kernels_pallas.elementwise.indexing import WORD, Gaps
+from kernels_pallas.formats.int8 import GROUP
+
+LENGTH = 2**14 + 2**10 + 333
+"""Enough for several programs of any kernel, each of several blocks, and then a ragged end."""
+
+SEED, RATE, GRAD_FACTOR = (1, 2), 0.125, 0.25
+
+# A GPU's root and division are up to 2 ulp off, which turns a few roundings the other way.
+_MOST_DIFFERING_GROUPS = 16
+_FLOAT32_SLACK = 1e-5
+# One such turn moves an int8 root by a sixteenth, and with it a mean and its group's scale.
+_INT8_SLACK = 0.16
+
+
+class Sample(NamedTuple):
+    """Two flat leaves of one size. Their positions in the optimizer are 0 and 1."""
+
+    body: Body
+    leaves: list[Operands]
+    origins: tuple[int, int]  # the index of each leaf's first element
+    gaps: Gaps
+    huge: bool
+    counts: tuple[int, int] = (0, 7)  # the steps that each has taken
+
+    @property
+    def hyperparameters(self) -> list[float]:
+        """All differ, so that a kernel cannot take one for another."""
+        assert isinstance(self.body, Step)
+        return [RATE, *(0.9**i for i in range(1, len(self.body.hyperparameters)))]
+
+    def shared_inputs(self, leaf: int) -> list[np.ndarray]:
+        """The body's scalars, and then the two words of the leaf's key."""
+        if not isinstance(self.body, Step):
+            return evaluate(printer.trace_key(), *SEED)
+        inputs = *self.hyperparameters, GRAD_FACTOR, *SEED, self.counts[leaf], 0, leaf
+        return evaluate(printer.trace_preparation(self.body), *inputs)
+
+
+def _leaf(body: Body, dtypes: Operands, random: np.random.Generator) -> Operands:
+    size = LENGTH - LENGTH % GROUP if dtypes.scales else LENGTH
+    # Groups differ in magnitude, and so in their scales.
+    magnitudes = np.repeat(2 ** random.uniform(-4, 1, size // GROUP + 1), GROUP)[:size]
+    source, weight, *moments = random.normal(size=(2 + len(dtypes.moments), size)) * magnitudes
+    if not isinstance(body, Step):
+        return Operands(source.astype(dtypes.source))
+    kept = [abs(x) if of.is_root else x for x, of in zip(moments, body.rule.buffers, strict=True)]
+    if dtypes.scales:
+        encoding = printer.trace_conversions(body.rule.int8)[1]
+        kept = evaluate(encoding, *(x.reshape(-1, GROUP) for x in kept))
+    arrays = zip([source, weight, *kept], dtypes.flat, strict=True)
+    return dtypes.like(x.ravel().astype(dtype) for x, dtype in arrays)
+
+
+def sample(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0) -> Sample:
+    random = np.random.default_rng(0)
+    leaves = [_leaf(body, dtypes, random) for _ in range(2)]
+    # A huge array's second leaf passes 2³², and a rounding always starts at 0.
+    origin = (WORD - 99 * GROUP if huge else 99 * GROUP) if isinstance(body, Step) else 0
+    gaps = tuple((GROUP * 3**level, GROUP * 7**level) for level in range(gap_count, 0, -1))
+    return Sample(body, leaves, (0, origin), gaps, huge)
+
+
+def _expected(sample: Sample, number: int) -> Results:
+    leaf = sample.leaves[number]
+    positions = np.arange(leaf.source.size)
+    index = sample.origins[number] + positions + sum(positions // x * gap for x, gap in sample.gaps)
+    words = [index % WORD, index // WORD][: 1 + sample.huge]
+    rows = len(leaf.scales[0]) if leaf.scales else 1
+    arrays = (x.reshape(rows, -1) for x in (*words, *leaf.flat))
+    element = printer.trace_element(sample.body, dtypes_of(leaf), sample.huge)
+    return leaf.kept.like(map(np.ravel, evaluate(element, *sample.shared_inputs(number), *arrays)))
+
+
+def _compare(name: str, got: Any, wanted: np.ndarray, reach: Any, span: int = 1) -> None:
+    """Few values may differ at all, and none by more than `reach`."""
+    distance = np.abs(np.asarray(got).astype(float).ravel() - wanted.astype(float))
+    distance -= _FLOAT32_SLACK * (1 + np.abs(wanted.astype(float)))
+    (differing,) = np.nonzero(~(distance <= 0))
+    groups = len(np.unique(differing * span // GROUP))
+    if groups > _MOST_DIFFERING_GROUPS or not np.all(distance <= reach):
+        raise ArithmeticError(f"{len(differing)} of {wanted.size} {name} differ from the CPU's")
+
+
+def _two_ulp(wanted: np.ndarray, old: np.ndarray) -> np.ndarray:
+    # An update is the difference of two weights, and moves in their steps.
+    largest = np.abs(wanted.astype(float)) + np.abs(old.astype(float))
+    return 2 * float(jnp.finfo(wanted.dtype).eps) * largest
+
+
+def check(sample: Sample, results: Sequence[Results]) -> None:
+    """Raises unless `results` are what a right kernel makes of the sample."""
+    for number, (leaf, got) in enumerate(zip(sample.leaves, results, strict=True)):
+        wanted = _expected(sample, number)
+        _compare("values", got.value, wanted.value, _two_ulp(wanted.value, leaf.model))
+        for new, right in zip(got.scales, wanted.scales, strict=True):
+            _compare("scales", new, right, _INT8_SLACK * right.astype(float), GROUP)
+        for new, right, old in zip(got.moments, wanted.moments, leaf.moments, strict=True):
+            reach = _INT8_SLACK * 127 if leaf.scales else _two_ulp(right, old)
+            _compare("moments", new, right, reach)
