@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_bridge._distributed import ddp, dtensor
+from torch_bridge._step import streams
 from torch_bridge._step.elementwise import ElementwiseOptimizer
 from torch_bridge._step.settings import FOR_ALL_GROUPS
 
@@ -38,7 +39,7 @@ class SteppingInBackward:
         self._params: list[torch.Tensor] = []
         self._positions: dict[int, int] = {}  # by id, for those that are hooked
         self._hooks: list[Any] = []
-        self._gathered: list[int] = []
+        self._gathered: dict[int, Any] = {}  # by position, the stream that makes the gradient
         self._gathered_elements = self._enough = 0
         self._stepped: set[int] = set()
         self._used: Any = None  # the rates and settings of this step's first launch
@@ -113,7 +114,7 @@ class SteppingInBackward:
                 )
             if self._accumulating or param.grad is None or position in self._gathered:
                 return
-            self._gathered.append(position)
+            self._gathered[position] = streams.maker_of(param.grad)
             self._gathered_elements += self._elements(param)
             if self._gathered_elements >= self._enough:
                 self._step_gathered()
@@ -124,11 +125,12 @@ class SteppingInBackward:
     @torch.no_grad()
     def _step_gathered(self) -> None:
         with self._lock:
-            positions, self._gathered, self._gathered_elements = sorted(self._gathered), [], 0
-            if not positions:
+            makers, self._gathered, self._gathered_elements = self._gathered, {}, 0
+            if not (positions := sorted(makers)):
                 return
             if not self._stepped:
                 self._check_before_the_first_launch()
+            streams.wait_for((self._params[i].grad, maker) for i, maker in makers.items())
             self._optimizer._take_step(positions)
             self._stepped.update(positions)
             for position in positions:
@@ -147,7 +149,7 @@ class SteppingInBackward:
         self._used = self._current_settings()
 
     def _start_afresh(self) -> None:
-        self._stepped, self._gathered, self._gathered_elements, self._used = set(), [], 0, None
+        self._stepped, self._gathered, self._gathered_elements, self._used = set(), {}, 0, None
         self._follow_parameters()
 
     def _finish_step(self) -> None:
