@@ -44,7 +44,7 @@ class SRAdamW(_Adam):
       max_grad_norm: clips the unscaled gradients of all groups together to this norm.
       skip_nonfinite: if a gradient is inf or NaN, changes nothing but each group's
         "skipped_steps". A `GradScaler` implies it.
-      offload: keeps the moments in pinned host memory, and steps on the CPU.
+      offload: keeps the moments in host memory, and steps on the CPU.
 
     Example:
       >>> import torch, torch_bridge

@@ -1,5 +1,7 @@
 """`offload=True`. Without a GPU the same staging runs between CPU tensors."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -107,13 +109,21 @@ def test_the_moments_are_on_the_host_wherever_the_weights_are():
         assert {x.device.type for x in state.values() if torch.is_tensor(x)} == {"cpu"}
 
 
+def test_the_moments_never_travel_and_so_are_not_pinned(monkeypatch):
+    """torch would round each one up to a power of two, and the system could not page it out."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    with mock.patch.object(torch, "empty_like", wraps=torch.empty_like) as allocate:
+        SRAdamW(parameters(SHAPES[:1]), offload=True)
+    assert [call.kwargs.get("pin_memory", False) for call in allocate.mock_calls] == [False] * 2
+
+
 @pytest.mark.gpu
 def test_no_state_is_on_the_gpu_even_after_a_load():
     with torch.device("cuda"):
         optimizer = SRAdamW(parameters(SHAPES[:1]), offload=True)
         optimizer.load_state_dict(train(SRAdamW(parameters(SHAPES[:1])), [0]).state_dict())
         (state,) = train(optimizer, [1]).state.values()
-    assert all(x.is_cpu and x.is_pinned() for x in state.values() if torch.is_tensor(x))
+    assert all(x.is_cpu and not x.is_pinned() for x in state.values() if torch.is_tensor(x))
 
 
 def test_it_belongs_to_the_machine_and_not_to_the_checkpoint():

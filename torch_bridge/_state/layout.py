@@ -126,7 +126,6 @@ def _allocate(stored: Stored, param: torch.Tensor, dtype: torch.dtype) -> torch.
         _model_of(stored, param),
         dtype=dtype,
         device=_HOST if stored.on_host else param.device,
-        pin_memory=stored.on_host and param.is_cuda,
         memory_format=torch.contiguous_format,
     )
 
