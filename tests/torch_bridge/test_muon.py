@@ -20,6 +20,7 @@ from tests.torch_bridge.helpers import (
     train,
 )
 from torch_bridge import PSGDKron, SRMuon
+from torch_bridge._distributed import ddp
 from torch_bridge._routes import directions, exchange
 
 SHAPES = [(6, 20), (9, 4)]
@@ -136,3 +137,15 @@ def test_bad_arguments():
     for options in ({"adjust_lr_fn": "other"}, {"ns_steps": 100}, {"momentum": 1}, {"eps": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
             SRMuon(parameters(SHAPES), **options)
+
+
+@pytest.mark.parametrize("make", [SRMuon, PSGDKron])
+def test_replicas_meet_on_their_parameters_device_and_not_on_the_current_one(make, monkeypatch):
+    params = [torch.nn.Parameter(torch.empty(4, 4, device="meta"))]
+    wrapper = mock.Mock(parameters=lambda: iter(params), **{"process_group.size.return_value": 2})
+    optimizer, all_reduce = make(params, 0.01), mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(ddp, "wrapper_of", lambda _: wrapper)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    with pytest.raises(InterruptedError):
+        optimizer.step()
+    assert all_reduce.call_args.args[0].device == params[0].device

@@ -136,9 +136,14 @@ class MatrixOptimizer(WholeTensorOptimizer):
             return None
         # Under ZeroRedundancyOptimizer, each rank has other ones.
         numbers = {id(param): number for number, param in enumerate(wrapper.parameters())}
-        found: list[Any] = [None] * wrapper.process_group.size()
-        dist.all_gather_object(found, [numbers.get(id(p)) for p in params], wrapper.process_group)
-        is_shared = None not in found[0] and found.count(found[0]) == len(found)
+        ours = tuple(numbers.get(id(param), -1) for param in params)
+        # Objects would be gathered on the current GPU, which need not be this rank's.
+        digest = hash(ours) // 2
+        marks = torch.tensor(
+            [digest, -digest, -1 in ours], device=next(wrapper.parameters()).device
+        )
+        dist.all_reduce(marks, dist.ReduceOp.MAX, wrapper.process_group)
+        is_shared = marks.tolist() == [digest, -digest, False]
         return weakref.ref(wrapper) if is_shared else None
 
     def _prepare(self, settings: list[Settings]) -> Any:
