@@ -4,6 +4,7 @@ Inputs are flat: one row a token. Labels are in range. Rows that are not `counte
 whatever they hold.
 """
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -146,12 +147,28 @@ def _operands(hidden: Tensor, weight: Tensor, counted: Tensor) -> Tensor:
     return torch.where(counted[:, None], hidden.to(dtype), 0)
 
 
+def _float16_product(a: Tensor, b: Tensor) -> Tensor:
+    # With float16 sums allowed, torch refuses a float32 result.
+    allowed = torch.backends.cuda.matmul.allow_fp16_accumulation
+    with reduced_precision_reduction(False) if allowed else contextlib.nullcontext():
+        return torch.mm(a, b, out_dtype=torch.float32)
+
+
+# The compiler cannot trace that flag, which must in any case be read as the product runs.
+_opaque_float16_product = torch.library.custom_op(
+    "halfstep::float16_product", _float16_product, mutates_args=()
+)
+_opaque_float16_product.register_fake(
+    lambda a, b: a.new_empty(a.shape[0], b.shape[1], dtype=torch.float32)
+)
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        if a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
-            with reduced_precision_reduction(False):  # or torch refuses a float32 result
-                return torch.mm(a, b, out_dtype=torch.float32)
-        return torch.mm(a, b, out_dtype=torch.float32) if a.dtype.itemsize == 2 else a @ b
+        if a.dtype == torch.float16:
+            is_compiled = torch.compiler.is_compiling()
+            return _opaque_float16_product(a, b) if is_compiled else _float16_product(a, b)
+        return torch.mm(a, b, out_dtype=torch.float32) if a.dtype == torch.bfloat16 else a @ b
 
 
 def _logits(softmax: Softmax, x: Tensor, rows: Tensor, bias: Tensor | None, span: slice) -> Tensor:

@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import numpy as np
@@ -108,6 +109,28 @@ def test_it_asks_a_card_only_for_products_that_it_has(monkeypatch, name, capabil
         check("linear-every-option", name)
         assert matmul.allow_fp16_accumulation
     assert seen == {getattr(torch, operands)} - {torch.float32}
+
+
+@pytest.mark.parametrize("allows_float16_sums", [False, True])
+def test_a_gpus_float16_products_compile(monkeypatch, device, allows_float16_sums):
+    seen, matmul, real = [], torch.backends.cuda.matmul, torch.mm
+
+    def mm(a, b, out_dtype):
+        seen.append(matmul.allow_fp16_accumulation)
+        return real(a, b, out_dtype=out_dtype) if a.is_cuda else a.float() @ b.float()
+
+    def kept_in_float16(hidden, weight, counted):
+        return torch.where(counted[:, None], hidden, 0)
+
+    monkeypatch.setattr(torch, "mm", mm)
+    if device == "cpu":
+        monkeypatch.setattr("torch_bridge._token_losses._operands", kept_in_float16)
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    with reduced_precision_reduction(True):  # which restores the flag
+        matmul.allow_fp16_accumulation = allows_float16_sums
+        check("linear-every-option", "float16", compiled)
+    assert set(seen) == {False}
 
 
 def test_the_backward_pass_keeps_little_but_the_inputs():
