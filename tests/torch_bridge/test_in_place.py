@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import numpy as np
 import pytest
 import torch
 
@@ -105,7 +104,7 @@ def test_a_shard_gets_the_noise_of_its_place(stepped):
         torch.manual_seed(0)
         results.append(leaf := Operands(*(aligned(50 * 45, torch.bfloat16) for _ in range(2))))
         piece = Piece(0, KEYS[0, :2], 45, 0, leaf)
-        route.step_pieces(kernel, scalars_for(kernel.body), [piece], np.zeros(1, bool))
+        route.step_pieces(kernel, scalars_for(kernel.body), [piece], set())
     assert_same_tensors(*results)
     assert stepped == [SIZE]
 

@@ -86,7 +86,7 @@ def test_the_norm_has_the_bits_of_the_cpu_kernels(card):
     def run(backend):
         grads = [p.detach() for p in parameters([(NORM_STRETCH + 5 * BLOCK + 52,), (0,), (9,)])]
         grads += [shifted(grads[0][:3000].half()), grads[0].half(), grads[0].float()]
-        where, tensors = grads[0].device, Tensors(grads, np.array([g.data_ptr() for g in grads]))
+        where, tensors = grads[0].device, Tensors.located(grads)
         rows, dtype = range(len(grads)), np.dtype("float32")
         total = next(selection.routes(backend, where)).prepare_squares(rows, grads, dtype)
         return np.float32(float(total(0.3, tensors)))
@@ -129,11 +129,9 @@ def test_a_shard_gets_the_noise_of_its_place(card, whole, corner, box, is_int8):
             for i, leaf in enumerate(leaves)
         ]
         work = Work(Step(ADAMW), flat[0].device, dtypes_of(leaves[0]))
-        hyper, seeds = np.array([[0.01, 0.1, 0.9, 0.99, 1e-8, 1]]), np.array([[1, 2]], np.uint32)
-        selection.route_for(backend, work, members).prepare(work, members)(
-            StepValues(hyper, seeds, np.array([3, 2**33]), np.zeros(2, bool)),
-            Tensors(flat, np.array([x.data_ptr() for x in flat])),
-        )
+        step = StepValues([(1, 2, 0.01, 0.1, 0.9, 0.99, 1e-8, 1)], [3, 2**33], set())
+        route = selection.route_for(backend, work, members)
+        route.prepare(work, members)(step, Tensors.located(flat))
         return list(map(to_numpy, flat))
 
     on_both(card, run)

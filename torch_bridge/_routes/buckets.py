@@ -94,7 +94,7 @@ def _step_bucket(
     kernel: Kernel,
     scalars: np.ndarray,
     pieces: list[Piece],
-    written: np.ndarray,
+    written: set[int],
 ) -> None:
     counts = [piece.grid_rows for piece in pieces]
     used = sum(counts)
@@ -127,7 +127,7 @@ def _step_bucket(
         functools.partial(_run, selection, kernel, scalars, *where, spare), operands
     )
     borrowed = results.map(exchange.borrow)
-    written[[piece.row for piece in pieces]] = True
+    written.update(piece.row for piece in pieces)
     for result, parts in zip(borrowed.flat, columns.kept.flat, strict=True):
         if len(parts) == 1:
             parts[0].copy_(result)
@@ -149,7 +149,7 @@ def step(
     kernel: Kernel,
     scalars: np.ndarray,
     pieces: Sequence[Piece],
-    written: np.ndarray,
+    written: set[int],
 ) -> None:
     """Steps pieces of any length that have the same dtypes and device."""
     bucket: list[Piece] = []

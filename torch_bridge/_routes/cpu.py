@@ -20,7 +20,7 @@ from torch_bridge._routes.route import (
     Tensors,
     Work,
 )
-from torch_bridge._routes.table import Table
+from torch_bridge._routes.table import Table, copier
 from torch_bridge._tensors import jax_dtype
 
 _IMPORTED_IN = os.getpid()
@@ -57,13 +57,14 @@ class Cpu(Route):
 
         def launch(step: StepValues, tensors: Tensors) -> None:
             table.refresh(step, tensors)
-            arrays = table.values, step.numbers.astype(np.float32), step.seeds
+            groups = np.array(step.groups)
+            arrays = table.values, groups[:, 2:].astype(np.float32), groups[:, :2].astype(np.uint32)
             args = kernel, *(x.ctypes.data for x in arrays), len(table.rows), table.gap_count
             threads = _threads()
             # A signal's handler runs as the call returns, before any line that comes after it.
-            step.written[table.rows] = True
+            step.written.update(table.rows)
             if step_at(*args, threads):
-                step.written[table.rows] = False
+                step.written.difference_update(table.rows)
                 raise MemoryError("the CPU kernel has no memory for its list of tensors")
 
         return launch
@@ -74,11 +75,12 @@ class Cpu(Route):
         if dtype != np.float32:
             return None
         codes = [cpu_kernel.DTYPES.index(jax_dtype(grad.dtype)) for grad in grads]
-        table, where = np.array([codes, [g.numel() for g in grads], rows], np.int64), np.array(rows)
+        table = np.array([codes, [g.numel() for g in grads], rows], np.int64)
+        copy_addresses = copier(rows, table[-1])
         sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
 
         def sum_squares(unit: Number, tensors: Tensors) -> float:
-            table[-1] = tensors.addresses[where]
-            return sum_at(float(unit), table.ctypes.data, len(where), _threads())
+            copy_addresses(tensors.addresses)
+            return sum_at(float(unit), table.ctypes.data, len(rows), _threads())
 
         return sum_squares

@@ -85,7 +85,7 @@ class DLPack(Route):
         return True
 
     def step_pieces(
-        self, kernel: Kernel, scalars: np.ndarray, pieces: list[Piece], written: np.ndarray
+        self, kernel: Kernel, scalars: np.ndarray, pieces: list[Piece], written: set[int]
     ) -> None:
         buckets.step(self.selection, kernel, scalars, pieces, written)
 
@@ -95,14 +95,13 @@ class DLPack(Route):
         key_count = 1 << max(max(member.position for member in members).bit_length(), 10)
 
         def launch(step: StepValues, tensors: Tensors) -> None:
-            groups = list(zip(map(tuple, step.numbers), map(tuple, step.seeds), strict=True))
-            alike, counts = collections.defaultdict(list), step.counts.tolist()
+            alike = collections.defaultdict(list)
             for member in members:
                 kernel = Kernel(work.body, member.place.gaps, member.place.huge)
-                alike[kernel, groups[member.group], counts[member.row]].append(member)
+                alike[kernel, step.groups[member.group], step.counts[member.row]].append(member)
             with running_on(work.device, torch.float64 in work.dtypes.flat):
-                for (kernel, (numbers, seed), count), same in alike.items():
-                    words = np.array([*seed, count_for_jax(count)], np.uint32)
+                for (kernel, (low, high, *numbers), count), same in alike.items():
+                    words = np.array([low, high, count_for_jax(count)], np.uint32)
                     scalars, hashes = jax.device_get(
                         _scalars_and_hashes(
                             work.body, key_count, np.array(numbers, precision), words

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from torch_bridge._routes import selection
@@ -90,7 +89,7 @@ class _Step:
 
     def staged(self, number: int) -> Tensors:
         flat = [x for own, room in self._pairs(number) for x in (*room, *own.flat[len(room) :])]
-        return Tensors(flat, np.array(list(map(torch.Tensor.data_ptr, flat)), np.int64))
+        return Tensors.located(flat)
 
     def send(self, number: int) -> None:
         copies = [(own.weight, weight) for own, (_, weight) in self._pairs(number)]

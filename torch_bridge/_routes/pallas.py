@@ -55,7 +55,7 @@ def _step_blocks(
     kernel: Kernel,
     scalars: np.ndarray,
     by_size: dict[int, list[Piece]],
-    written: np.ndarray,
+    written: set[int],
 ) -> None:
     """Steps the first `size` elements, all in whole blocks, of each piece under that size."""
     launches = [
@@ -76,7 +76,7 @@ def _step_blocks(
         leaves = tuple(_first(piece.flat, size) for piece in pieces)
         with on_default_stream(device):
             run(packed, line.view(torch.uint32), numbers, leaves)
-            written[[piece.row for piece in pieces]] = True
+            written.update(piece.row for piece in pieces)
 
 
 def _runs_on_torchs_memory(launcher: Launcher) -> bool:
@@ -119,7 +119,7 @@ class InPlacePallas(DLPack):
         )
 
     def step_pieces(
-        self, kernel: Kernel, scalars: np.ndarray, pieces: list[Piece], written: np.ndarray
+        self, kernel: Kernel, scalars: np.ndarray, pieces: list[Piece], written: set[int]
     ) -> None:
         by_size: dict[int, list[Piece]] = collections.defaultdict(list)
         rest = []

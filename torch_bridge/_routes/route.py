@@ -38,7 +38,12 @@ class Tensors(NamedTuple):
     """This rank's part of every tensor of one step."""
 
     flat: list[torch.Tensor]
-    addresses: np.ndarray
+    addresses: tuple[int, ...]
+    only_sources_move: bool = False  # if so, all others lie where they did at the last step
+
+    @staticmethod
+    def located(flat: list[torch.Tensor]) -> "Tensors":
+        return Tensors(flat, tuple(map(torch.Tensor.data_ptr, flat)))
 
     def of(self, member: Member) -> Operands:
         return member.operands.map(self.flat.__getitem__)
@@ -57,15 +62,19 @@ class DeviceValues(NamedTuple):
     counts_are_addresses: bool = False  # of int64 tensors
 
 
-class StepValues(NamedTuple):
-    """What changes from step to step."""
+ALL_ON_HOST = DeviceValues()
 
-    # For each group, the body's hyperparameters and then the factor of its gradients.
-    numbers: np.ndarray
-    seeds: np.ndarray  # two words for each group
-    counts: np.ndarray  # the steps that each row has taken
-    written: np.ndarray  # a launch sets a row's flag as it first changes that row's tensors
-    on_device: DeviceValues = DeviceValues()
+
+class StepValues(NamedTuple):
+    """What changes from step to step, as Python's own numbers: a step of a few tensors would spend
+    most of its time in NumPy's calls."""
+
+    # For each group: the two words of its seed, the body's hyperparameters, and then the factor of
+    # its gradients.
+    groups: Sequence[tuple[float, ...]]
+    counts: Sequence[int]  # the steps that each row has taken
+    written: set[int]  # a launch adds a row as it first changes that row's tensors
+    on_device: DeviceValues = ALL_ON_HOST
 
 
 Launch = Callable[[StepValues, Tensors], None]

@@ -1,10 +1,6 @@
-"""A launch's tensors as a table of integers, for kernels that walk over addresses.
-
-The table has one field after another, each for all tensors: those of `Fields`, the addresses of the
-gradient, the weight and each moment, and a run and a gap for each of `gap_count`.
-"""
-
-from collections.abc import Sequence
+import operator
+import struct
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,11 +21,20 @@ class Fields(NamedTuple):
 _STEPS, _ADDRESSES = Fields._fields.index("steps"), len(Fields._fields)
 
 
+def copier(indices: Sequence[int], room: np.ndarray) -> Callable[[Sequence[int]], None]:
+    """A function that fills the int64 `room` with the items at `indices` of its argument."""
+    pack, view = struct.Struct(f"{len(indices)}Q").pack_into, room.data
+    pick = operator.itemgetter(
+        *indices if len(indices) > 1 else [slice(indices[0], indices[0] + 1)]
+    )
+    return lambda items: pack(view, 0, *pick(items))
+
+
 class Table:
     def __init__(self, members: Sequence[Member]) -> None:
         self.gap_count = max(len(member.place.gaps) for member in members)
-        self.rows = np.array([member.row for member in members])
-        self._operands = np.array([member.operands.flat for member in members]).T.copy()
+        self.rows = [member.row for member in members]
+        self._operands = np.array([member.operands.flat for member in members]).T
 
         def entries(member: Member) -> list[int]:
             gaps = member.place.gaps + (_NO_GAP,) * (self.gap_count - len(member.place.gaps))
@@ -37,14 +42,20 @@ class Table:
             return [*fields, *member.operands.flat, *(n for pair in gaps for n in pair)]
 
         self.values = np.array(list(map(entries, members)), np.int64).T.copy()
+        self.moved_to(self.values)
 
     def moved_to(self, room: np.ndarray) -> Self:
         """Keeps the values in `room`, a part of a larger array that already has them."""
         self.values = room.reshape(self.values.shape)
+        self._copy_counts = copier(self.rows, self.values[_STEPS])
+        self._copy_addresses = copier(self._operands.ravel().tolist(), self.values[_ADDRESSES:])
+        self._copy_sources = copier(self._operands[0].tolist(), self.values[_ADDRESSES])
+        self._addresses: tuple[int, ...] = ()
         return self
 
     def refresh(self, step: StepValues, tensors: Tensors) -> None:
-        self.values[_STEPS] = step.counts[self.rows]
-        self.values[_ADDRESSES : _ADDRESSES + len(self._operands)] = tensors.addresses[
-            self._operands
-        ]
+        self._copy_counts(step.counts)
+        if tensors.addresses is not self._addresses:
+            knows_others = tensors.only_sources_move and self._addresses
+            (self._copy_sources if knows_others else self._copy_addresses)(tensors.addresses)
+            self._addresses = tensors.addresses

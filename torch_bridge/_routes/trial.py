@@ -37,10 +37,6 @@ def _leaves(sample: trial.Sample, device: torch.device) -> list[Operands]:
     ]
 
 
-def _tensors(flat: list[torch.Tensor]) -> Tensors:
-    return Tensors(flat, np.array([x.data_ptr() for x in flat]))
-
-
 def _on_host(tensor: torch.Tensor) -> np.ndarray:
     return tensor.float().cpu().numpy()
 
@@ -54,24 +50,21 @@ def _check_step(route: Route, work: Work, huge: bool, gap_count: int) -> None:
         for row, place in enumerate(places)
     ]
     plain = StepValues(
-        np.array([[*sample.hyperparameters, trial.GRAD_FACTOR]]),
-        np.array([trial.SEED], np.uint32),
-        np.array(sample.counts),
-        np.zeros(len(members), bool),
+        [(*trial.SEED, *sample.hyperparameters, trial.GRAD_FACTOR)], sample.counts, set()
     )
     # A clipped or captured step has its rate, factor, verdict and counts on the device.
     on_device = functools.partial(torch.tensor, device=work.device)
     rate, factor = (on_device(x, dtype=torch.float32) for x in (trial.RATE, trial.GRAD_FACTOR))
     counts = list(map(on_device, sample.counts))
     clipped = plain._replace(
-        numbers=np.array([[0, *sample.hyperparameters[1:], 1]]),
-        counts=_tensors(counts).addresses,
+        groups=[(*trial.SEED, 0, *sample.hyperparameters[1:], 1)],
+        counts=Tensors.located(counts).addresses,
         on_device=DeviceValues([rate], factor, on_device(True), counts_are_addresses=True),
     )
     launch = route.prepare(work, members)
     for step in (plain, clipped)[: 1 + route.reads_device_values]:
         leaves = _leaves(sample, work.device)
-        launch(step, _tensors([x for leaf in leaves for x in leaf.flat]))
+        launch(step, Tensors.located([x for leaf in leaves for x in leaf.flat]))
         trial.check(sample, [leaf.kept.map(_on_host) for leaf in leaves])
 
 
@@ -89,7 +82,9 @@ def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dt
     grads = [_placed(x, device, past) for x in ones for past in (0, 1)]
     sum_squares = prepare(range(len(grads)), grads)
     for unit in (0.5, torch.tensor(0.5, dtype=torch.float32, device=device)):
-        if (got := float(sum_squares(unit, _tensors(grads)))) != (wanted := len(grads) * size / 4):
+        if (got := float(sum_squares(unit, Tensors.located(grads)))) != (
+            wanted := len(grads) * size / 4
+        ):
             raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
 
 

@@ -1,24 +1,22 @@
 """The optimizers that are a rule, and their step."""
 
 import functools
-import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
-from torch_bridge._routes.route import DeviceValues, StepValues, Tensors
+from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
 from torch_bridge._state import quantised
 from torch_bridge._state.layout import Group, Layout, State, rule_layout
 from torch_bridge._step.counterpart import HasCounterpart
 from torch_bridge._step.norm import Norm
-from torch_bridge._step.plan import Checker, Planner, Rows, with_copies
+from torch_bridge._step.plan import Planner, Rows, with_copies
 from torch_bridge._step.settings import Algorithm, Rates, Settings, SettingsReader
 from torch_bridge._tensors import jax_dtype
 
@@ -27,57 +25,61 @@ _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 class PlannedStep:
     def __init__(self, rows: Rows, settings: Sequence[Settings]) -> None:
-        self._rows, self._settings = rows, settings
-        self.params, self.meshes = rows.params, rows.plan.meshes
-        self.devices: Collection[torch.device] = rows.plan.rows_by_device
-        self.counts_on_device = rows.plan.counts_on_device
+        plan, self.params, self._grads, self._states, self._counts, self._tensors = rows
+        self._plan, self._settings, self.meshes = plan, settings, plan.meshes
+        self.devices: Collection[torch.device] = plan.rows_by_device
+        self.counts_on_device = plan.counts_on_device
 
     def norm(self) -> Norm:
-        plan = self._rows.plan
+        plan = self._plan
         if plan.norm is None:
-            grads = {row: self._rows.grads[row] for row in plan.distinct_rows}
+            grads = {row: self._grads[row] for row in plan.distinct_rows}
             # With offload, `backend` says how the host steps, and the gradients are not there.
             backend = "auto" if self._settings[0].offload else self._settings[0].backend
             plan.norm = Norm(backend, grads, plan.meshes)
         return plan.norm
 
     def gradients(self) -> Tensors:
-        return with_copies(self._rows.tensors, self._rows.plan.odd_grads)
+        return with_copies(self._tensors, self._plan.odd_grads)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
-        rows, (factor, active) = self._rows, verdict
-        live = DeviceValues(
-            rates.on_device,
-            factor if torch.is_tensor(factor) else None,
-            active if torch.is_tensor(active) else None,
-            self.counts_on_device,
-        )
-        factor = factor if live.factor is None else 1.0
-        pairs = zip(rates.numbers, self._settings, strict=True)
-        step = StepValues(
-            np.array([(rate, *each.hyper.values(), each.sign * factor) for rate, each in pairs]),
-            np.array([each.seed for each in self._settings], np.uint32),
-            rows.counts,
-            np.zeros(len(rows.counts), bool),
-            live,
-        )
+        factor, active = verdict
+        live = ALL_ON_HOST
+        if (
+            rates.on_device
+            or type(factor) is not float
+            or active is not True
+            or self.counts_on_device
+        ):
+            live = DeviceValues(
+                rates.on_device,
+                factor if torch.is_tensor(factor) else None,
+                active if torch.is_tensor(active) else None,
+                self.counts_on_device,
+            )
+            factor = factor if live.factor is None else 1.0
+        groups = []
+        for group, each in enumerate(self._settings):
+            groups.append(
+                (*each.seed, rates.numbers[group], *each.hyper.values(), each.sign * factor)
+            )
+        step = StepValues(groups, self._counts, set(), live)
         try:
-            for launch in rows.plan.launches:
-                launch(step, rows.tensors)
-            step.written[:] = True  # also those with no element on this rank
+            for launch in self._plan.launches:
+                launch(step, self._tensors)
+            step.written.update(self._plan.distinct_rows)  # also those with no element on this rank
         finally:
             self._count(step)
 
     def _count(self, step: StepValues) -> None:
         """Counts a step for each row that was written."""
-        rows = self._rows
+        states, counts = self._states, step.counts
         if not self.counts_on_device:
-            counts = zip(rows.states, (rows.counts + 1).tolist(), strict=True)
-            for state, count in itertools.compress(counts, step.written.tolist()):
-                state["step"] = count
+            for row in step.written:
+                states[row]["step"] = counts[row] + 1
             return
-        for device, its_rows in rows.plan.rows_by_device.items():
-            if len(addresses := rows.counts[its_rows[step.written[its_rows]]]):
+        for device, rows in self._plan.rows_by_device.items():
+            if addresses := [counts[row] for row in rows if row in step.written]:
                 count_steps(addresses, step.on_device.active, device)
 
 
@@ -108,11 +110,11 @@ class ElementwiseOptimizer(HasCounterpart):
         arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
         arguments.check_hyper(rule, hyper, _BETAS)
         arguments.check_flag("offload", offload := group["offload"])
-        return Algorithm(hyper, rule, ("triton",), offload)
+        return Algorithm(hyper, rule, ("triton",), offload, bool(group["capturable"]))
 
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
-        return SettingsReader((*self._setting_names, "offload"), self._parse)
+        return SettingsReader((*self._setting_names, "offload", "capturable"), self._parse)
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings = self._settings_reader.read(group)
@@ -142,6 +144,5 @@ class ElementwiseOptimizer(HasCounterpart):
         return Planner()
 
     def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
-        checker = Checker(self._follow_swaps, self._check_entry, self._is_capturable())
-        rows = self._planner.rows(self.param_groups, settings, self.state, checker, positions)
+        rows = self._planner.rows(self.param_groups, settings, self.state, self, positions)
         return PlannedStep(rows, settings)

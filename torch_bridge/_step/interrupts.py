@@ -1,7 +1,7 @@
 """Keeps Ctrl-C out of a step, which it would leave with some tensors moved and others not."""
 
-import signal
-import threading
+# The public `signal` wraps this module in conversions to enums, which take a fifth of a small step.
+import _signal
 from types import FrameType
 from typing import Any
 
@@ -13,19 +13,20 @@ class DeferredInterrupt:
     _arrived = False
 
     def __enter__(self) -> None:
-        # Only the main thread runs handlers. One that is not Python's cannot be put back.
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.getsignal(signal.SIGINT)
-            if callable(previous):
-                self._previous = previous
-                signal.signal(signal.SIGINT, self._hold)
+        # A handler that is not Python's cannot be put back.
+        if callable(previous := _signal.getsignal(_signal.SIGINT)):
+            self._previous = previous
+            try:
+                _signal.signal(_signal.SIGINT, self._hold)
+            except ValueError:  # this is not the main thread, which alone runs handlers
+                self._previous = None
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         self._arrived = True
-        signal.signal(signal.SIGINT, self._previous)
+        _signal.signal(_signal.SIGINT, self._previous)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
+            _signal.signal(_signal.SIGINT, self._previous)
             if self._arrived and error_type is not KeyboardInterrupt:
-                self._previous(signal.SIGINT, None)
+                self._previous(_signal.SIGINT, None)

@@ -19,6 +19,8 @@ from torch_bridge._step.settings import (
 )
 from torch_bridge._step.stateful import StatefulOptimizer
 
+_UNJUDGED = Verdict(1.0, True)
+
 
 class PreparedStep(Protocol):
     """A step whose every input has been checked, and that has written nothing yet."""
@@ -53,7 +55,7 @@ class HalfstepOptimizer(StatefulOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             if self._in_backward is None:
                 self._take_step()
             else:
@@ -85,22 +87,28 @@ class HalfstepOptimizer(StatefulOptimizer):
                 "`python -m jax_opt.info`"
             )
         rates = learning_rates(self.param_groups, prepared.devices)
-        factor, active = self._verdict(settings[0].options, prepared)
+        options, verdict = settings[0].options, _UNJUDGED
+        is_scaled = hasattr(self, "grad_scale") or hasattr(self, "found_inf")  # by a GradScaler
+        if is_scaled or options.skip_nonfinite or options.max_grad_norm is not None:
+            verdict = self._heed(self._verdict(options, prepared), prepared)
+        if verdict.active is not False:
+            # Autograd cannot see a write through a pointer.
+            torch.autograd.graph.increment_version(prepared.params)
+            with DeferredInterrupt():
+                prepared.run(rates, verdict)
+
+    def _heed(self, verdict: Verdict, step: PreparedStep) -> Verdict:
+        """Counts a skip, and brings to the host whatever the launches cannot read on a device."""
+        factor, active = verdict
         scaling.tell_accelerate(self, active)
-        if torch.is_tensor(active) and prepared.counts_on_device:
+        if torch.is_tensor(active) and step.counts_on_device:
             self._skipped_on_device(active.device).add_(~active)
-        elif active:  # a skippable step's one wait
-            active = True
-        else:
+        elif not (active := bool(active)):  # a skippable step's one wait
             for group in self.param_groups:
                 group["skipped_steps"] = int(group["skipped_steps"]) + 1
-            return
         if torch.is_tensor(factor):
-            factor = factor.float() if factor.device in prepared.devices else float(factor)
-        # Autograd cannot see a write through a pointer.
-        torch.autograd.graph.increment_version(prepared.params)
-        with DeferredInterrupt():
-            prepared.run(rates, Verdict(factor, active))
+            factor = factor.float() if factor.device in step.devices else float(factor)
+        return Verdict(factor, active)
 
     @torch.no_grad()
     def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._state.layout import Group, State
 from torch_bridge._step.elementwise import PlannedStep
-from torch_bridge._step.plan import Checker, Planner
+from torch_bridge._step.plan import Planner
 from torch_bridge._step.settings import Rates, Settings
 
 
@@ -18,6 +18,23 @@ def with_rule(settings: Settings, rule: Rule, hyper: dict[str, float]) -> Settin
     """`hyper` has the weight decay, and then the rule's own."""
     structure = rule, *settings.structure[1:]
     return dataclasses.replace(settings, rule=rule, hyper=hyper, sign=1, structure=structure)
+
+
+@dataclasses.dataclass
+class _Checker:
+    groups: Sequence[Group]
+    states: dict[torch.Tensor, State]
+    check: Callable[[torch.Tensor, torch.Tensor], None]
+
+    def _is_capturable(self) -> bool:
+        return False
+
+    def _follow_swaps(self) -> None:
+        """The states are made for each pass, under the parameters as they are now."""
+
+    def _check_entry(self, group: int, index: int, source: torch.Tensor) -> State:
+        self.check(param := self.groups[group]["params"][index], source)
+        return self.states[param]
 
 
 def run_pass(
@@ -33,11 +50,6 @@ def run_pass(
 ) -> None:
     """Steps the parameters at `positions` along `sources` times `factor`, and counts that in
     `states`. `check` is given each parameter and its source if they are new."""
-
-    def checked_state(group: int, index: int, source: torch.Tensor) -> State:
-        check(param := groups[group]["params"][index], source)
-        return states[param]
-
-    all_alike, checker = [settings] * len(groups), Checker(lambda: None, checked_state, False)
+    all_alike, checker = [settings] * len(groups), _Checker(groups, states, check)
     rows = planner.rows(groups, all_alike, states, checker, positions, sources)
     PlannedStep(rows, all_alike).run(Rates([rate] * len(groups)), Verdict(factor, True))

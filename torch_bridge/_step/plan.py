@@ -12,12 +12,10 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
@@ -30,13 +28,12 @@ from torch_bridge._state.layout import Group, State, is_device_count, kept_names
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.settings import Settings
-from torch_bridge._step.watch import UNUSUAL, Gathered, Watch, every_fact, gather
+from torch_bridge._step.watch import UNUSUAL, Listing, Watch, every_fact
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 
-_PARAMS, _STEP = operator.itemgetter("params"), operator.itemgetter("step")
+_STEP = operator.itemgetter("step")
 _GRAD = operator.attrgetter("grad")
-_STRUCTURE = operator.attrgetter("structure")
 _PLAIN = {torch.Tensor}
 
 
@@ -54,11 +51,11 @@ def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
     """The same tensors, with addressable copies of some."""
     if not indices:
         return tensors
-    flat, addresses = list(tensors.flat), tensors.addresses.copy()
+    flat, addresses = list(tensors.flat), list(tensors.addresses)
     for index in indices:
         flat[index] = _tensors.fresh_copy(flat[index])
         addresses[index] = flat[index].data_ptr()
-    return Tensors(flat, addresses)
+    return Tensors(flat, tuple(addresses))
 
 
 def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any]) -> Launch:
@@ -72,7 +69,7 @@ def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any
             launch(step, copies)
         finally:
             for row, index in weights.items():
-                if step.written[row]:
+                if row in step.written:
                     tensors.flat[index].copy_(copies.flat[index])
 
     return staged
@@ -105,11 +102,9 @@ def _launches(
 
 
 class _Outline(NamedTuple):
-    positions: list[int]  # of the parameters that take this step, among all
-    group_sizes: list[int]
-    structures: list[Any]  # of each group's settings
+    positions: Sequence[int] | None  # of the parameters that take this step, unless all do
+    layout: list[tuple[int, Any]]  # where each group ends, and the structure of its settings
     sharded: bool
-    capturable: bool
 
 
 @dataclasses.dataclass
@@ -117,42 +112,36 @@ class Plan:
     """For one set of parameters with gradients, which are its rows."""
 
     outline: _Outline
-    names: list[list[str]]  # of each row's moments
     watch: Watch
     launches: list[Launch]
     distinct_rows: list[int]  # a parameter that is listed twice takes one step
     odd_grads: list[int]
     meshes: list[Any]
     # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
-    rows_by_device: dict[torch.device, np.ndarray]
+    rows_by_device: dict[torch.device, list[int]]
     counts_on_device: bool
     norm: Norm | None = None
 
-    def counts(self, states: list[State]) -> np.ndarray:
+    def counts(self, states: list[State]) -> Sequence[int]:
         """Each row's count of steps or, if that is on its device, the count's address."""
         if self.counts_on_device:
-            return self.watch.addresses[-len(states) :]
+            return [state["step"].data_ptr() for state in states]
         # Negative numbers and floats, which only an edit can put there, are refused here.
-        return np.frombuffer(array.array("Q", map(_STEP, states)), np.int64)
+        return array.array("Q", map(_STEP, states))
 
 
-class Rows(NamedTuple):
-    """The parameters of one step, with the plan that fits them."""
-
-    plan: Plan
-    params: list[torch.Tensor]
-    grads: list[torch.Tensor]
-    states: list[State]
-    counts: np.ndarray
-    tensors: Tensors
+Rows = tuple[Plan, list[torch.Tensor], list[torch.Tensor], list[State], Sequence[int], Tensors]
+"""A plan, with the parameters of one step and their gradients, states, counts and tensors."""
 
 
-class Checker(NamedTuple):
+class Checker(Protocol):
     """What a planner asks of its optimizer when the facts have changed."""
 
-    follow_swaps: Callable[[], None]
-    check_entry: Callable[[int, int, torch.Tensor], State]
-    capturable: bool
+    def _is_capturable(self) -> bool: ...
+
+    def _follow_swaps(self) -> None: ...
+
+    def _check_entry(self, group: int, index: int, grad: torch.Tensor, /) -> State: ...
 
 
 def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bool) -> None:
@@ -184,40 +173,36 @@ class Planner:
     ) -> Rows:
         """The parameters at `positions` or, by default, all that have gradients. `sources` has a
         tensor for every parameter, to be read in place of its gradient."""
-        lists = list(map(_PARAMS, groups))
-        params = list(itertools.chain.from_iterable(lists))
+        params: list[torch.Tensor] = []
+        layout = []
+        for index, group in enumerate(groups):
+            params += group["params"]
+            layout.append((len(params), settings[index].structure))
         if (subset := None if positions is None else tuple(positions)) is not None:
             if len(self._plans) > len(params):  # as when each pass uses other parameters
                 self._plans.clear()
             params = [params[position] for position in subset]
         grads = list(map(_GRAD, params)) if sources is None else sources
-        if positions is None:
-            positions = [position for position, grad in enumerate(grads) if grad is not None]
-            if len(positions) < len(params):
-                params, grads = ([each[i] for i in positions] for each in (params, grads))
-        if sharded := not set(map(type, grads)) <= _PLAIN:
-            grads = list(map(checks.settled, grads, params))
+        taken: Sequence[int] | None = positions
+        sharded = False
+        if not _PLAIN.issuperset(map(type, grads)):  # some are missing, or are DTensors
+            if positions is None:
+                taken = [position for position, grad in enumerate(grads) if grad is not None]
+                params, grads = ([each[i] for i in taken] for each in (params, grads))
+            if sharded := not _PLAIN.issuperset(map(type, grads)):
+                grads = list(map(checks.settled, grads, params))
 
-        plan = self._plans.get(subset)
-        outline = _Outline(
-            positions,
-            list(map(len, lists)),
-            list(map(_STRUCTURE, settings)),
-            sharded,
-            checker.capturable,
-        )
+        plan, outline = self._plans.get(subset), (taken, layout, sharded)
         if plan is not None and plan.outline == outline:
             try:
                 states: list[Any] = list(map(state.get, params))
-                seen = gather(grads, params, states, plan.names, sharded, plan.counts_on_device)
-                if plan.watch.sees_no_change(seen):
-                    tensors = Tensors(seen.flat, plan.watch.addresses)
-                    return Rows(plan, params, grads, states, plan.counts(states), tensors)
+                if tensors := plan.watch.if_unchanged(grads, params, states):
+                    return plan, params, grads, states, plan.counts(states), tensors
             except UNUSUAL:
                 pass
         self._plans.pop(subset, None)
-        rows = self._replan(outline, groups, settings, state, checker, params, grads)
-        self._plans[subset] = rows.plan
+        rows = self._replan(_Outline(*outline), groups, settings, state, checker, params, grads)
+        self._plans[subset] = rows[0]
         return rows
 
     def _check(
@@ -231,17 +216,18 @@ class Planner:
     ) -> _Checked:
         names = [kept_names(setting.rule, param, setting.options.state_dtype)]
 
-        def look(state: Any) -> tuple[Gathered, Any]:
-            seen = gather([grad], [param], [state], names, type(grad) is not torch.Tensor)
-            return seen, (setting.structure, every_fact(seen))
+        def look(state: Any) -> tuple[list[torch.Tensor], Any]:
+            listing = Listing(names, type(grad) is not torch.Tensor)
+            flat, spreads = listing.gather([grad], [param], [state])
+            return flat, (setting.structure, every_fact(flat, spreads))
 
         with contextlib.suppress(*UNUSUAL):
             step, known = (state := states.get(param, {}))["step"], self._checked[position]
             is_count = step >= 0 if type(step) is int else is_device_count(step, param)
             if is_count and known.facts == look(state)[1]:
                 return known
-        seen, facts = look(check_entry())
-        (shard, weight, *kept), count = seen.flat, len(setting.rule.buffers)
+        (shard, weight, *kept), facts = look(check_entry())
+        count = len(setting.rule.buffers)
         dtypes = dtypes_of(Operands(shard, weight, tuple(kept[:count]), tuple(kept[count:])))
         self._checked[position] = known = _Checked(
             facts,
@@ -262,16 +248,15 @@ class Planner:
         params: list[torch.Tensor],
         grads: list[torch.Tensor],
     ) -> Rows:
-        checker.follow_swaps()
-        places = [(g, index) for g, size in enumerate(outline.group_sizes) for index in range(size)]
+        checker._follow_swaps()
+        places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
+        positions = range(len(params)) if outline.positions is None else outline.positions
         checked, names, members = [], [], []
         distinct: dict[int, int] = {}
         moments_at = 2 * len(params)
-        for row, (position, param, grad) in enumerate(
-            zip(outline.positions, params, grads, strict=True)
-        ):
+        for row, (position, param, grad) in enumerate(zip(positions, params, grads, strict=True)):
             group, index = places[position]
-            check_entry = functools.partial(checker.check_entry, group, index, grad)
+            check_entry = functools.partial(checker._check_entry, group, index, grad)
             known = self._check(position, settings[group], grad, param, state, check_entry)
             checked.append(known)
             names.append(
@@ -290,20 +275,18 @@ class Planner:
             rows_by_device[params[row].device].append(row)
         if not rows_by_device.keys() <= devices:
             rows_by_device.clear()
-        counts_on_device = outline.capturable and bool(rows_by_device)
+        counts_on_device = checker._is_capturable() and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
-        seen = gather(grads, params, states, names, outline.sharded, counts_on_device)
+        listing = Listing(names, outline.sharded, counts_on_device)
         plan = Plan(
             outline,
-            names,
-            watch := Watch(seen),
+            Watch(listing, grads, params, states),
             launches,
             list(distinct.values()),
             [row for row, known in enumerate(checked) if known.odd[0]],
             dtensor.meshes_of(param for group in groups for param in group["params"]),
-            {device: np.array(rows) for device, rows in rows_by_device.items()},
+            dict(rows_by_device),
             counts_on_device,
         )
-        return Rows(
-            plan, params, grads, states, plan.counts(states), Tensors(seen.flat, watch.addresses)
-        )
+        tensors = Tensors.located(listing.gather(grads, params, states)[0])
+        return plan, params, grads, states, plan.counts(states), tensors

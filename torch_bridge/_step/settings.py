@@ -20,6 +20,7 @@ FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
 SHARED_OPTIONS = ("state_dtype", "seed", "backend", *FOR_ALL_GROUPS)
 
 _RATE = operator.itemgetter("lr")
+_FLOATS = {float}
 _MOST_REMEMBERED = 4096
 
 
@@ -56,8 +57,10 @@ class Rates(NamedTuple):
 def learning_rates(groups: Sequence[Group], devices: Collection[torch.device]) -> Rates:
     """A tensor on one of `devices` is not read, which would make the host wait."""
     rates = list(map(_RATE, groups))
+    if _FLOATS.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
+        return Rates(rates)
     tensors: list[torch.Tensor | None] = []
-    if devices and set(map(type, rates)) != {float}:
+    if devices:
         for i, rate in enumerate(rates):
             stays = torch.is_tensor(rate) and rate.device in devices and rate.numel() == 1
             tensors.append(rate.detach().float() if stays else None)
@@ -85,6 +88,7 @@ class Algorithm(NamedTuple):
     rule: Rule | None = None
     more_backends: tuple[str, ...] = ()  # than JAX has
     offload: bool = False
+    capturable: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,16 +113,14 @@ class SettingsReader:
         self._known: dict[tuple[Any, ...], Settings] = {}
 
     def _check(self, group: Group) -> Settings:
-        hyper, rule, more_backends, offload = self._parse(group)
+        hyper, rule, more_backends, offload, capturable = self._parse(group)
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
         options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
         arguments.check_int8(options, rule.why_not_int8() if rule else None)
         low, high = map(int, arguments.seed_words(options.seed))
-        sign, structure = (
-            -1 if group["maximize"] else 1,
-            (rule, options.state_dtype, backend, offload),
-        )
+        sign = -1 if group["maximize"] else 1
+        structure = rule, options.state_dtype, backend, offload, capturable
         return Settings(options, hyper, rule, backend, offload, sign, (low, high), structure)
 
     def read(self, group: Group) -> Settings:
@@ -138,7 +140,7 @@ class SettingsReader:
 
     def read_all(self, groups: Sequence[Group]) -> list[Settings]:
         settings = list(map(self.read, groups))
-        if len(distinct := set(settings)) > 1:
+        if len(settings) > 1 and len(distinct := set(settings)) > 1:
             for name in FOR_ALL_GROUPS:
                 if len({getattr(each.options, name) for each in distinct}) > 1:
                     raise ValueError(

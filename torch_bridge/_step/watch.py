@@ -9,56 +9,54 @@ in a storage that has not been freed since, still owns all the memory that a lau
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
+from torch_bridge._routes.route import Tensors
 from torch_bridge._state.layout import State
 
-_STEP = operator.itemgetter("step")
 _Tensor = torch.Tensor
+_ADDRESS = _Tensor.data_ptr
 
 UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
 """What reading a fact raises if a state or tensor is not of the usual kind."""
 
 
-class Gathered(NamedTuple):
-    """Some parameters' tensors, as this rank holds them."""
+class Listing:
+    """Which tensors of some parameters a step touches. `names` are those of each one's moments."""
 
-    flat: list[torch.Tensor]  # the gradients, the weights, each one's moments, and any counts
-    rows: int
-    spreads: list[Any]  # of every tensor, if some are DTensors
+    def __init__(
+        self, names: Sequence[Sequence[str]], sharded: bool, with_counts: bool = False
+    ) -> None:
+        entries = [(row, name) for row, its_own in enumerate(names) for name in its_own]
+        entries += [(row, "step") for row in range(len(names)) if with_counts]
+        self._rows, self._names = [row for row, _ in entries], [name for _, name in entries]
+        self._sharded = sharded
 
-
-def gather(
-    grads: list[Any],
-    params: list[Any],
-    states: list[State],
-    names: Sequence[Sequence[str]],
-    sharded: bool,
-    with_counts: bool = False,
-) -> Gathered:
-    buffers = [state[name] for state, keys in zip(states, names, strict=True) for name in keys]
-    if with_counts:
-        buffers += map(_STEP, states)
-    flat = grads + params + buffers
-    if sharded:
-        return Gathered(list(map(dtensor.local, flat)), len(grads), list(map(dtensor.spread, flat)))
-    return Gathered(flat, len(grads), [])
+    def gather(
+        self, grads: list[Any], params: list[Any], states: list[Any]
+    ) -> tuple[list[torch.Tensor], list[Any]]:
+        """This rank's part of the gradients, the weights, each one's moments and any counts; and
+        how each is spread, if some are DTensors."""
+        owners = map(states.__getitem__, self._rows)
+        flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
+        if self._sharded:
+            return list(map(dtensor.local, flat)), list(map(dtensor.spread, flat))
+        return flat, []
 
 
-def every_fact(seen: Gathered) -> list[Any]:
-    """All that a full check rests on, but where the gradients lie."""
+def every_fact(flat: list[torch.Tensor], spreads: list[Any]) -> list[Any]:
+    """All that one parameter's full check rests on, but where its gradient lies."""
     return [
-        seen.spreads,
-        list(map(_Tensor.data_ptr, seen.flat[seen.rows :])),
+        spreads,
+        list(map(_ADDRESS, flat[1:])),
         *(
             (x.dtype, x.shape, x.device, _tensors.is_addressable(x), _tensors.fits_its_storage(x))
-            for x in seen.flat
+            for x in flat
         ),
     ]
 
@@ -66,13 +64,16 @@ def every_fact(seen: Gathered) -> list[Any]:
 class Watch:
     """For tensors that have just been checked. It keeps none of them alive."""
 
-    def __init__(self, seen: Gathered) -> None:
-        grads, kept = seen.flat[: seen.rows], seen.flat[seen.rows :]
-        self.addresses = np.array(list(map(_Tensor.data_ptr, seen.flat)), np.int64)
+    def __init__(
+        self, listing: Listing, grads: list[Any], params: list[Any], states: list[State]
+    ) -> None:
+        self._listing, self._rows = listing, len(grads)
+        flat, self._spreads = listing.gather(grads, params, states)
+        grads, kept = flat[: self._rows], flat[self._rows :]
+        self._addresses = tuple(map(_ADDRESS, flat))
+        self._kept_addresses = self._addresses[self._rows :]
         guards: Any = TensorGuards  # its stub lacks the arguments
-        self._guards = guards(*seen.flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._spreads, self._kept_addresses = seen.spreads, self.addresses[seen.rows :].tolist()
-        self._grad_addresses = self.addresses[: seen.rows].tolist()
+        self._guards = guards(*flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._grad_bytes = [grad.nbytes for grad in grads]
         self._is_dense = all(map(_tensors.is_addressable, grads))
         self._freed: list[Any] = []
@@ -84,16 +85,16 @@ class Watch:
         room = map(torch.UntypedStorage.nbytes, map(_Tensor.untyped_storage, grads))
         return all(map(operator.le, self._grad_bytes, room))
 
-    def sees_no_change(self, seen: Gathered) -> bool:
-        """If so, `addresses` has also taken up where the gradients now lie."""
-        flat, rows = seen.flat, seen.rows
-        if self._freed or seen.spreads != self._spreads or not self._guards.check(*flat):
-            return False
-        addresses = list(map(_Tensor.data_ptr, flat))
-        if addresses[rows:] != self._kept_addresses:
-            return False
-        if (grad_addresses := addresses[:rows]) != self._grad_addresses:
-            if not self._have_their_memory(flat[:rows]):
-                return False
-            self.addresses[:rows] = self._grad_addresses = grad_addresses
-        return True
+    def if_unchanged(
+        self, grads: list[Any], params: list[Any], states: list[Any]
+    ) -> Tensors | None:
+        """Their tensors, unless more has changed than where the gradients lie."""
+        flat, spreads = self._listing.gather(grads, params, states)
+        if self._freed or spreads != self._spreads or not self._guards.check(*flat):
+            return None
+        addresses, rows = tuple(map(_ADDRESS, flat)), self._rows
+        if addresses != self._addresses:
+            if addresses[rows:] != self._kept_addresses or not self._have_their_memory(flat[:rows]):
+                return None
+            self._addresses = addresses
+        return Tensors(flat, self._addresses, True)

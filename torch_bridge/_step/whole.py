@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from kernels_pallas.elementwise.verdict import Verdict
@@ -90,7 +89,7 @@ class _WholeStep:
 
     def gradients(self) -> Tensors:
         flat = [_tensors.addressable(dtensor.local(grad)) for grad in self._grads]
-        return Tensors(flat, np.array(list(map(torch.Tensor.data_ptr, flat)), np.int64))
+        return Tensors.located(flat)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
         groups = zip(

@@ -35,7 +35,7 @@ class Header(NamedTuple):
 
 
 class GroupWords(NamedTuple):
-    """In units of 32 bits."""
+    """Where each part of a group's record starts, in units of 32 bits."""
 
     rate_address: int = 0  # of a float32 that replaces the group's rate, or 0; two words
     seed: int = 2

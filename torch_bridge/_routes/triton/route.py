@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import struct
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import trial
 from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.route import (
+    ALL_ON_HOST,
+    DeviceValues,
     Launch,
     Member,
     Number,
@@ -27,7 +30,7 @@ from torch_bridge._routes.route import (
     Tensors,
     Work,
 )
-from torch_bridge._routes.table import Table
+from torch_bridge._routes.table import Table, copier
 from torch_bridge._routes.triton import layout, source
 from torch_bridge._routes.triton.layout import Header
 
@@ -71,8 +74,8 @@ def launch(
     programs: int,
     table: np.ndarray,
     device: torch.device,
-    *more: torch.Tensor,
     long_indices: bool = False,
+    *more: torch.Tensor,
 ) -> None:
     # Triton launches on the current device, and the interpreter computes in NumPy, which warns.
     with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
@@ -93,58 +96,73 @@ def _address(value: torch.Tensor | None, device: torch.device, held: list[torch.
 
 class _StepLaunch:
     def __init__(self, work: Work, members: Sequence[Member]) -> None:
-        self._device, words = work.device, layout.group_words(len(work.body.hyperparameters) + 1)
+        self._device, fields = work.device, Table(members)
         ends = _program_ends([member.size for member in members], layout.STEP_STRETCH)
-        fields = Table(members)
-        groups = 1 + max(member.group for member in members)
-        records = np.zeros(groups * words // 2, np.int64)
-        self._table = np.concatenate([Header(len(members)), ends, fields.values.ravel(), records])
-        self._fields = fields.moved_to(self._table[_HEADER + len(ends) : -len(records)])
-        self._records = self._table[-len(records) :].reshape(groups, -1)
-        at = layout.GroupWords()
-        self._seeds = self._records.view(np.uint32)[:, at.seed : at.numbers]
-        self._numbers = self._records.view(np.float32)[:, at.numbers :]
+        number_count = len(work.body.hyperparameters) + 1
+        self._groups = 1 + max(member.group for member in members)
+        records = np.zeros((self._groups, layout.group_words(number_count) // 2), np.int64)
+        parts = Header(len(members)), ends, fields.values.ravel(), records.ravel()
+        self._table = np.concatenate(parts)
+        self._fields = fields.moved_to(self._table[_HEADER + len(ends) : -records.size])
+        self._rate_addresses = self._table[-records.size :].reshape(records.shape)[:, 0]
+        self._points_to_none, self._bytes = True, self._table.data
+        self._pack_values = struct.Struct(f"2I{number_count}f").pack_into
+        first = 4 * layout.GroupWords().seed - records.nbytes  # counted from the table's end
+        self._value_starts = list(enumerate(range(first, 0, records[0].nbytes)))
         self._programs = int(ends[-1])
         huge = any(member.place.huge for member in members)
         dtypes = work.dtypes.map(_tensors.jax_dtype)
         self._kernel = _step_kernel(work.body, dtypes, huge, fields.gap_count)
         self._long_indices = huge or fields.gap_count > 1
 
-    def __call__(self, step: StepValues, tensors: Tensors) -> None:
-        device, groups, live = self._device, len(self._records), step.on_device
+    def _point_to(self, values: DeviceValues) -> list[torch.Tensor]:
+        """Writes their addresses. Returns what must stay alive until the launch."""
         held: list[torch.Tensor] = []
+        rates, factor, active, by_address = values
+        factor_at, active_at = (_address(x, self._device, held) for x in (factor, active))
+        self._table[:_HEADER] = Header(len(self._fields.rows), factor_at, active_at, by_address)
+        self._rate_addresses[:] = [
+            _address(x, self._device, held) for x in rates[: self._groups]
+        ] or 0
+        self._points_to_none = values is ALL_ON_HOST
+        return held
+
+    def __call__(self, step: StepValues, tensors: Tensors) -> None:
+        groups, _, written, on_device = step
         self._fields.refresh(step, tensors)
-        self._seeds[:] = step.seeds[:groups]
-        self._numbers[:, : step.numbers.shape[1]] = step.numbers[:groups]
-        self._records[:, 0] = [_address(x, device, held) for x in live.rates[:groups]] or 0
-        self._table[:_HEADER] = Header(
-            len(self._fields.rows),
-            _address(live.factor, device, held),
-            _address(live.active, device, held),
-            live.counts_are_addresses,
-        )
-        launch(self._kernel, self._programs, self._table, device, long_indices=self._long_indices)
-        step.written[self._fields.rows] = True
+        for group, start in self._value_starts:
+            self._pack_values(self._bytes, start, *groups[group])
+        is_set = on_device is ALL_ON_HOST and self._points_to_none
+        _held = None if is_set else self._point_to(on_device)
+        launch(self._kernel, self._programs, self._table, self._device, self._long_indices)
+        written.update(self._fields.rows)
 
 
 class _Squares:
     def __init__(self, rows: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
-        self._device, self._rows = grads[0].device, np.array(rows)
+        self._device, self._count = grads[0].device, len(rows)
         sizes, codes = [g.numel() for g in grads], [_DTYPES.index(g.dtype) for g in grads]
         ends = _program_ends(sizes, layout.NORM_STRETCH)
         self._table = np.concatenate([Header(len(rows)), ends, sizes, rows, codes, [0]])
-        self._addresses = self._table[_HEADER + 2 * len(rows) :][: len(rows)]
+        self._copy_addresses = copier(rows, self._table[_HEADER + 2 * len(rows) :])
         self._programs = int(ends[-1])
 
     def __call__(self, unit: Number, tensors: Tensors) -> Number:
         held: list[torch.Tensor] = []
-        self._addresses[:] = tensors.addresses[self._rows]
+        self._copy_addresses(tensors.addresses)
         live = unit if isinstance(unit, torch.Tensor) else None
-        self._table[:_HEADER] = Header(len(self._rows), _address(live, self._device, held))
+        self._table[:_HEADER] = Header(self._count, _address(live, self._device, held))
         self._table[-1:].view(np.float32)[0] = unit if live is None else 0
         totals = torch.empty(self._programs, dtype=torch.float64, device=self._device)
         if self._programs:
-            launch(_kernels().halfstep_squares, self._programs, self._table, self._device, totals)
+            launch(
+                _kernels().halfstep_squares,
+                self._programs,
+                self._table,
+                self._device,
+                False,
+                totals,
+            )
         return totals.sum()
 
 
@@ -220,7 +238,7 @@ class Triton(Route):
         return result
 
 
-def count_steps(addresses: np.ndarray, active: torch.Tensor | None, device: torch.device) -> None:
+def count_steps(addresses: list[int], active: torch.Tensor | None, device: torch.device) -> None:
     """Adds 1 to the int64 at each of the distinct addresses, unless the step was skipped."""
     held: list[torch.Tensor] = []
     table = np.concatenate([Header(len(addresses), 0, _address(active, device, held)), addresses])
