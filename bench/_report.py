@@ -14,16 +14,25 @@ import jax
 from matplotlib.figure import Figure
 
 from bench._table import Table
+from bench._timing import sees_a_gpu
 from jax_opt.demo._report import plot_gaps
 
-_PACKAGES = "jax optax torch torchao bitsandbytes torch-optimi heavyball psgdax emerging-optimizers"
+_PACKAGES = (
+    "jax optax torch triton torchao bitsandbytes torch-optimi heavyball psgdax emerging-optimizers"
+)
+
+
+def _device() -> str:
+    if sees_a_gpu("torch"):
+        return importlib.import_module("torch").cuda.get_device_name()
+    return jax.devices()[0].device_kind
 
 
 def machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     facts = {
-        "device": jax.devices()[0].device_kind,
+        "device": _device(),
         "cpu": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),

@@ -1,8 +1,10 @@
 """Times contenders in turn, so that a noisy machine treats them alike."""
 
 import dataclasses
+import functools
+import importlib.util
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -10,8 +12,24 @@ import numpy as np
 from bench._table import Row
 
 
+@functools.cache
+def sees_a_gpu(framework: str) -> bool:
+    """`framework` is "jax" or "torch"."""
+    if framework == "jax":
+        return jax.default_backend() == "gpu"
+    return (
+        bool(importlib.util.find_spec("torch"))
+        and importlib.import_module("torch").cuda.is_available()
+    )
+
+
+def why_not_on_gpu(frameworks: Iterable[str]) -> str | None:
+    blind = [name for name in frameworks if not sees_a_gpu(name)]
+    return f"NOT RUN: no GPU is seen by {' or '.join(blind)}" if blind else None
+
+
 def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+    return sees_a_gpu("jax") or sees_a_gpu("torch")
 
 
 def torch_device() -> str:
@@ -19,7 +37,7 @@ def torch_device() -> str:
 
 
 def wait_for_torch() -> None:
-    if on_gpu():
+    if sees_a_gpu("torch"):
         import torch
 
         torch.cuda.synchronize()

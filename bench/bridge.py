@@ -10,17 +10,13 @@ from bench._options import Options
 from bench._table import Table
 from bench._timing import Contender, on_gpu, race, rows
 from bench.psgd_time import blocks
+from bench.step import LAYER_OF_7B, gpt2
 
 _ADAMWS: dict[str, tuple[str, dict[str, Any]]] = {
     "torch fused": ("torch.optim.AdamW", {"fused": True}),
     "torch default": ("torch.optim.AdamW", {}),
     "halfstep SRAdamW": ("torch_bridge.SRAdamW", {}),
     "halfstep SRAdamW, DLPack": ("torch_bridge.SRAdamW", {"backend": "xla"}),
-}
-_MAX_NORM = 1.0
-_CLIPPED: dict[str, tuple[str, dict[str, Any]]] = {
-    "torch fused": _ADAMWS["torch fused"],
-    "halfstep SRAdamW": ("torch_bridge.SRAdamW", {"max_grad_norm": _MAX_NORM}),
 }
 _PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     "torchao, stochastic": ("torchao.optim._AdamW", {"bf16_stochastic_round": True}),
@@ -53,26 +49,6 @@ def _differing_counts(make: Any, params: list[Any]) -> Any:
         optimizer.step()
     optimizer.zero_grad()
     return optimizer
-
-
-def _clipping(make: Any, params: list[Any]) -> Any:
-    """halfstep clips inside its step. torch's optimizer has `clip_grad_norm_` before its own."""
-    import torch
-
-    def clip(*_: Any) -> None:
-        torch.nn.utils.clip_grad_norm_(params, _MAX_NORM)
-
-    optimizer = make(params)
-    if "max_grad_norm" not in optimizer.defaults:
-        optimizer.register_step_pre_hook(clip)
-    return optimizer
-
-
-def _gpt2(width: int = 768) -> Shapes:
-    norm = [(width,)] * 2
-    linears = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    block = [*norm, *norm, *linears, *((outputs,) for _, outputs in linears)]
-    return [(50257, width), (1024, width), *block * 12, *norm]
 
 
 def _contender(
@@ -118,18 +94,11 @@ def run(options: Options) -> Iterator[Table]:
     yield _adamw_table(f"{title}, a group each", small, pair, _a_group_each)
     yield _adamw_table(f"{title}, differing step counts", small, pair, _differing_counts)
     if options.small:
-        yield _adamw_table("GPT-2's tensors, clipped", _gpt2(2), _CLIPPED, _clipping)
         yield _psgd_table([(8, 8)])
         return
     yield _adamw_table(
         "8 large tensors", [(2048, 2048)] * 8, _ADAMWS | (_PEERS if options.peers else {})
     )
-    if on_gpu():
-        # The tensors above are too small to outlast the host's work.
-        layer: Shapes = [*[(4096, 4096)] * 4, *[(4096, 11008)] * 3, (4096,), (4096,)]
-        models = {"4 layers of a 7B model": [*layer] * 4, "GPT-2's 148 tensors": _gpt2()}
-        for name, shapes in models.items():
-            yield _adamw_table(name, shapes, _ADAMWS)
-        for name, shapes in {**models, title: small}.items():
-            yield _adamw_table(f"{name}, clipped", shapes, _CLIPPED, _clipping)
-    yield _psgd_table(_gpt2() if on_gpu() else blocks(384))
+    if on_gpu():  # the tensors above are too small to outlast the host's work
+        yield _adamw_table("4 layers of a 7B model", LAYER_OF_7B * 4, _ADAMWS)
+    yield _psgd_table(gpt2() if on_gpu() else blocks(384))

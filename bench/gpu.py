@@ -1,49 +1,42 @@
 """A whole first visit to a GPU in under 8 minutes, from a bare checkout, with one report.
 
-Each test file and each benchmark has a process and a time limit of its own, so that one crash
-or hang hides nothing else. What has never run on a card comes first, and the report names
-whatever the limits cut off.
+What matters most comes first: the Triton kernels' tests, the step beside torch's fused AdamW, and a
+training step with its memory. Each group of tests and each benchmark has a process and a time limit
+of its own, so that one crash or hang hides nothing else. The report names whatever did not run.
 """
 
 import argparse
 import concurrent.futures
-import importlib.util
+import functools
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _ROOT = Path(__file__).parent.parent
 _VISIT_SECONDS = 460
-_TEST_SECONDS = 170  # for all of them together
 _PROCESSES = 16
-_RESERVED_SECONDS = 20  # for each suite still to come
-_SUITES = ("bridge", "training", "memory", "losses", "kernels", "adamw", "matmul", "gram")
-_NEED_TORCH = _SUITES[:4]
 _NEEDS_NO_GPU = (
     "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu"
     " or ampere or damaged or forked or billion)"
 )
-_NEVER_RUN = {
-    "torch_bridge": "triton int8 offload in_backward losses muon average",
-    "jax_opt": "int8 losses matmul muon matrix accumulate backends",
-}
-_OTHERS = {
+_TRITON_TESTS = "triton triton_launches triton_training trial"
+_OTHER_TESTS = {
+    "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
+    "optimizer checkpoint known_faults matmul in_place plan raw_memory cast",
+    "jax_opt": "trial int8 losses matmul muon matrix accumulate backends against_reference "
+    "psgd_reference round known_faults",
     "kernels_pallas": "launch gram indexing",
-    "jax_opt": "against_reference psgd_reference round known_faults",
-    "torch_bridge": "cross_framework optimizer checkpoint known_faults matmul in_place plan "
-    "raw_memory cast",
 }
-_TEST_FILES = [
-    f"{folder}/test_{name}"
-    for files in (_NEVER_RUN, _OTHERS)
-    for folder, names in files.items()
-    for name in names.split()
-]
+
+
+def _files(folder: str, names: str) -> list[str]:
+    return [f"tests/{folder}/test_{name}.py" for name in names.split()]
 
 
 class _Section(NamedTuple):
@@ -71,6 +64,8 @@ def _section(title: str, arguments: list[str], seconds: float) -> _Section:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)  # with its children, which hold its output open
         output, outcome = process.communicate()[0], "TIMED OUT"
+    if reason := re.search(r"NOT RUN: .*?(?= *!*$)", output, re.MULTILINE):
+        outcome = f"{reason[0]}; stopped"
     heading = f"{title}: {outcome} after {time.monotonic() - began:.0f} s"
     print(heading, flush=True)
     return _Section(heading, output, outcome == "ok")
@@ -89,10 +84,52 @@ def _tests(title: str, arguments: list[str], seconds: float) -> _Section:
     return section._replace(output=output)
 
 
-def _test_file(name: str, deadline: float) -> _Section:
+_Job = Callable[[float], _Section]
+"""It is given its seconds."""
+
+
+class _Stage(NamedTuple):
+    """Jobs that run side by side, and the most time that they may take together."""
+
+    seconds: float
+    jobs: Sequence[_Job]
+
+
+def _test_job(files: list[str], part: str, needs_gpu: bool) -> _Job:
+    framework = "torch" if "torch" in files[0] else "jax"
     # In torch, the tests that run on a GPU are those marked so.
-    select = ["-m", "gpu"] if name.startswith("torch") else ["-k", f"gpu or ({_NEEDS_NO_GPU})"]
-    return _tests(name, [*select, f"tests/{name}.py"], deadline - time.monotonic())
+    select = ["-m", "gpu"] if framework == "torch" else ["-k", f"gpu or ({_NEEDS_NO_GPU})"]
+    options = [*select, f"--part={part}", *[f"--gpu-of={framework}"] * needs_gpu]
+    title = files[0] if len(files) == 1 else f"The Triton kernels' tests, part {part}"
+    return functools.partial(_tests, title, [*options, *files])
+
+
+def _stages(out: Path, small: bool) -> list[_Stage]:
+    """Those before the other tests have so little time in all that the visit cannot end in them."""
+
+    def suite(name: str, seconds: float) -> _Stage:
+        options = ["--out", str(out / name), "--no-peers", "--small" if small else "--gpu"]
+        return _Stage(seconds, [functools.partial(_section, name, ["bench", name, *options])])
+
+    parts, triton = _PROCESSES - 1, _files("torch_bridge", _TRITON_TESTS)
+    first = [_test_job(triton, f"{i + 1}/{parts}", True) for i in range(0 if small else parts)]
+    others = [file for pair in _OTHER_TESTS.items() for file in _files(*pair)]
+    others = _files("kernels_pallas", "gram") if small else others
+    return [
+        _Stage(100, [functools.partial(_section, "machine", ["jax_opt.info"]), *first]),
+        suite("step", 70),
+        suite("training", 90),
+        _Stage(150, [_test_job([file], "1/1", not small) for file in others]),
+        *(
+            suite(x, 70)
+            for x in ("memory", "losses", "bridge", "kernels", "adamw", "matmul", "gram")
+        ),
+    ]
+
+
+def _run(stage: _Stage, deadline: float) -> list[_Section]:
+    with concurrent.futures.ThreadPoolExecutor(_PROCESSES) as pool:
+        return list(pool.map(lambda job: job(deadline - time.monotonic()), stage.jobs))
 
 
 def _write(report: Path, sections: list[_Section]) -> None:
@@ -109,31 +146,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="bench-results", help="default: %(default)s")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    report, began = args.out / "gpu.md", time.monotonic()
-
-    has_torch = importlib.util.find_spec("torch") is not None
-    names = [name for name in _TEST_FILES if has_torch or "torch" not in name]
-    with concurrent.futures.ThreadPoolExecutor(_PROCESSES) as pool:
-        machine = pool.submit(_section, "machine", ["jax_opt.info"], _TEST_SECONDS)
-        tests = pool.map(
-            lambda name: _test_file(name, began + _TEST_SECONDS),
-            ["kernels_pallas/test_gram"] if args.small else names,
+    report, end = args.out / "gpu.md", time.monotonic() + _VISIT_SECONDS
+    sections: list[_Section] = []
+    for stage in _stages(args.out.absolute(), args.small):
+        now = time.monotonic()
+        sections += _run(
+            stage, now + _VISIT_SECONDS if args.small else min(now + stage.seconds, end)
         )
-        sections = [machine.result(), *tests]
-    suites = [suite for suite in _SUITES if has_torch or suite not in _NEED_TORCH]
-    for still_to_come, suite in zip(reversed(range(len(suites))), suites, strict=True):
         _write(report, sections)
-        left = began + _VISIT_SECONDS - time.monotonic() - _RESERVED_SECONDS * still_to_come
-        options = [
-            "--out",
-            str(args.out.absolute() / suite),
-            "--no-peers",
-            *["--small"] * args.small,
-        ]
-        sections.append(
-            _section(suite, ["bench", suite, *options], _VISIT_SECONDS if args.small else left)
-        )
-    _write(report, sections)
     print(f"Wrote {report}")
     sys.exit(not all(section.is_ok for section in sections))
 

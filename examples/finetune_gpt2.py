@@ -38,6 +38,7 @@ def main() -> None:
         args.out,
         max_steps=args.steps,
         learning_rate=1e-5,
+        max_grad_norm=1.0,  # SRAdamW clips inside its step
         lr_scheduler_type="constant",
         per_device_train_batch_size=2,
         save_total_limit=1,

@@ -15,6 +15,8 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 import hypothesis
 import jax
 
+from bench._timing import sees_a_gpu
+
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=20
 )
@@ -22,7 +24,8 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+    framework = "torch" if item.path.parent.name == "torch_bridge" else "jax"
+    if item.get_closest_marker("gpu") and not sees_a_gpu(framework):
         pytest.skip("needs a CUDA GPU")
 
 
