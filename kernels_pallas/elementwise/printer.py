@@ -210,6 +210,7 @@ def trace_codec(codec: Codec) -> dict[str, Program]:
     return {
         "decode": trace(codec.decode, jnp.int32, number, number),
         "measure": trace(codec.measure, number, word, number),
+        "magnitude": trace(codec.magnitude, number),
         "scale": trace(codec.scale, number),
         "code": trace(functools.partial(codec.code, times=operator.mul), number, number, word),
     }

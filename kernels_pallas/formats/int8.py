@@ -73,8 +73,8 @@ def _float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _finite(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.abs(x) < _LARGEST, x, jnp.zeros_like(x))
+def _zero_from(limit: np.float32, x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < limit, x, jnp.zeros_like(x))
 
 
 def _high_bits(noise: Any, count: int) -> jax.Array:
@@ -120,7 +120,8 @@ class Root(Codec):
         return _float(_bits(scale) + (code << np.int32(_DROPPED)))
 
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
-        return _float(_bits(_finite(value)) + _high_bits(noise, _DROPPED))
+        finite = jnp.where(value < _LARGEST, value, jnp.zeros_like(value))
+        return _float(_bits(finite) + _high_bits(noise, _DROPPED))
 
     def magnitude(self, measure: jax.Array) -> jax.Array:
         return measure
@@ -141,8 +142,7 @@ class Ratio(Codec):
 
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
         # The root is zero before the first gradient, and next to nothing after a square overflows.
-        ratio = value / root
-        return jnp.where(jnp.abs(ratio) < np.float32(2.0**10), ratio, jnp.zeros_like(ratio))
+        return _zero_from(np.float32(2.0**10), value / root)
 
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
         steps = times(measure, np.float32(127) / jnp.maximum(scale, _SMALLEST))
@@ -158,7 +158,7 @@ class Squares(Codec):
         return signed * jnp.abs(signed) * (scale * np.float32(1 / 127**2))
 
     def measure(self, value: jax.Array, noise: Any, root: Any) -> jax.Array:
-        return _finite(value)
+        return _zero_from(_LARGEST, value)
 
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
         square = times(jnp.abs(measure), np.float32(127**2) / jnp.maximum(scale, _SMALLEST))

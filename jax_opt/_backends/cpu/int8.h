@@ -1,7 +1,7 @@
 // The loop of a step whose moments are int8. kernels_pallas/formats/int8.py explains the format.
 //
-// source.py prints each moment's Decode, Measure, Scale and Code. A leaf's kept arrays are the codes
-// of all its moments, then their scales. Every stretch that it is given is whole groups.
+// source.py prints each moment's Decode, Measure, Magnitude, Scale and Code. A leaf's kept arrays
+// are the codes of all its moments, then their scales. Every stretch is whole groups.
 
 #pragma once
 
@@ -9,36 +9,51 @@
 
 namespace {
 
-constexpr int kGroupVectors = kGroup / kLanes;
+static_assert(kMomentCount <= 2, "a mean is measured against the root that comes just before it");
+constexpr int kGroupPairs = kGroup / kPairLanes;
 
-INLINE Floats LoadCodes(bool is_signed, const char* array, int64_t at) {
-  Ints codes;
-#if defined(__AVX2__)  // GCC would widen each byte by itself
-  const Bytes& bytes = *(const Bytes*)(array + at);
-  if (is_signed)
-    asm("vpmovsxbd %1, %0" : "=v"(codes) : "m"(bytes));
-  else
-    asm("vpmovzxbd %1, %0" : "=v"(codes) : "m"(bytes));
-#else
-  for (int lane = 0; lane < kLanes; ++lane)
-    codes[lane] = is_signed ? int8_t(array[at + lane]) : uint8_t(array[at + lane]);
-#endif
-  return (Floats)codes;
+typedef uint8_t PairBytes __attribute__((vector_size(kPairLanes), aligned(1), may_alias));
+typedef int16_t PairShorts __attribute__((vector_size(2 * kPairLanes)));
+
+// Codes are always taken apart into even and odd ones. If the floats are not, the codes are
+// shuffled so that this gives them the floats' order.
+INLINE PairBytes Shuffled(PairBytes bytes, bool to_memory) {
+  if (kAlternates) return bytes;
+  PairBytes shuffled;
+  UNROLLED for (int i = 0; i < kPairLanes; ++i)
+    shuffled[i] = bytes[to_memory ? i % kLanes * 2 + i / kLanes : i % 2 * kLanes + i / 2];
+  return shuffled;
 }
 
-INLINE void StoreCodes(char* array, int64_t at, Floats codes) {
-#if defined(HAS_AVX512)
-  Bytes bytes;
-  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(codes));
-#elif defined(__AVX2__)
-  Halves bytes;
-  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0\n\tvpackuswb %0, %0, %0"
-      : "=&x"(bytes)
-      : "x"((Words)codes & 0xFF));
+INLINE FloatPair LoadCodes(bool is_signed, const char* array, int64_t at) {
+  PairBytes bytes = Shuffled(*(const PairBytes*)(array + at), false);
+  Ints both;
+#if defined(__AVX2__)  // GCC would widen each half by itself
+  if (is_signed)
+    asm("vpmovsxbw %1, %0" : "=v"(both) : "vm"(bytes));
+  else
+    asm("vpmovzxbw %1, %0" : "=v"(both) : "vm"(bytes));
 #else
-  Bytes bytes = __builtin_convertvector((Words)codes, Bytes);
+  both = (Ints)__builtin_convertvector(bytes, PairShorts);
+  if (is_signed) both = (Ints)((PairShorts)both << 8 >> 8);
 #endif
-  std::memcpy(array + at, &bytes, kLanes);
+  return {(Floats)(is_signed ? both << 16 >> 16 : both & 0xFFFF), (Floats)(both >> 16)};
+}
+
+INLINE void StoreCodes(bool is_signed, char* array, int64_t at, FloatPair codes) {
+  Words both = Joined((Words)codes.first, (Words)codes.second << 16);
+  PairBytes bytes;
+#if defined(HAS_AVX512)
+  asm("vpmovwb %1, %0" : "=v"(bytes) : "v"(both));
+#elif defined(__AVX2__)
+  if (is_signed)
+    asm("vextracti128 $1, %1, %0\n\tvpacksswb %0, %x1, %0" : "=&x"(bytes) : "x"(both));
+  else
+    asm("vextracti128 $1, %1, %0\n\tvpackuswb %0, %x1, %0" : "=&x"(bytes) : "x"(both));
+#else
+  bytes = __builtin_convertvector((PairShorts)both, PairBytes);
+#endif
+  *(PairBytes*)(array + at) = Shuffled(bytes, true);
 }
 
 // In every lane.
@@ -62,46 +77,68 @@ INLINE Floats LargestLane(Floats x) {
 #endif
 }
 
-INLINE Floats LoadScale(const char* array, int64_t at) {
-  uint16_t high_half;
-  std::memcpy(&high_half, array + at / kGroup * 2, 2);
-  return SplatBits(uint32_t{high_half} << 16);
+INLINE FloatPair LoadScale(const char* array, int64_t at) {
+  int16_t high_half;
+  std::memcpy(&high_half, array + uint64_t(at) / kGroup * 2, 2);
+  return Twice((Floats)((Words)(PairShorts{} + high_half) << 16));
 }
 
-// Decodes the moments of the vector at `at`.
-INLINE void LoadMoments(char* const* kept, int64_t at, Floats* moments) {
-  UNROLLED for (int m : kOrder) {
-    Floats in[] = {LoadCodes(kDtypes[2 + m] == kI8, kept[m], at),
-                   LoadScale(kept[kMomentCount + m], at), m == kOrder[0] ? Floats{} : moments[kOrder[0]]};
-    Decode(m, in, moments + m);
-  }
-}
-
-// Encodes one moment of a tile. `values` becomes what they now decode to, if that is a root.
-INLINE void StoreMoment(int m, char* const* kept, int64_t tile, int groups, Floats* values,
-                        const Floats* roots, const Words* hashed) {
-  Floats scales[kTile / kGroup];
-  for (int group = 0; group < groups; ++group) {
-    Floats largest = {};
-    UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
-      int i = group * kGroupVectors + v;
-      Floats in[] = {values[i], (Floats)BufferNoise(hashed[i], 1 + m), roots[i]};
-      Measure(m, in, values + i);
-      largest = v ? Max(largest, Abs(values[i])) : Abs(values[i]);
+// Decodes the moments of the group at `at` into `moments`, and calls `use(v)` for its pair v.
+template <typename Use>
+INLINE void LoadGroup(char* const* kept, int64_t at, FloatPair* moments, Use use) {
+  FloatPair scales[kMomentCount];
+  UNROLLED for (int m : kOrder) scales[m] = LoadScale(kept[kMomentCount + m], at);
+  UNROLLED for (int v = 0; v < kGroupPairs; ++v) {
+    UNROLLED for (int m : kOrder) {
+      FloatPair in[] = {LoadCodes(kDtypes[2 + m] == kI8, kept[m], at + v * kPairLanes), scales[m],
+                        m == kOrder[0] ? FloatPair{} : moments[kOrder[0]]};
+      Decode(m, in, moments + m);
     }
-    largest = LargestLane(largest);
-    Scale(m, &largest, scales + group);
+    use(v);
   }
-  for (int group = 0; group < groups; ++group) {
-    Floats scale = scales[group];
-    uint16_t high_half = ((Words)scale)[0] >> 16;
-    std::memcpy(kept[kMomentCount + m] + (tile / kGroup + group) * 2, &high_half, 2);
-    UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
-      int i = group * kGroupVectors + v;
-      Floats in[] = {values[i], scale, (Floats)BufferNoise(hashed[i], 1 + m)};
-      Code(m, in, in);
-      StoreCodes(kept[m], tile + i * kLanes, in[0]);
-      if (kDtypes[2 + m] == kU8) Decode(m, in, values + i);
+}
+
+// Encodes a tile's moments, one after another. `before(i)` must make pair i of `values` and of
+// `hashed`, and `after(i)` is other work. Both run inside these loops, to fill their waits.
+template <typename Before, typename After>
+INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
+                         FloatPair (*values)[kTilePairs], const WordPair* hashed, Before before,
+                         After after) {
+  Floats scales[kTile / kGroup];
+  // Pass k codes the moment that the pass before it has measured, and measures the next.
+  UNROLLED for (int k = 0; k <= kMomentCount; ++k) {
+    int coded = k ? kOrder[k - 1] : -1, measured = k < kMomentCount ? kOrder[k] : -1;
+    for (int group = 0; group < groups; ++group) {
+      FloatPair scale = k ? Twice(scales[group]) : FloatPair{}, largest = {};
+      UNROLLED for (int v = 0; v < kGroupPairs; ++v) {
+        int i = group * kGroupPairs + v;
+        FloatPair root = {};
+        if (coded < 0) {
+          before(i);
+        } else {
+          FloatPair in[] = {values[coded][i], scale, (FloatPair)BufferNoise(hashed[i], 1 + coded)};
+          Code(coded, in, in);
+          StoreCodes(kDtypes[2 + coded] == kI8, kept[coded], tile + i * kPairLanes, in[0]);
+          Decode(coded, in, &root);
+        }
+        if (measured < 0) {
+          after(i);
+        } else {
+          FloatPair* value = values[measured] + i;
+          FloatPair in[] = {*value, (FloatPair)BufferNoise(hashed[i], 1 + measured), root};
+          Measure(measured, in, value);
+          Magnitude(measured, value, in);
+          largest = v ? Max(largest, in[0]) : in[0];
+        }
+      }
+      scales[group] = Max(largest.first, largest.second);
+    }
+    for (int group = 0; measured >= 0 && group < groups; ++group) {
+      FloatPair scale = Twice(LargestLane(scales[group]));
+      Scale(measured, &scale, &scale);
+      uint16_t high_half = ((Words)scale.first)[0] >> 16;
+      std::memcpy(kept[kMomentCount + measured] + (tile / kGroup + group) * 2, &high_half, 2);
+      scales[group] = scale.first;
     }
   }
 }

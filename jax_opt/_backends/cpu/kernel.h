@@ -7,7 +7,8 @@
 namespace {
 
 constexpr int kMostMoments = 6, kMostScalars = 32;
-constexpr int kTile = 256;  // the elements that a step's loops take in turn
+constexpr int kTile = 512;  // the elements that a step's loops take in turn
+constexpr int kTilePairs = kTile / kPairLanes;
 
 struct Kernel;
 
@@ -34,13 +35,13 @@ struct Kernel {
   int moment_count;  // the scales of int8 moments count too
 };
 
-// Runs whole vectors, whose first element has the given index.
+// Runs whole pairs of vectors, whose first element has the given index.
 using Loop = void (*)(const Leaf&, int64_t begin, int64_t end, uint64_t index);
 
-// Runs fewer than kLanes elements through the same loop, on padded copies.
+// Runs fewer than kPairLanes elements through the same loop, on padded copies.
 void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, int64_t end,
              uint64_t index) {
-  char padded[3 + kMostMoments][sizeof(Floats)] = {};
+  char padded[3 + kMostMoments][sizeof(FloatPair)] = {};
   auto pad = [&](int slot, const char* array, Dtype dtype) {
     int64_t item = ItemSize(dtype);
     if (array) std::memcpy(padded[slot], array + begin * item, (end - begin) * item);
@@ -55,7 +56,7 @@ void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, in
   copy.weight = pad(1, leaf.weight, dtypes[1]);
   copy.value = padded[2];
   for (int m = 0; m < moments; ++m) copy.moments[m] = pad(3 + m, leaf.moments[m], dtypes[2 + m]);
-  loop(copy, 0, kLanes, index);
+  loop(copy, 0, kPairLanes, index);
   put_back(leaf.value, copy.value, dtypes[1]);
   for (int m = 0; m < moments; ++m) put_back(leaf.moments[m], copy.moments[m], dtypes[2 + m]);
 }
@@ -72,7 +73,7 @@ void Walk(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, int64
       stop = lesser(stop, (runs_before + 1) * run);
     }
     stop = lesser(stop, begin + (int64_t{1} << 32) - uint32_t(index));
-    int64_t tail = stop - (stop - begin) % kLanes;
+    int64_t tail = stop - (stop - begin) % kPairLanes;
     loop(leaf, begin, tail, index);
     if (tail < stop) RunTail(loop, dtypes, leaf, tail, stop, index + tail - begin);
     begin = stop;

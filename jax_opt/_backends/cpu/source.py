@@ -1,4 +1,4 @@
-"""Writes the C++ of one step's kernel. Every printed value is a vector of `vectors.h`."""
+"""Writes the C++ of one step's kernel. Every printed value is a pair of `pairs.h`."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,15 +14,15 @@ DTYPES = tuple(
 )
 """In the order of `Dtype` in vectors.h."""
 
-_TYPES = {"float32": "Floats", "uint32": "Words", "int32": "Ints", "bool": "Ints"}
+_TYPES = {"float32": "FloatPair", "uint32": "WordPair", "int32": "IntPair", "bool": "IntPair"}
 _TEMPLATES = {
     "div": "{0} / {1}",
     "neg": "-{0}",
     "abs": "Abs({0})",
     "sqrt": "Sqrt({0})",
-    "max": "{0} == {0} ? Max({0}, {1}) : {0}",  # a NaN on either side wins, as in jnp
-    "min": "{0} == {0} ? Min({0}, {1}) : {0}",
-    "select_n": "{0} ? {2} : {1}",
+    "max": "Select({0} == {0}, Max({0}, {1}), {0})",  # a NaN on either side wins, as in jnp
+    "min": "Select({0} == {0}, Min({0}, {1}), {0})",
+    "select_n": "Select({0}, {2}, {1})",
 }
 
 
@@ -34,7 +34,7 @@ def _constant(value: Value) -> str:
     # True has every bit set, as the result of comparing vectors does.
     is_flag = value.dtype == bool
     bits = 0xFFFFFFFF * int(value.constant) if is_flag else value.constant.view(np.uint32)
-    return f"({_type(value)})(Words{{}} + {bits:#x}u)"
+    return f"({_type(value)})Each({bits:#x}u)"
 
 
 def _template(operation: Operation) -> str:
@@ -42,9 +42,9 @@ def _template(operation: Operation) -> str:
         return f"({_type(operation.result)}){{0}}"
     if operation.primitive == "convert_element_type":
         if operation.result.dtype == bool:
-            return "{0} != 0"
+            return f"{{0}} != ({_type(operation.operands[0])})Each(0)"
         sign = "-" if operation.operands[0].dtype == bool else ""
-        return f"__builtin_convertvector({sign}{{0}}, {_type(operation.result)})"
+        return f"Convert<{_type(operation.result)}>({sign}{{0}})"
     constant = any(not x.name and x.constant == x.constant for x in operation.operands[1:])
     if operation.primitive in ("max", "min") and (constant or operation.result.dtype.kind == "i"):
         return f"{operation.primitive.title()}({{1}}, {{0}})"  # a NaN in second place is kept
@@ -55,17 +55,30 @@ _CPP = Language(_constant, _template, lambda to, text: f"{_type(to)} {to.name} =
 
 
 def _block(program: Program) -> str:
-    """Inputs and outputs of every type travel as the bits of `Floats`."""
+    """Inputs and outputs of every type travel as the bits of `FloatPair`."""
     lines = [
         *(_CPP.statement(x, f"({_type(x)})in[{i}]") for i, x in enumerate(program.inputs)),
         *_CPP.statements(program),
-        *(f"out[{i}] = (Floats){_CPP.text(x)};" for i, x in enumerate(program.outputs)),
+        *(f"out[{i}] = (FloatPair){_CPP.text(x)};" for i, x in enumerate(program.outputs)),
     ]
     return "\n  ".join(["{", *lines]) + "\n}"
 
 
 def _function(name: str, program: Program) -> str:
-    return f"INLINE void {name}(const Floats* in, Floats* out) {_block(program)}"
+    return f"INLINE void {name}(const FloatPair* in, FloatPair* out) {_block(program)}"
+
+
+def _cut_after_root(program: Program, scalar_count: int) -> tuple[Program, Program]:
+    """Up to its first square root, if it has one, and the rest. That takes the scalars, and then
+    the outputs of the first part."""
+    inputs, operations, outputs = program
+    primitives = [operation.primitive for operation in operations]
+    cut = primitives.index("sqrt") + 1 if "sqrt" in primitives else len(operations)
+    made = [*inputs[scalar_count:], *(operation.result for operation in operations[:cut])]
+    needed = {x.name for x in outputs} | {x.name for y in operations[cut:] for x in y.operands}
+    carried = [x for x in made if x.name in needed]
+    rest = Program([*inputs[:scalar_count], *carried], operations[cut:], outputs)
+    return Program(inputs, operations[:cut], carried), rest
 
 
 def _codecs(format: Int8) -> str:
@@ -77,23 +90,27 @@ def _codecs(format: Int8) -> str:
     ]
     for name in programs[0]:
         cases = "\n".join(f"if (m == {m}) {_block(x[name])}" for m, x in enumerate(programs))
-        lines.append(f"INLINE void {name.title()}(int m, const Floats* in, Floats* out) {{")
+        lines.append(f"INLINE void {name.title()}(int m, const FloatPair* in, FloatPair* out) {{")
         lines.append(f"{cases}\n}}")
     return "\n".join(lines)
 
 
 def step_source(body: Step, dtypes: Operands) -> str:
     direction, descent = printer.trace_halves(body)
+    to_root, from_root = _cut_after_root(direction, body.scalar_count)
+    alternates = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in dtypes.flat)
     codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)
-    return f"""#include "vectors.h"
+    return f"""#include "pairs.h"
 namespace {{
 constexpr Dtype kDtypes[] = {{{codes}}};
 constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
-constexpr int kMomentCount = {len(dtypes.moments)};
+constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
 constexpr int kActive = {SharedScalars._fields.index("active")};
+constexpr bool kAlternates = {int(alternates)};
 constexpr bool kEmitsUpdate = {int(body.emits_update)};
 {_function("Preparation", printer.trace_preparation(body))}
-{_function("Direction", direction)}
+{_function("DirectionToRoot", to_root)}
+{_function("DirectionFromRoot", from_root)}
 {_function("Descent", descent)}
 {_codecs(body.rule.int8) if dtypes.scales else ""}
 }}

@@ -16,7 +16,7 @@ double SumStretch(const char* grad, float factor, int64_t size) {
   Floats sums[kColumns / kLanes];
   int64_t used = size < kColumns ? (size + kLanes - 1) / kLanes : kColumns / kLanes;
   for (int64_t i = 0; i < used; ++i) sums[i] = Floats{};
-  auto add = [&](const char* array, int64_t at, uint64_t column) __attribute__((always_inline)) {
+  auto add = [&](const char* array, int64_t at, uint64_t column) LAMBDA {
     Floats x = Load(kDtype, array, at) * factor;
     sums[column % kColumns / kLanes] += x * x;
   };

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
 namespace {
@@ -32,7 +33,6 @@ enum Dtype : int32_t { kBf16, kF16, kF32, kE4m3, kE5m2, kI8, kU8 };  // as DTYPE
 constexpr int64_t ItemSize(Dtype dtype) { return dtype == kF32 ? 4 : dtype < kF32 ? 2 : 1; }
 
 INLINE Floats Splat(float x) { return x - Floats{}; }  // adding zero would lose the sign of -0
-INLINE Floats SplatBits(uint32_t word) { return (Floats)(Words{} + word); }
 INLINE Floats Abs(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 #if defined(__AVX2__)
 INLINE Floats Min(Floats a, Floats b) {
@@ -92,11 +92,11 @@ INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
 }
 
 // The next two are explained in kernels_pallas/formats/rounding.py.
-INLINE Words Bf16Code(Floats x, Words noise) {
+INLINE Words WithNoise(Floats x, Words noise) {  // its high half is the bfloat16
 #if defined(HAS_AVX512)  // where an addition takes a mask at no cost
-  return (Abs(x) < 0x1.FEp127f ? (Words)x + (noise >> 16) : (Words)x) >> 16;
+  return Abs(x) < 0x1.FEp127f ? (Words)x + (noise >> 16) : (Words)x;
 #else
-  return ((Words)x + ((noise >> 16) & (Words)(Abs(x) < 0x1.FEp127f))) >> 16;
+  return (Words)x + ((noise >> 16) & (Words)(Abs(x) < 0x1.FEp127f));
 #endif
 }
 
@@ -116,7 +116,7 @@ INLINE void Store(Dtype dtype, char* array, int64_t at, Floats x, Words noise) {
     std::memcpy(array + 4 * at, &x, sizeof x);
     return;
   }
-  Words code = dtype == kBf16 ? Bf16Code(x, noise)
+  Words code = dtype == kBf16 ? WithNoise(x, noise) >> 16
                               : ShortExponentCode<16, 10, 0x7C00, 0x7E00>(x, noise, 0x1p-14f, 65504);
 #if defined(HAS_AVX512)
   Halves halves;
