@@ -56,7 +56,12 @@ def main() -> None:
         if (args.gpu or on_gpu()) and (reason := why_not_on_gpu(SUITES[suite])):
             left_out.append(f"{suite}: {reason}")
             continue
-        for table in importlib.import_module(f"bench.{suite}").run(options):
+        try:
+            module = importlib.import_module(f"bench.{suite}")
+        except ModuleNotFoundError as error:
+            left_out.append(f"{suite}: NOT RUN: {error.name} is not installed")
+            continue
+        for table in module.run(options):
             print(table.markdown(), flush=True)
             tables.append(table)
             _report.save(tables, args.out)

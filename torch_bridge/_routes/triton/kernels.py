@@ -76,6 +76,15 @@ def divide(x, y):
 
 
 @triton.jit
+def widen_bfloat16(bits):
+    if IS_INTERPRETED:  # the interpreter's own conversion is wrong for subnormals
+        wide = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = bits.to(tl.bfloat16, bitcast=True).to(tl.float32)
+    return wide
+
+
+@triton.jit
 def run_divider(start, run):
     """What `runs_ended` needs, for the stretch that begins at `start` in a shard.
 
@@ -149,7 +158,7 @@ def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses)
 @triton.jit
 def _squares(stored, unit):
     if stored.dtype == tl.uint16:
-        stored = stored.to(tl.bfloat16, bitcast=True)
+        stored = widen_bfloat16(stored)
     scaled = stored.to(tl.float32) * unit
     return scaled * scaled
 

@@ -55,7 +55,7 @@ def _template(arithmetic: dict[str, str], operation: Operation) -> str:
         return f"{{0}}.to({_type(target)}, bitcast=True)"
     if operation.primitive == "convert_element_type":
         if source == jnp.bfloat16:
-            return "{0}.to(tl.bfloat16, bitcast=True).to(tl.float32)"
+            return "widen_bfloat16({0})"
         as_float = ".to(tl.float16, bitcast=True)" if source == jnp.float16 else ""
         return f"{{0}}{as_float}.to({_type(target)})"
     return (_TEMPLATES | arithmetic)[operation.primitive]
