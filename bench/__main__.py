@@ -23,6 +23,7 @@ SUITES = {
     "psgd_steps": _JAX,
     "step": _TORCH,
     "bridge": _BOTH,
+    "matrix_step": _TORCH,
     "memory": _TORCH,
     "host": _TORCH,
     "instructions": (),

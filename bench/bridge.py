@@ -16,6 +16,7 @@ _ADAMWS: dict[str, tuple[str, dict[str, Any]]] = {
     "torch fused": ("torch.optim.AdamW", {"fused": True}),
     "torch default": ("torch.optim.AdamW", {}),
     "halfstep SRAdamW": ("torch_bridge.SRAdamW", {}),
+    "halfstep SRAdamW, torch's operations": ("torch_bridge.SRAdamW", {"backend": "torch"}),
     "halfstep SRAdamW, DLPack": ("torch_bridge.SRAdamW", {"backend": "xla"}),
 }
 _PEERS: dict[str, tuple[str, dict[str, Any]]] = {

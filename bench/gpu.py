@@ -28,7 +28,7 @@ _NEEDS_NO_GPU = (
 _TRITON_TESTS = "triton triton_launches triton_training trial"
 _OTHER_TESTS = {
     "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
-    "optimizer checkpoint known_faults matmul in_place plan raw_memory cast",
+    "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast",
     "jax_opt": "trial int8 losses matmul muon matrix accumulate backends against_reference "
     "psgd_reference round known_faults",
     "kernels_pallas": "launch gram indexing",
@@ -122,7 +122,16 @@ def _stages(out: Path, small: bool) -> list[_Stage]:
         _Stage(150, [_test_job([file], "1/1", not small) for file in others]),
         *(
             suite(x, 70)
-            for x in ("memory", "losses", "bridge", "kernels", "adamw", "matmul", "gram")
+            for x in (
+                "memory",
+                "matrix_step",
+                "losses",
+                "bridge",
+                "kernels",
+                "adamw",
+                "matmul",
+                "gram",
+            )
         ),
     ]
 

@@ -2,9 +2,8 @@
 
 from jax_opt import _loss_checks as loss_checks
 from jax_opt._backends import dispatch
-from jax_opt._backends.backend import DeviceKind, Unsuited
+from jax_opt._backends.backend import DeviceKind
 from jax_opt._backends.cpu import backend as cpu_kernel
-from jax_opt._backends.pallas import Pallas
 from jax_opt._backends.selection import ONLY_XLA, Selection, check_not_forked, select
 from jax_opt._core import arguments
 from jax_opt._core.elementwise import make_state, state_type_of
@@ -21,10 +20,8 @@ __all__ = [
     "LARGEST_SLOPE",
     "ONLY_XLA",
     "DeviceKind",
-    "Pallas",
     "Selection",
     "Softmax",
-    "Unsuited",
     "arguments",
     "check_not_forked",
     "check_state",

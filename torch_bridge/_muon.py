@@ -24,10 +24,13 @@ def _muon(group: Group) -> muon.Muon:
 class SRMuon(MatrixOptimizer, HasCounterpart):
     """`torch.optim.Muon`, with weights and momentum rounded stochastically.
 
-    It takes that class's arguments and defaults, and the last six are as in `SRAdamW`. A kernel of
+    It takes that class's arguments and defaults, and the next six are as in `SRAdamW`. A kernel of
     three or more axes is the matrix of its first axis by all others. Give vectors, embeddings and
     the output layer to an `SRAdamW`. Unlike in torch, `eps` does not bound the momentum's norm, so
     the update does not depend on the gradients' scale.
+
+    `process_group` has ranks with the same parameters and gradients, such as DDP's, which then
+    share the work. With None each rank does its own. No checkpoint or copy keeps it.
 
     Example:
       >>> import torch, torch_bridge
@@ -61,6 +64,7 @@ class SRMuon(MatrixOptimizer, HasCounterpart):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 
@@ -73,7 +77,7 @@ class SRMuon(MatrixOptimizer, HasCounterpart):
         for name, value in hyper.items():
             arguments.check_number(name, value)
         arguments.check_hyper(_RULE, hyper)
-        return Algorithm({**hyper, "scale": _SCALES[adjustment]}, _RULE)
+        return Algorithm({**hyper, "scale": _SCALES[adjustment]}, _RULE, ("torch",))
 
     def _check_param(self, param: torch.Tensor, name: str) -> None:
         super()._check_param(param, name)

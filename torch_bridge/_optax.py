@@ -16,9 +16,9 @@ from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange
 from torch_bridge._routes.devices import finish_copies, running_on
-from torch_bridge._state.layout import Entry, Group, Layout, State, Stored
+from torch_bridge._state.layout import Group, Layout, State, Stored
 from torch_bridge._step.settings import plain
-from torch_bridge._step.whole import WholeTensorOptimizer
+from torch_bridge._step.whole import GroupStep, WholeTensorOptimizer
 
 MakeTx = Callable[[Any], optax.GradientTransformation]
 _Slots = tuple[int, ...]  # the positions of a group's trained parameters
@@ -182,18 +182,18 @@ class OptaxOptimizer(WholeTensorOptimizer):
             )
         return self.state[param]
 
-    def _step_group(
-        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
-    ) -> None:
+    def _step_groups(self, steps: list[GroupStep]) -> None:
+        for step in steps:
+            self._step_group(step.group, float(step.rate), float(step.grad_factor))
+
+    def _step_group(self, group: Group, rate: float, grad_factor: float) -> None:
         slots, params = self._members(group, lambda param: bool(self.state.get(param)))
         device, state = params[0].device, self.state[params[0]]
         names = [f"leaf_{i}" for i in range(len(state) - 1)]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
         present = [p.grad is not None for p in params]
         factor = None if grad_factor == 1 else grad_factor
-        step = functools.partial(
-            _step, self._make_tx, slots, hyper["learning_rate"], factor, np.array(present)
-        )
+        step = functools.partial(_step, self._make_tx, slots, rate, factor, np.array(present))
         with running_on(device, any(p.dtype == torch.float64 for p in params)):
             results = exchange.call(step, grads, params, [state[name].to(device) for name in names])
             weights, buffers = jax.tree.map(exchange.borrow, results)

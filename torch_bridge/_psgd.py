@@ -20,7 +20,7 @@ class PSGDOptimizer(MatrixOptimizer):
     def _parse(cls, group: Group) -> Algorithm:
         hyper = {name: group[name] for name in cls._setting_names if name != "weight_decay_method"}
         psgd.check_psgd_hyper(hyper, group["weight_decay_method"])
-        return Algorithm(hyper, MOMENTUM_RULE)
+        return Algorithm(hyper, MOMENTUM_RULE, ("torch",))
 
     def _method(self, group: Group) -> psgd.Whitening:
         return psgd.Whitening(self._scale_free)

@@ -16,7 +16,8 @@ _SHARED = (
 
 
 class PSGDKron(PSGDOptimizer):
-    """`jax_opt.psgd_kron`, which explains the arguments; the last six are as in `SRAdamW`.
+    """`jax_opt.psgd_kron`, which explains the arguments. Those from `maximize` on are as in
+    `SRMuon`.
 
     `stacked`, usually set for one group, says which axes of each parameter count layers or
     experts, each of which gets its own factors: True for the first, or an axis, or several.
@@ -50,6 +51,7 @@ class PSGDKron(PSGDOptimizer):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 
@@ -63,7 +65,7 @@ class PSGDKron(PSGDOptimizer):
 class PSGDPro(PSGDOptimizer):
     """`PSGDPro` of NVIDIA's Emerging-Optimizers, in any dtype: see `jax_opt.psgd_pro`.
 
-    The last six arguments are as in `SRAdamW`.
+    The arguments from `maximize` on are as in `SRMuon`.
     """
 
     _kind = "PSGDPro"
@@ -99,6 +101,7 @@ class PSGDPro(PSGDOptimizer):
         backend: str = "auto",
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 

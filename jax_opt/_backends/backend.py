@@ -26,7 +26,10 @@ class Broken(RuntimeError):
 
 
 def warn_of_fallback(error: Broken) -> None:
-    message = f"halfstep is using the slower backend='xla' (pass that to silence this): {error}"
+    message = (
+        "halfstep is using the slower backend='xla', or in PyTorch backend='torch' (pass that to "
+        f"silence this): {error}"
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -1,85 +1,124 @@
-"""The directions of many tensors in one call, from and to arrays in which torch has packed them."""
+"""The directions of one piece, as a function of arrays that torch has stacked."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jax_opt._backends.selection import Selection
 from jax_opt._core.stepping import leaf_keys
+from jax_opt._matrix import loop
 from jax_opt._matrix.forms import Stack, stacks
-from jax_opt._matrix.loop import Arrays, Part, run_stack
-from jax_opt._matrix.method import Context, Method
+from jax_opt._matrix.method import Block, Context, Layer, Method
 from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.formats.int8 import Quantised
 
-__all__ = ["DECAY_METHODS", "Call", "Method", "Packing", "Stack", "directions", "stacks"]
+__all__ = [
+    "DECAY_METHODS",
+    "Method",
+    "Numbers",
+    "Specialisation",
+    "Stack",
+    "directions",
+    "layer_origins",
+    "stacks",
+]
+
+_MOST_BLOCKS = 64
 
 
-class Packing(NamedTuple):
-    """Flat arrays that each hold several tensors, one after another."""
-
-    shapes: tuple[tuple[int, ...], ...]  # of every tensor
-    members: tuple[tuple[int, ...], ...]  # the tensors in each array, by number
-
-    def unpack(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        found: dict[int, jax.Array] = {}
-        for array, numbers in zip(arrays, self.members, strict=True):
-            parts = lax.split(array, [math.prod(self.shapes[i]) for i in numbers])
-            found |= {i: x.reshape(self.shapes[i]) for i, x in zip(numbers, parts, strict=True)}
-        return [found[i] for i in range(len(self.shapes))]
-
-
-class Call(NamedTuple):
-    """What a call is compiled for. Its tensors are, for each leaf, the momentum (or its codes and
-    scales) and the gradient if the method reads that; then each stack's own buffers."""
+class Specialisation(NamedTuple):
+    """What `directions` is traced for, besides shapes and dtypes."""
 
     method: Method
-    plans: tuple[Any, ...]
-    quantised: tuple[bool, ...]
-    packing: Packing
+    plan: Any  # of each of the piece's leaves
     selection: Selection
     due: bool
-    names: tuple[str, ...]  # of the hyperparameters
+    hyper_names: tuple[str, ...]
+    piece_elements: int  # which a block of a very large matrix should not exceed
 
 
-def _keep(parts: Sequence[Part], _: Sequence[jax.Array]) -> list[jax.Array]:
+class Numbers(NamedTuple):
+    hyper: Any
+    grad_factor: Any
+    words: Any  # the seed's two, and the count of steps
+    positions: Any  # of each leaf among the optimizer's
+    origins: Any  # the two words of each layer's first index in its leaf
+
+
+def layer_origins(plan: Any, first_layer: int) -> np.ndarray:
+    layers = np.arange(first_layer, first_layer + plan.form.count, dtype=np.uint64)
+    origins = layers * math.prod(plan.form.axes)
+    return np.stack([origins, origins >> 32]).astype(np.uint32)
+
+
+def _of_layers(
+    static: Specialisation, context: Context, momentum: Any, grad: Any, own: Any, keys: jax.Array
+) -> tuple[jax.Array, Any]:
+    """One leaf, all of whose layers are worked on at once."""
+    plan, form = static.plan, static.plan.form
+
+    def of_layer(layer: jax.Array, grad: Any, own: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        block = Block(layer.astype(plan.dtype), grad)
+        whole = Layer(lambda _: block, loop.is_narrow(momentum))
+        new, finish = static.method.direction(context, plan, whole, own, key)
+        return finish(block), new
+
+    layers, grads = jax.tree.map(
+        lambda x: form.to_layers(x, 0, form.count), (loop.decoded(momentum), grad)
+    )
+    found, new = loop.over_first_axis(of_layer, layers, grads, own, keys)
+    return form.from_view(form.from_layers(found)), new
+
+
+def _as_they_are(parts: Sequence[loop.Part], _: Sequence[jax.Array]) -> list[jax.Array]:
     return [part.direction for part in parts]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def directions(
-    call: Call, numbers: jax.Array, words: jax.Array, packed: list[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """Returns all directions, and each stack's buffers that this step changes, both packed.
-
-    Each argument is a transfer to the device, so `numbers` has the hyperparameters and then the
-    gradients' factor; and `words` has the seed's two, the count and each leaf's position.
-    """
-    method, tensors, count = (
-        call.method,
-        iter(call.packing.unpack(packed)),
-        words[2].astype(jnp.int32),
+def _of_blocks(
+    static: Specialisation, context: Context, momentum: Any, grad: Any, own: Any, keys: jax.Array
+) -> tuple[jax.Array, Any]:
+    """One leaf that is one very large matrix."""
+    method, plan = static.method, static.plan
+    blocks = min(-(-math.prod(plan.form.shape) // static.piece_elements), _MOST_BLOCKS)
+    arrays = loop.Arrays(
+        {0: momentum}, {0: grad}, {0: jnp.zeros(plan.form.shape, plan.dtype)}, keys, {}
     )
-    momenta, grads, targets = {}, {}, {}
-    for row, (plan, is_quantised) in enumerate(zip(call.plans, call.quantised, strict=True)):
-        momenta[row] = Quantised(next(tensors), next(tensors)) if is_quantised else next(tensors)
-        if method.reads_gradient:
-            grads[row] = next(tensors)
-        targets[row] = jnp.zeros(plan.form.shape, plan.dtype)
-    arrays = Arrays(momenta, grads, targets, leaf_keys(words, count, words[3:], METHOD_STREAM), {})
-    hyper = dict(zip(call.names, numbers, strict=False))
-    context = Context(call.selection, hyper, count, numbers[-1], call.due, True)
-    changed = [jnp.zeros(0, numbers.dtype)]
-    for stack in stacks(call.plans):
-        own = tuple(itertools.islice(tensors, len(stack.plan.buffers())))
-        written, own = run_stack(method, context, stack, arrays, own, _keep)
-        targets |= written
-        changed += [own[i] for i in method.changed_buffers(stack.plan, call.due)]
-    flat = [jnp.concatenate([x.ravel() for x in each]) for each in (targets.values(), changed)]
-    return flat[0], flat[1]
+    stack, own = Stack([plan], [0]), tuple(x[0] for x in own)
+    found, new = loop.in_blocks(method, context, stack, 0, arrays, own, _as_they_are, blocks)
+    return found, [x[None] for x in new]
+
+
+def directions(
+    static: Specialisation, numbers: Numbers, momenta: list[jax.Array], grads: Any, own: Any
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Each leaf's direction, and those of the method's own buffers that this step changes.
+
+    All arrays have a first axis of leaves. `momenta` has the momentum, or its codes and scales.
+    """
+    method, plan = static.method, static.plan
+    count, hyper = (
+        numbers.words[2].astype(jnp.int32),
+        dict(zip(static.hyper_names, numbers.hyper, strict=True)),
+    )
+    context = Context(
+        static.selection, hyper, count, numbers.grad_factor.astype(plan.dtype), static.due, True
+    )
+    keys = leaf_keys(numbers.words, count, numbers.positions[:, None], METHOD_STREAM)
+    shape = len(keys), plan.form.count
+    origins = Index(*(jnp.broadcast_to(word, shape) for word in numbers.origins))
+    by_layer = tuple(
+        x.astype(plan.dtype).reshape(*shape, *x.shape[1 + len(plan.form.layers) :]) for x in own
+    )
+    momentum = momenta[0] if len(momenta) == 1 else Quantised(*momenta)
+    leaves = momentum, grads, by_layer, starting_at(jnp.broadcast_to(keys, (*shape, 4)), origins)
+    is_long = len(keys) == 1 and plan.form.long_axis is not None and method.takes_blocks(plan)
+    of_leaf = functools.partial(_of_blocks if is_long else _of_layers, static, context)
+    found, new = loop.over_first_axis(of_leaf, *leaves)
+    return found, [new[i].reshape(own[i].shape) for i in method.changed_buffers(plan, static.due)]

@@ -58,22 +58,25 @@ class Arrays(NamedTuple):
     sharded: Mapping[int, jax.Array]  # whose mesh is used: a kernel's results do not tell theirs
 
 
-def _decoded(momentum: Any) -> jax.Array:
+def decoded(momentum: Any) -> jax.Array:
     return moments.decode(MOMENTUM_RULE.int8, [momentum])[0] if is_quantised(momentum) else momentum
 
 
 # Most leaves are alike, and these two are then traced once for all of them.
 @jax.jit(static_argnums=(0, 1, 2, 3))
 def _read_run(form: Form, start: int, stop: int, dtype: np.dtype, leaf: Any) -> jax.Array:
-    return form.to_layers(_decoded(leaf), start, stop).astype(dtype)
+    return form.to_layers(decoded(leaf), start, stop).astype(dtype)
 
 
 _from_layers = jax.jit(Form.from_layers, static_argnums=0)
 
 
-def _is_narrow(stack: Stack, arrays: Arrays) -> bool:
-    stored = [arrays.momenta[row] for row in stack.rows if row in arrays.momenta]
-    return all(x.dtype.itemsize < 4 for x in jax.tree.leaves(stored))
+def is_narrow(momenta: Any) -> bool:
+    return all(x.dtype.itemsize < 4 for x in jax.tree.leaves(momenta))
+
+
+def _has_narrow_momenta(stack: Stack, arrays: Arrays) -> bool:
+    return is_narrow([arrays.momenta.get(row) for row in stack.rows])
 
 
 def _select(number: Any, branches: Sequence[Callable[[], Any]]) -> Any:
@@ -111,15 +114,19 @@ def _loop(count: int, turn: Callable[[Any, Any], Any], carry: Any) -> Any:
     return turn(0, carry) if count == 1 else lax.fori_loop(0, count, turn, carry)
 
 
+def over_first_axis(function: Callable[..., Any], *stacked: Any) -> Any:
+    """`jax.vmap`, but for a lone item, whose products XLA takes faster without a batch."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(*stacked)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacked)))
+
+
 def _over_layers(function: Callable[..., Any], size: int, *stacked: Any) -> Any:
     total, most = len(jax.tree.leaves(stacked)[0]), max(_AT_ONCE // size, 1)
-    if total == 1:
-        results = function(*jax.tree.map(lambda x: x[0], stacked))
-        return jax.tree.map(lambda x: x[None], results)
     # A divisor, since a remainder would be compiled separately.
     together = max(n for n in range(1, min(most, total) + 1) if total % n == 0)
     if together == total:
-        return jax.vmap(function)(*stacked)
+        return over_first_axis(function, *stacked)
     return lax.map(lambda x: function(*x), stacked, batch_size=together if together > 1 else None)
 
 
@@ -139,13 +146,13 @@ def _in_pieces(
     own: Any,
     write: Write,
 ) -> tuple[dict[int, jax.Array], Any]:
-    plan, is_narrow = stack.plan, _is_narrow(stack, arrays)
+    plan, narrow = stack.plan, _has_narrow_momenta(stack, arrays)
     starts, places = stack.pieces(spread.devices, arrays.targets)
     pieces, keys = list(map(stack.runs, places)), _layer_keys(stack, arrays.keys, places)
 
     def read(leaves: Mapping[int, Any], number: Any) -> jax.Array:
         rows = [row for row in stack.rows if row in leaves]
-        dtype = jnp.result_type(*(jax.eval_shape(_decoded, leaves[row]) for row in rows))
+        dtype = jnp.result_type(*(jax.eval_shape(decoded, leaves[row]) for row in rows))
 
         def read_run(row: int | None, start: int, stop: int) -> jax.Array:
             if row is None:
@@ -162,7 +169,7 @@ def _in_pieces(
 
         def one_layer(old: Any, is_present: Any, momentum: Any, grad: Any, key: Any) -> Any:
             block = Block(momentum.astype(plan.dtype), grad)
-            new, finish = method.direction(local, plan, Layer(lambda _: block, is_narrow), old, key)
+            new, finish = method.direction(local, plan, Layer(lambda _: block, narrow), old, key)
             return jax.tree.map(functools.partial(jnp.where, is_present), new, old), finish(block)
 
         old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, len(present)), own)
@@ -216,22 +223,36 @@ def _in_pieces(
     return views, spread.at_rest(jax.tree.map(lambda x: x[: len(stack.layers)], own))
 
 
-def _in_blocks(
-    method: Method, context: Context, stack: Stack, row: int, arrays: Arrays, own: Any, write: Write
+def in_blocks(
+    method: Method,
+    context: Context,
+    stack: Stack,
+    row: int,
+    arrays: Arrays,
+    own: Any,
+    write: Write,
+    most_blocks: int,
 ) -> tuple[jax.Array, Any]:
     """One large matrix."""
     form, momentum = stack.forms[row], arrays.momenta[row]
     axis = form.long_axis or 0
     total = form.shape[axis]
-    length = -(-total // min(-(-math.prod(form.shape) // forms.PIECE_ELEMENTS), _MOST_BLOCKS))
+    length = -(-total // most_blocks)
     last = (total - 1) // length  # the number of the block that may be short
 
     def read(leaf: Any, number: Any) -> jax.Array:
+        def cut(start: Any, size: int) -> jax.Array:
+            part = functools.partial(
+                lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis
+            )
+            # A block of columns may begin inside a group of int8 codes.
+            return decoded(jax.tree.map(part, leaf)) if axis == 0 else part(decoded(leaf))
+
         def read_full() -> jax.Array:
-            return lax.dynamic_slice_in_dim(_decoded(leaf), number * length, length, axis)
+            return cut(number * length, length)
 
         def read_last() -> jax.Array:
-            block = lax.slice_in_dim(_decoded(leaf), last * length, total, axis=axis)
+            block = cut(last * length, total - last * length)
             return jnp.pad(block, [(0, -total % length * (i == axis)) for i in (0, 1)])
 
         # The branch also keeps XLA from decoding the whole leaf before the loop.
@@ -241,7 +262,7 @@ def _in_blocks(
         grad = read(arrays.grads[row], number) if method.reads_gradient else None
         return Block(read(momentum, number).astype(stack.plan.dtype), grad, number)
 
-    layer = Layer(read_both, _is_narrow(stack, arrays), last + 1, axis)
+    layer = Layer(read_both, _has_narrow_momenta(stack, arrays), last + 1, axis)
     new, finish = method.direction(context, stack.plan, layer, own, arrays.keys[row])
     own = jax.tree.map(functools.partial(jnp.where, context.active), new, own)
 
@@ -279,8 +300,11 @@ def run_stack(
         views, layers = {}, [jax.tree.map(lambda x, i=i: x[i], own) for i in range(len(stack.rows))]
         for row in rows:
             i = stack.rows.index(row)
-            views[row], layers[i] = _in_blocks(
-                method, context, stack, row, arrays, layers[i], write
+            blocks = min(
+                -(-math.prod(stack.forms[row].shape) // forms.PIECE_ELEMENTS), _MOST_BLOCKS
+            )
+            views[row], layers[i] = in_blocks(
+                method, context, stack, row, arrays, layers[i], write, blocks
             )
         own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
     else:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_opt._backends.selection import Selection
 from jax_opt._matrix import products
@@ -79,7 +80,7 @@ def _spread_of(
         if axis != layer.axis:
             return diagonal
         whole = jnp.zeros((layer.blocks, len(diagonal)), diagonal.dtype)
-        return whole.at[block.number].set(diagonal).ravel()[: len(q)]
+        return lax.dynamic_update_index_in_dim(whole, diagonal, block.number, 0).ravel()[: len(q)]
 
     return _Spread(rms, [along(axis, q) for axis, q in enumerate(factors)])
 
@@ -110,7 +111,7 @@ def _fit_axis(
     elif q.ndim == 1:
         size, gram_q = jnp.max(gram), gram * q
     else:
-        size = spectral_lower_bound(lambda rows: fine(rows, gram), jnp.max(jnp.diag(gram)), probes)
+        size = spectral_lower_bound(lambda rows: fine(rows, gram), jnp.max(gram), probes)
         gram_q = fine(gram, q)
     bound = size + samples
     lipschitz = jnp.maximum(settings.beta_lip * lipschitz + (1 - settings.beta_lip) * bound, bound)

@@ -76,7 +76,7 @@ class Whitening(Method):
         # With no gradient since the last fit, the factors rest. They would otherwise grow as fast
         # as the momentum decays, and keep the weights moving at full speed. L has a minus sign for
         # as long as a gradient waits for a fit, which may fall on a step that has none.
-        has_gradient = layer.total(lambda block: jnp.any(block.grad != 0), jnp.logical_or)
+        has_gradient = layer.total(lambda block: jnp.max(jnp.abs(block.grad)) != 0, jnp.logical_or)
         waits = has_gradient | jnp.signbit(old.lipschitz[0])
 
         def refit(old: Preconditioner) -> Preconditioner:

@@ -22,8 +22,8 @@ def normal(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array
     index = box_indices(words.origin(huge=False), shape, shape)
     # A layer has far fewer than 2³² elements, so its first one's high word serves for all.
     bits = buffer_noise(element_hash(words, index._replace(high=words.origin_high)), 0) >> 9
-    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-22 - 1
-    return (math.sqrt(2) * lax.erf_inv(uniform)).astype(dtype)
+    uniform = (bits.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+    return math.sqrt(2) * lax.erf_inv(uniform.astype(dtype))
 
 
 def spectral_lower_bound(

@@ -137,10 +137,7 @@ class Step:
     ) -> list[Any]:
         """All that is the same for every element, in the step after `count` others."""
         rate, own = self.rule.scalars(hyper, count, times)
-        decay = hyper["weight_decay"]
-        if self.rule.decay == "decoupled":
-            decay = decay * hyper["learning_rate"]
-        return [*SharedScalars(rate, decay, grad_factor, active), *own]
+        return [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
 
     def _split(self, scalars: Sequence[Any]) -> tuple[SharedScalars, Any]:
         shared = len(SharedScalars._fields)

@@ -109,17 +109,20 @@ def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -
     return list(map(read, jaxpr.outvars))
 
 
-def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
-    """`function` takes scalars in trees like `dtypes`. The program's lists are flat."""
-    # Whatever the caller is tracing or has set must not reach the text.
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    """Its jaxpr and the shapes of its results. Whatever the caller is tracing or has set does not
+    reach them."""
     with (
-        jax.enable_x64(False),
+        jax.enable_x64(any(x.dtype == np.float64 for x in jax.tree.leaves(arguments))),
         jax.numpy_dtype_promotion("standard"),
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
     ):
-        closed = jax.make_jaxpr(function)(
-            *jax.tree.map(lambda dtype: jax.ShapeDtypeStruct((), dtype), dtypes)
-        )
+        return jax.make_jaxpr(function, return_shape=True)(*arguments)
+
+
+def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
+    """`function` takes scalars in trees like `dtypes`. The program's lists are flat."""
+    closed, _ = traced(function, *jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x), dtypes))
     inputs = [Value(aval.dtype, f"x{i}") for i, aval in enumerate(closed.in_avals)]
     operations: list[Operation] = []
     outputs = _inline(closed, inputs, operations)

@@ -40,7 +40,7 @@ def _log(x: jax.Array, times: Product) -> jax.Array:
 
 def one_minus_power(beta: jax.Array, steps: jax.Array, times: Product) -> jax.Array:
     """1 - beta ** steps, for beta in [0, 1), without cancellation."""
-    if beta.dtype == jnp.float64:  # only XLA steps these
+    if beta.dtype == jnp.float64:  # no kernel steps these
         return -jnp.expm1(steps * jnp.log1p(beta - 1))
     small = jnp.maximum(steps * _log(beta, times), _NEGLIGIBLE_LOG) * 2.0**-_HALVINGS
     result = _series(small, [-1 / math.factorial(n) for n in range(1, 6)], times)

@@ -75,6 +75,11 @@ class Rule(abc.ABC):
     ) -> tuple[jax.Array, Moments]:
         """The direction of ascent, and the new moments."""
 
+    def decay_rate(self, hyper: Hyper) -> Any:
+        """What multiplies the weight: in the gradient for "l2", and otherwise in the change."""
+        decay = hyper["weight_decay"]
+        return decay * hyper["learning_rate"] if self.decay == "decoupled" else decay
+
     def conflict(self, known: Mapping[str, float]) -> str | None:
         """What is wrong with these hyperparameters together. Traced ones are left out."""
         return None

@@ -133,6 +133,17 @@ def check_trainer(folder):
         assert_equal(weights_of(run(shards, "checkpoint-2").model), weights_of(whole.model))
     assert norms[1] == pytest.approx(norms[0], rel=0.02)
 
+    AcceleratorState._reset_state(reset_partial_state=True)
+    args = arguments(folder / "kron", ddp_backend="gloo", save_strategy="no")
+    trainer = transformers.Trainer(llama(BF16), args, train_dataset=DATASET)
+    torch_bridge.hf.configure(trainer, torch_bridge.PSGDKron)
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        trainer.train()
+    assert {call.args[1] for call in broadcast.mock_calls} == {0, 1}  # each rank sent directions
+    replicas = [None, None]
+    dist.all_gather_object(replicas, weights_of(trainer.model))
+    assert_equal(*replicas)
+
 
 def check_fused_loss(folder):
     """The head with the root, as a unit that frees its weight, with the norm, and by classes."""

@@ -10,7 +10,9 @@ from torch_bridge._routes.triton import route as triton_route
 
 ROUTES = [
     ("cpu", "cpu"),
+    ("cpu", "torch"),
     ("cpu", "xla"),
+    pytest.param(("cuda", "torch"), marks=pytest.mark.gpu),
     pytest.param(("cuda", "auto"), marks=pytest.mark.gpu),
 ]
 

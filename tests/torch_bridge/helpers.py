@@ -25,7 +25,7 @@ def jax_on_torchs_device():
     return jax.default_device(jax.devices(torch.get_default_device().type)[0])
 
 
-def parameters(shapes=((5, 7), (3,)), dtype="bfloat16"):
+def parameters(shapes=((5, 7), (3, 1)), dtype="bfloat16"):
     return [torch.nn.Parameter(to_torch(normal(i, shape, dtype))) for i, shape in enumerate(shapes)]
 
 
@@ -87,6 +87,7 @@ MAKERS = {
     "adamw": lambda params, **options: torch_bridge.SRAdamW(params, 0.01, **options),
     "lion": lambda params, **options: torch_bridge.SRLion(params, 0.01, **options),
     "kron": lambda params, **options: torch_bridge.PSGDKron(params, 0.01, **options),
+    "muon": lambda params, **options: torch_bridge.SRMuon(params, 0.01, **options),
     "optax": lambda params, **options: torch_bridge.OptaxOptimizer(
         params, rounded_lion, 0.01, **options
     ),

@@ -88,8 +88,11 @@ def test_psgd_against_the_reference(route, kron):
 
 def assert_same_as_jax(name, backend, leaves, **common):
     backend = "xla" if backend == "auto" else backend  # on a GPU each framework has its own choice
+    if backend == "torch" and torch.get_default_device().type != "cpu":
+        pytest.skip("a GPU's root and division differ between the frameworks")
     rule, options = OPTIMIZERS[name]
-    tx = getattr(jax_opt, f"sr_{rule}")(LR, **options, backend=backend, seed=3, **common)
+    in_jax = "cpu" if backend == "torch" else backend
+    tx = getattr(jax_opt, f"sr_{rule}")(LR, **options, backend=in_jax, seed=3, **common)
     with jax_on_torchs_device():
         arrays = [normal(i, *leaf) for i, leaf in enumerate(leaves)]
         params = [torch.nn.Parameter(to_torch(x)) for x in arrays]
@@ -108,7 +111,7 @@ def assert_same_as_jax(name, backend, leaves, **common):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_same_bits_as_jax(route, name, monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", {"cpu": 2**16, "cuda": 2**16})
+    monkeypatch.setattr(buckets, "ELEMENTS", dict.fromkeys(buckets.ELEMENTS, 2**16))
     leaves = [
         ((41, 53), "bfloat16"),
         ((7,), "bfloat16"),

@@ -15,11 +15,12 @@ from tests.helpers import assert_same_bits, run_python
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
 from torch_bridge import SRAdamW, _tensors
 from torch_bridge._routes import buckets, devices, directions, exchange
+from torch_bridge._routes.torch_ops import program
 
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_parameters_swapped_as_accelerate_does_leave_nothing_behind(name):
-    optimizer = MAKERS[name](parameters([(9, 9), (2,)]))
+    optimizer = MAKERS[name](parameters([(9, 9), (2, 1)]))
     optimizer.load_state_dict(optimizer.state_dict())
     held = [*optimizer.state, *(x for s in optimizer.state.values() for x in s.values())]
     old, (group,) = [weakref.ref(x) for x in held if torch.is_tensor(x)], optimizer.param_groups
@@ -46,7 +47,7 @@ def test_a_parameter_that_leaves_its_group_for_a_while_keeps_its_state():
 
 @pytest.mark.slow
 def test_a_forked_child_steps_on_the_cpu_kernel_and_refuses_to_use_jax():
-    program = """
+    script = """
 import os, signal, torch, torch_bridge
 param = torch.nn.Parameter(torch.zeros(2**20))
 param.grad = torch.ones(2**20)
@@ -63,7 +64,7 @@ if not os.fork():
     os._exit(0)
 os.wait()
 """
-    output = run_python("-c", program, OMP_NUM_THREADS=2).stdout
+    output = run_python("-c", script, OMP_NUM_THREADS=2).stdout
     assert output.startswith("-3.0 this process was forked")
 
 
@@ -93,7 +94,8 @@ def mixed():
 WRITERS = {
     "cpu": ("adamw", lambda: cpu_kernel.runtime(), "halfstep_step_at"),
     "xla": ("adamw", lambda: exchange, "borrow"),
-    "kron": ("kron", lambda: exchange, "borrow"),
+    "torch": ("adamw", lambda: program, "run"),
+    "kron": ("kron", lambda: program, "run"),
     "optax": ("optax", lambda: exchange, "borrow"),
 }
 
@@ -139,11 +141,11 @@ def out_of_memory():
 
 
 @pytest.mark.parametrize(
-    ("writer", "number", "moved"), [("xla", 4, 1), ("kron", 4, 1), ("optax", 2, 0)]
+    ("writer", "number", "moved"), [("xla", 6, 1), ("torch", 3, 1), ("kron", 2, 1), ("optax", 2, 0)]
 )
 def test_after_a_failed_allocation_counts_agree_with_weights(writer, number, moved, monkeypatch):
-    monkeypatch.setitem(directions.ROUND_ELEMENTS, "cpu", 1)
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", {"cpu": 2**11})
+    monkeypatch.setitem(directions.PIECE_ELEMENTS, "cpu", 1)
+    monkeypatch.setattr(buckets, "ELEMENTS", dict.fromkeys(buckets.ELEMENTS, 2**11))
     error = torch.OutOfMemoryError
     assert interrupted(writer, monkeypatch, number, out_of_memory, error) == moved
 
@@ -175,7 +177,7 @@ def test_pinned_tensors_step_as_others_do(name, monkeypatch):
         lambda p: torch_bridge.to_optax_state(SRAdamW(p), p),
         lambda p: torch_bridge.stochastic_round(p[0].double(), torch.bfloat16),
         lambda p: MAKERS["optax"](p),
-        lambda p: train(MAKERS["kron"](p), [0]),
+        lambda p: train(MAKERS["kron"](p, backend="xla"), [0]),
         lambda p: train(SRAdamW(p, backend="xla"), [0]),
     ],
     ids=["to_optax_state", "round", "optax", "kron", "xla"],

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,14 +13,11 @@ from tests.reference.rounding import assert_rounded_from, wide
 from tests.torch_bridge.helpers import (
     parameters,
     params_of,
-    set_grads,
     snapshot,
     to_numpy,
     train,
 )
 from torch_bridge import PSGDKron, SRMuon
-from torch_bridge._distributed import ddp
-from torch_bridge._routes import directions, exchange
 
 SHAPES = [(6, 20), (9, 4)]
 slow = pytest.mark.slow
@@ -102,24 +98,6 @@ def test_int8_momentum_resumes_and_converts(cls):
     )
 
 
-@slow
-@pytest.mark.parametrize("cls", [SRMuon, PSGDKron])
-def test_exchanges_are_few_and_bounded(cls, monkeypatch):
-    def run():
-        optimizer = cls(parameters([(8, 8), (8, 16)] * 6, "float32"), 0.01)
-        set_grads(params_of(optimizer), 0)
-        with mock.patch.object(exchange, "to_jax", wraps=exchange.to_jax) as spy:
-            optimizer.step()
-        return params_of(optimizer), spy.call_count
-
-    expected, imports = run()
-    assert imports == 1
-    monkeypatch.setitem(directions.ROUND_ELEMENTS, "cpu", 6 * 64)
-    got, imports = run()
-    assert imports == 3
-    torch.testing.assert_close(got, expected)
-
-
 def test_the_released_checkpoint_and_pickle():
     stored = pickle.loads((DATA / "muon_torch_1.pkl").read_bytes())
     optimizer = pickle.loads(stored["pickle"])
@@ -137,15 +115,3 @@ def test_bad_arguments():
     for options in ({"adjust_lr_fn": "other"}, {"ns_steps": 100}, {"momentum": 1}, {"eps": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
             SRMuon(parameters(SHAPES), **options)
-
-
-@pytest.mark.parametrize("make", [SRMuon, PSGDKron])
-def test_replicas_meet_on_their_parameters_device_and_not_on_the_current_one(make, monkeypatch):
-    params = [torch.nn.Parameter(torch.empty(4, 4, device="meta"))]
-    wrapper = mock.Mock(parameters=lambda: iter(params), **{"process_group.size.return_value": 2})
-    optimizer, all_reduce = make(params, 0.01), mock.Mock(side_effect=InterruptedError)
-    monkeypatch.setattr(ddp, "wrapper_of", lambda _: wrapper)
-    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
-    with pytest.raises(InterruptedError):
-        optimizer.step()
-    assert all_reduce.call_args.args[0].device == params[0].device

@@ -16,7 +16,7 @@ import torch
         ("torch.amp.grad_scaler", "optimizer.grad_scale", "_step/optimizer.py"),
         ("torch.amp.grad_scaler", "optimizer.found_inf", "_step/optimizer.py"),
         ("torch.nn.parallel.distributed", "_execution_engine.queue_callback", "_step/backward.py"),
-        ("torch.nn.parallel.distributed", "_join_config.enable", "_step/matrix.py"),
+        ("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore", "hf/_trainer.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_step/checks.py"),
         ("torch.distributed.fsdp._common_utils", '"_fsdp_flattened"', "_step/checks.py"),
         ("torch.distributed.tensor.placement_types", "split_factor", "_distributed/dtensor.py"),

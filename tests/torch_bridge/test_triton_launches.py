@@ -156,7 +156,7 @@ def test_a_device_that_nothing_supports_is_refused_before_any_change():
     optimizer = SRAdamW(params)
     for p in params:
         p.grad = torch.ones_like(p)
-    with pytest.raises(ValueError, match="runs on CPU, CUDA and ROCm tensors; move this one"):
+    with pytest.raises(ValueError, match="on the meta device has no values"):
         optimizer.step()
     assert torch.equal(params[0], parameters()[0])
 

@@ -15,7 +15,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -29,8 +28,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from tests.card import driver
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.graphs import Recorder
-from tests.torch_bridge.helpers import MAKERS as OTHERS
 from tests.torch_bridge.helpers import (
+    MAKERS,
     assert_same_tensors,
     parameters,
     params_of,
@@ -41,9 +40,7 @@ from tests.torch_bridge.helpers import (
 from torch_bridge import (
     SRSGD,
     OptaxOptimizer,
-    PSGDKron,
     SRAdamW,
-    SRMuon,
     load_optax_state,
     step_in_backward,
     to_optax_state,
@@ -53,7 +50,6 @@ from torch_bridge._routes import directions, offload, selection
 from torch_bridge._routes.triton import route as triton_route
 from torch_bridge._step import backward
 
-MAKERS = {**OTHERS, "muon": lambda params, **options: SRMuon(params, 0.01, **options)}
 TRITON = ["triton"] if driver.IS_AVAILABLE else []
 
 
@@ -106,7 +102,7 @@ def check_ddp(rank):
 
 
 def check_placements(mesh):
-    for backend in ("cpu", "xla", *TRITON):
+    for backend in ("cpu", "torch", "xla", *TRITON):
         layouts = [
             ((7, 5), Shard(0)),
             ((1, 5), Shard(0)),
@@ -123,8 +119,8 @@ def check_placements(mesh):
     for name, some in [("kron", sharded), ("muon", sharded[:-1])]:
         with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:
             check_against_unsharded(some, name)
-        shared, *_, alone = (len(call.args[1]) for call in spy.mock_calls)
-        assert 0 < shared < alone == len(some)
+        # Two steps of the plain optimizer take every tensor, and two of the sharded one only some.
+        assert 2 * len(some) < sum(len(call.args[1]) for call in spy.mock_calls) < 4 * len(some)
 
 
 def check_each_rank_keeps_its_share_of_the_factors(mesh):
@@ -147,22 +143,34 @@ def check_each_rank_keeps_its_share_of_the_factors(mesh):
     assert_matches("kron", sharded, params_of(train(whole, [1])))
 
 
-def check_replicas_share_the_work():
-    def run(wrap, make):
-        replica = wrap(model((5, 7, 6)))
-        optimizer = make([p for p in replica.parameters() if p.ndim == 2])
+def check_replicas_share_the_work(rank):
+    def run(make, **options):
+        optimizer = make(parameters([(5, 7), (7, 6)]), **options)
         with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:
             train(optimizer, range(2))
-        return optimizer, [len(call.args[1]) for call in spy.mock_calls]
+        return snapshot(optimizer), spy.call_count
 
-    ddp = torch.nn.parallel.DistributedDataParallel
     for name in ("kron", "muon"):
-        (shared, jobs), (alone, all_jobs) = (run(x, MAKERS[name]) for x in (ddp, lambda m: m))
-        assert (jobs, all_jobs) == ([1, 1], [2, 2])
-        assert_same_bits(snapshot(shared), snapshot(alone))
-    apart, jobs = run(ddp, lambda params: ZeroRedundancyOptimizer(params, PSGDKron, lr=0.01))
-    assert jobs == [1, 1]
-    assert not torch.equal(params_of(apart)[0], model((5, 7, 6))[0].weight)
+        shared, alone = run(MAKERS[name], process_group=dist.group.WORLD), run(MAKERS[name])
+        assert (shared[1], alone[1]) == (2, 4)
+        assert_same_bits(shared[0], alone[0])
+    different = MAKERS["muon"](parameters([(5, 7 + rank)]), process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="the ranks of process_group differ"):
+        train(different, [0])
+
+
+def check_ranks_are_not_taken_for_replicas(rank):
+    """After `no_sync`, each rank has gradients of its own, and must get its own directions."""
+
+    def run(wrap):
+        replica = wrap(model((5, 7, 6)))
+        optimizer = MAKERS["muon"]([p for p in replica.parameters() if p.ndim == 2])
+        with getattr(replica, "no_sync", contextlib.nullcontext)():
+            replica(torch.full((4, 5), rank - 0.5, dtype=torch.bfloat16)).square().sum().backward()
+        optimizer.step()
+        return snapshot(optimizer)
+
+    assert_same_bits(run(torch.nn.parallel.DistributedDataParallel), run(lambda plain: plain))
 
 
 def check_guards(rank, mesh, backend):
@@ -345,8 +353,10 @@ def check_stepping_in_backward(rank, mesh):
             assert_same_tensors(run(True), run(False))
 
     replica = torch.nn.parallel.DistributedDataParallel(model())
+    handle = step_in_backward(SRAdamW(replica.parameters()))
     with pytest.raises(ValueError, match="before DistributedDataParallel has averaged"):
-        step_in_backward(SRAdamW(replica.parameters()))
+        replica(torch.ones(5, dtype=torch.bfloat16))
+    handle.remove()
 
 
 def save_or_resume(name, mesh, folder, saving):
@@ -382,14 +392,19 @@ if __name__ == "__main__":
     rank, count, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(1)
+    hooked_early = step_in_backward(SRAdamW((early := model()).parameters()))
     for_the_whole_run = contextlib.ExitStack()
     if TRITON:
         for_the_whole_run.enter_context(driver.plugged_in())
     dist.init_process_group("gloo", f"file://{folder}/store-{count}", rank=rank, world_size=count)
     mesh = init_device_mesh("cpu", (count,))
+    with pytest.raises(ValueError, match="before DistributedDataParallel has averaged"):
+        torch.nn.parallel.DistributedDataParallel(early)
+    hooked_early.remove()
     if count == 2:
         check_ddp(rank)
-        check_replicas_share_the_work()
+        check_replicas_share_the_work(rank)
+        check_ranks_are_not_taken_for_replicas(rank)
         check_placements(mesh)
         for backend in ("auto", *TRITON):
             check_guards(rank, mesh, backend)

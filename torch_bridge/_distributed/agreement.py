@@ -43,6 +43,6 @@ def shared_fault(route: str, fault: str | None) -> str | None:
     if fault:
         raise RuntimeError(
             f"the other ranks are using backend={route!r}, which this one cannot: {fault}. "
-            "Name one back end that works on all of them, such as backend='xla'."
+            "Name one back end that works on all of them, such as backend='torch'."
         )
     return None

@@ -1,18 +1,29 @@
-"""Finds the DistributedDataParallel around some parameters, which know nothing of it."""
+"""Notices a DistributedDataParallel around some parameters, which know nothing of it."""
 
-import gc
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable
+from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 
-def wrapper_of(params: Iterable[torch.Tensor]) -> DistributedDataParallel | None:
-    """It looks through all objects, so call it once and not at every step."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    ours = set(map(id, params))
-    wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
-    holders = (x for x in wrappers if "module" in dir(x) and ours & set(map(id, x.parameters())))
-    return next(holders, None)
+def watch_for_wrappers(notice: Callable[[nn.Module], None]) -> RemovableHandle:
+    """Calls the method `notice` with the model of any wrapper, before that wrapper first runs."""
+    reference = weakref.WeakMethod(notice)
+
+    def check(module: nn.Module, model: Any) -> None:
+        if isinstance(module, DistributedDataParallel) and (method := reference()):
+            method(model)
+
+    if dist.is_available() and dist.is_initialized():  # so there may be one already
+        handle = hooks.register_module_forward_pre_hook(lambda module, _: check(module, module))
+    else:
+        handle = hooks.register_module_module_registration_hook(
+            lambda module, _, model: check(module, model)
+        )
+    weakref.finalize(notice.__self__, handle.remove)  # type: ignore[attr-defined]
+    return handle

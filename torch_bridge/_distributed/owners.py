@@ -26,6 +26,19 @@ def disputed_gradient(params: Sequence[torch.Tensor]) -> int | None:
     return None
 
 
+def check_replicas(group: Any, params: Sequence[torch.Tensor]) -> None:
+    """Raises on every rank unless all have parameters of these shapes, with the same in use."""
+    ours = tuple((*p.shape, p.grad is None) for p in params if not dtensor.is_sharded(p))
+    # Objects would be gathered on the current GPU, which need not be this rank's.
+    marks = torch.tensor([digest := hash(ours) // 2, -digest], device=params[0].device)
+    dist.all_reduce(marks, dist.ReduceOp.MAX, group)
+    if marks.tolist() != [digest, -digest]:
+        raise ValueError(
+            "the ranks of process_group differ in their parameters, or in which of them have "
+            "gradients; give a group of replicas, or leave it out so that each rank works alone"
+        )
+
+
 def deal_out(shapes: Sequence[Sequence[int]], loads: dict[int, int]) -> list[int]:
     """Gives each tensor, the costliest first, to the rank that has the least load so far."""
 

@@ -1,10 +1,11 @@
-"""The ways from torch's memory to a kernel: the back ends, as torch sees them.
+"""The ways from torch's memory to the arithmetic: the back ends, as torch sees them.
 
 route      what a route is
 selection  their one ordered list
 triton     one GPU kernel over the tensors' own memory, which `table` describes
 cpu        the CPU kernel, likewise
-pallas     the Mosaic kernel, on the tensors' own memory
-dlpack     any back end of JAX, on `buckets` that `exchange` moves and `devices` places
-trial      tries a GPU route before it is trusted
+traced     any function in `jnp`: on `torch_ops`, or in JAX, which `exchange` and `devices` reach
+buckets    a rule's step on those two routes, and `squares`, their norm
+offload    a step on the host for weights on a device
+trial      tries a device's kernel before it is trusted
 """

@@ -61,8 +61,8 @@ def _find_device(device: torch.device) -> Any:
         return jax.local_devices(backend="cpu")[0]
     if device.type != "cuda":
         raise ValueError(
-            f"halfstep runs on CPU, CUDA and ROCm tensors; move this one from {device}, or give it "
-            "to an optimizer of torch.optim"
+            f"JAX cannot reach tensors on {device}; move them to a CPU, CUDA or ROCm device, or "
+            "use one of halfstep's own optimizers with backend='auto'"
         )
     platform = _gpu_platform()
     try:
@@ -100,20 +100,6 @@ def running_on(device: torch.device, float64: bool) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with current, jax.default_device(jax_device(device)), jax.enable_x64(float64):
         yield
-
-
-@contextlib.contextmanager
-def on_default_stream(device: torch.device) -> Iterator[None]:
-    """Makes work on the default stream, where Mosaic launches, take its turn in the current one."""
-    current = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    if current is None or current == (default := torch.cuda.default_stream(device)):
-        yield
-        return
-    default.wait_stream(current)
-    try:
-        yield
-    finally:
-        current.wait_stream(default)
 
 
 def finish_copies(device: torch.device) -> None:

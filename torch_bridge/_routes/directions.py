@@ -1,7 +1,6 @@
-"""Gets the directions of many whole tensors from JAX, in one exchange."""
+"""Gets the directions of a piece: some whole tensors of one shape, which are worked on together."""
 
-import collections
-import functools
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,96 +12,107 @@ from jax_opt._for_torch import matrix
 from kernels_pallas.elementwise.noise import count_for_jax
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange
-from torch_bridge._routes.devices import running_on, selection_for
+from torch_bridge._routes.route import Number
+from torch_bridge._routes.traced import DLPack, TracedRoute
 
-ROUND_ELEMENTS = {"cpu": 2**24, "cuda": 2**26}
-"""In one exchange, unless a single tensor has more."""
-
-_ALONE_FROM = {"cpu": 2**16, "cuda": math.inf}
-"""The elements from which a tensor's own import costs less than its copies in and out of a pack."""
+PIECE_ELEMENTS = {"cpu": 2**20, "other": 2**25}
+"""Unless a single layer has more. A step's temporaries are a few float32 copies of one piece."""
 
 
-class Job(NamedTuple):
+class Inputs(NamedTuple):
     """One parameter's whole tensors."""
 
-    plan: Any
     position: int
-    read: list[torch.Tensor]  # the momentum or its codes and scales, then any gradient
-    own: list[torch.Tensor]  # the plan's buffers
+    momentum: list[torch.Tensor]  # or its codes and scales
+    grad: list[torch.Tensor]  # empty unless the method reads it
+    own: list[torch.Tensor]  # the method's own buffers, such as PSGD's factors
 
 
-class Request(NamedTuple):
-    """What the jobs of one exchange have in common."""
+class MethodCall(NamedTuple):
+    """What the parameters of one piece have in common."""
 
+    route: TracedRoute
     method: matrix.Method
-    backend: str
+    plan: Any
     hyper: dict[str, float]
-    grad_factor: float
+    grad_factor: Number
     seed: tuple[int, int]
     steps: int
     due: bool
 
+    @property
+    def changed_buffers(self) -> Sequence[int]:
+        return self.method.changed_buffers(self.plan, self.due)
 
-def _pack(items: Sequence[Sequence[torch.Tensor]]) -> tuple[Any, list[torch.Tensor]]:
-    """An array for each large item and for each dtype of the rest, and the items in each."""
-    least = _ALONE_FROM[items[0][0].device.type]
-    arrays = collections.defaultdict(list)
-    for number, tensors in enumerate(items):
-        arrays[number if tensors[0].numel() >= least else tensors[0].dtype].append(number)
-    flats = (
-        [_tensors.addressable(x).view(-1) for number in numbers for x in items[number]]
-        for numbers in arrays.values()
+    @property
+    def dtype(self) -> torch.dtype:
+        return _tensors.torch_dtype(self.plan.dtype)
+
+    @property
+    def most_elements(self) -> int:
+        return PIECE_ELEMENTS.get(self.route.device.type, PIECE_ELEMENTS["other"])
+
+    def empty_results(self, leaves: int) -> list[torch.Tensor]:
+        """Like those of `compute`."""
+        buffers = self.plan.buffers()
+        shapes = [self.plan.form.shape, *(buffers[i].own_shape for i in self.changed_buffers)]
+        return [torch.empty(leaves, *x, dtype=self.dtype, device=self.route.device) for x in shapes]
+
+
+def in_pieces(call: MethodCall, items: list[Any]) -> Iterator[list[Any]]:
+    """`items` has one for each of some parameters of the call's plan."""
+    most = max(call.most_elements // math.prod(call.plan.form.shape), 1)
+    if isinstance(call.route, DLPack):  # which compiles for each length
+        return exchange.batches(items, most)
+    return (items[start : start + most] for start in range(0, len(items), most))
+
+
+def _run(
+    call: MethodCall, positions: list[int], stacked: list[Any], first_layer: int = 0
+) -> list[torch.Tensor]:
+    route, factor, (momenta, grads, own) = call.route, call.grad_factor, stacked
+    numbers = matrix.Numbers(
+        np.array(list(call.hyper.values()), call.plan.dtype),
+        factor.to(route.device) if torch.is_tensor(factor) else np.array(factor, call.plan.dtype),
+        np.array([*call.seed, count_for_jax(call.steps)], np.uint32),
+        np.array(positions, np.uint32),
+        matrix.layer_origins(call.plan, first_layer),
     )
-    return tuple(map(tuple, arrays.values())), [
-        x[0] if len(x) == 1 else torch.cat(x) for x in flats
-    ]
-
-
-def in_rounds(sizes: Sequence[int], device: torch.device) -> Iterator[slice]:
-    start, filled = 0, 0
-    for end, size in enumerate(sizes):
-        if end > start and filled + size > ROUND_ELEMENTS[device.type]:
-            yield slice(start, end)
-            start, filled = end, 0
-        filled += size
-    if sizes:
-        yield slice(start, len(sizes))
-
-
-def changed_buffers(request: Request, jobs: Sequence[Job]) -> list[torch.Tensor]:
-    """In the order in which `compute` returns their new values."""
-    return [
-        jobs[row].own[i]
-        for stack in matrix.stacks([job.plan for job in jobs])
-        for i in request.method.changed_buffers(stack.plan, request.due)
-        for row in stack.rows
-    ]
-
-
-def compute(request: Request, jobs: Sequence[Job]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The jobs' directions and their changed buffers, each joined flat. Both are JAX's memory:
-    read them, then call `finish_copies`."""
-    plans, device = tuple(job.plan for job in jobs), jobs[0].read[0].device
-    items = [[x] for job in jobs for x in job.read]
-    shapes = [tuple(x.shape) for (x,) in items]
-    for stack in matrix.stacks(plans):
-        for i, buffer in enumerate(stack.plan.buffers()):
-            dtype = _tensors.torch_dtype(stack.plan.dtype)
-            items.append([jobs[row].own[i].to(dtype) for row in stack.rows])
-            shapes.append((len(stack.layers), *buffer.own_shape[len(stack.plan.form.layers) :]))
-    members, packed = _pack(items)
-    call = matrix.Call(
-        request.method,
-        plans,
-        tuple(job.read[0].itemsize == 1 for job in jobs),
-        matrix.Packing(tuple(shapes), members),
-        selection_for(request.backend, device),
-        request.due,
-        tuple(request.hyper),
+    static = matrix.Specialisation(
+        call.method, call.plan, route.selection, call.due, tuple(call.hyper), call.most_elements
     )
-    numbers = np.array([*request.hyper.values(), request.grad_factor], plans[0].dtype)
-    words = [*request.seed, count_for_jax(request.steps), *(job.position for job in jobs)]
-    with running_on(device, any(x.dtype == torch.float64 for x in packed) or numbers.itemsize > 4):
-        function = functools.partial(matrix.directions, call, numbers, np.array(words, np.uint32))
-        directions, changed = map(exchange.borrow, exchange.call(function, packed))
-    return directions, changed
+    arguments = numbers, momenta, grads[0] if grads else None, own
+    found, changed = route.run(matrix.directions, static, *arguments)
+    return [x.contiguous() for x in (found, *changed)]
+
+
+def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> list[torch.Tensor]:
+    """For one parameter with more layers than fit a piece, as a stack of experts has."""
+    (momenta, grads, own), form, results = stacked, call.plan.form, call.empty_results(1)
+    axis, total = form.axis, form.shape[form.axis]
+    most = max(call.most_elements * total // math.prod(form.shape), 1)
+    for start in range(0, total, most):
+        length = min(most, total - start)
+        shape = (*form.shape[:axis], length, *form.shape[axis + 1 :])
+        plan = dataclasses.replace(call.plan, form=dataclasses.replace(form, shape=shape))
+        # The method's own buffers have the layers' axes first.
+        part = [
+            [x.narrow(1 + along, start, length) for x in tensors]
+            for tensors, along in ((momenta, axis), (grads, axis), (own, 0))
+        ]
+        found = _run(call._replace(plan=plan), positions, part, start * form.count // total)
+        for i, (whole, new) in enumerate(zip(results, found, strict=True)):
+            whole.narrow(1 if i else 1 + axis, start, length).copy_(new)
+    return results
+
+
+def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
+    """The directions, and then each buffer that changes, all with a first axis of parameters."""
+    positions, *columns = map(list, zip(*piece, strict=True))
+    stacked = [[exchange.stack(list(x)) for x in zip(*column, strict=True)] for column in columns]
+    form = call.plan.form
+    # Layers along the last axis could cut a group of int8 codes in two.
+    can_cut = form.layer_axes and (form.axis < len(form.shape) - 1 or len(piece[0].momentum) == 1)
+    if can_cut and math.prod(form.shape) > call.most_elements:
+        return _by_layers(call, positions, stacked)
+    return _run(call, positions, stacked)

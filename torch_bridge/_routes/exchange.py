@@ -59,7 +59,7 @@ class Calls(contextlib.AbstractContextManager["Calls"]):
 
     def start(self, function: Callable[..., Any], *tensors: Any) -> Any:
         """Calls a JAX function on trees of tensors. Its results are arrays that may be unready."""
-        inputs = jax.tree.map(to_jax, tensors)
+        inputs = jax.tree.map(lambda x: to_jax(x) if torch.is_tensor(x) else x, tensors)
         results = function(*inputs)
         self._held.append((inputs, results))
         return results
@@ -91,7 +91,7 @@ def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Like `torch.stack`, but a lone tensor, which may be large, is not copied."""
     if len(tensors) == 1:
         return tensors[0][None]
-    return torch.stack(list(map(_tensors.addressable, tensors)))
+    return torch.stack(tensors)
 
 
 def batches(items: list[Any], most: int) -> Iterator[list[Any]]:

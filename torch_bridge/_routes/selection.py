@@ -7,12 +7,11 @@ import numpy as np
 import torch
 
 from torch_bridge._routes.cpu import Cpu
-from torch_bridge._routes.dlpack import DLPack
-from torch_bridge._routes.pallas import InPlacePallas
 from torch_bridge._routes.route import Member, Route, SumSquares, Work
+from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
 from torch_bridge._routes.triton.route import Triton
 
-ROUTES: tuple[type[Route], ...] = (Triton, Cpu, InPlacePallas, DLPack)
+ROUTES: tuple[type[Route], ...] = (Triton, Cpu, TorchOperations, DLPack)
 """In the order in which `auto` prefers them."""
 
 
@@ -29,6 +28,12 @@ def routes(backend: str, device: torch.device) -> Iterator[Route]:
 def route_for(backend: str, work: Work, members: Sequence[Member]) -> Route:
     places = [member.place for member in members]
     return next(route for route in routes(backend, work.device) if route.supports(work, places))
+
+
+def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
+    route = _opened(DLPack if backend in DLPack.backends else TorchOperations, backend, device)
+    assert isinstance(route, TracedRoute)
+    return route
 
 
 def prepare_squares(

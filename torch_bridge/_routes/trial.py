@@ -105,7 +105,7 @@ def accepted(
         faults[name, device] = fault
         warnings.warn(
             f"halfstep is using a slower back end than {name!r} on {device} (name one, such as "
-            f"backend='xla', to silence this): {fault}",
+            f"backend='torch', to silence this): {fault}",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -22,14 +22,6 @@ _SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 64, 2**16, 2**24
 _hooked = WeakIdKeyDictionary()
 
 
-def _refuse_ddp(params: list[torch.Tensor]) -> None:
-    if ddp.wrapper_of(params) is not None:
-        raise ValueError(
-            "step_in_backward would step before DistributedDataParallel has averaged the "
-            "gradients; use fully_shard, or an ordinary step"
-        )
-
-
 class SteppingInBackward:
     """What `step_in_backward` returns."""
 
@@ -43,10 +35,23 @@ class SteppingInBackward:
         self._gathered_elements = self._enough = 0
         self._stepped: set[int] = set()
         self._used: Any = None  # the rates and settings of this step's first launch
-        self._accumulating, self._has_looked_for_ddp = False, False
+        self._accumulating = False
         self._refuse_global_options()
-        _refuse_ddp(self._all_params())
         self._follow_parameters()
+        # Until the first step. A model that is sharded is not wrapped as well.
+        is_sharded = any(map(dtensor.is_sharded, self._params))
+        self._ddp_watch = None if is_sharded else ddp.watch_for_wrappers(self._refuse_ddp)
+
+    def _refuse_ddp(self, wrapped: torch.nn.Module) -> None:
+        if any(id(param) in self._positions for param in wrapped.parameters()):
+            raise ValueError(
+                "step_in_backward would step before DistributedDataParallel has averaged the "
+                "gradients; use fully_shard, or an ordinary step"
+            )
+
+    def _stop_watching(self) -> None:
+        if self._ddp_watch is not None:
+            self._ddp_watch.remove()
 
     def _all_params(self) -> list[torch.Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
@@ -138,9 +143,7 @@ class SteppingInBackward:
 
     def _check_before_the_first_launch(self) -> None:
         self._refuse_global_options()
-        if not self._has_looked_for_ddp:  # the model may have been wrapped since
-            _refuse_ddp(self._params)
-            self._has_looked_for_ddp = True
+        self._stop_watching()
         now = itertools.islice(self._all_params(), len(self._params))
         if list(map(id, now)) != list(map(id, self._params)):
             raise RuntimeError(
@@ -195,6 +198,7 @@ class SteppingInBackward:
     def remove(self) -> None:
         """Returns to ordinary steps."""
         self._unhook()
+        self._stop_watching()
         if self._optimizer._in_backward is self:
             self._optimizer._in_backward = None
 

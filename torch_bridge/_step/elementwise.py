@@ -110,7 +110,7 @@ class ElementwiseOptimizer(HasCounterpart):
         arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
         arguments.check_hyper(rule, hyper, _BETAS)
         arguments.check_flag("offload", offload := group["offload"])
-        return Algorithm(hyper, rule, ("triton",), offload, bool(group["capturable"]))
+        return Algorithm(hyper, rule, ("triton", "torch"), offload, bool(group["capturable"]))
 
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:

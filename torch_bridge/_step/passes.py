@@ -8,10 +8,11 @@ import torch
 
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
+from torch_bridge._routes.route import Number
 from torch_bridge._state.layout import Group, State
 from torch_bridge._step.elementwise import PlannedStep
 from torch_bridge._step.plan import Planner
-from torch_bridge._step.settings import Rates, Settings
+from torch_bridge._step.settings import Settings, learning_rates
 
 
 def with_rule(settings: Settings, rule: Rule, hyper: dict[str, float]) -> Settings:
@@ -44,12 +45,15 @@ def run_pass(
     positions: list[int],
     sources: list[Any],
     states: dict[torch.Tensor, State],
-    rate: float,
-    factor: float,
+    rate: Number,
+    factor: Number,
     check: Callable[[torch.Tensor, torch.Tensor], None] = lambda *_: None,
 ) -> None:
     """Steps the parameters at `positions` along `sources` times `factor`, and counts that in
     `states`. `check` is given each parameter and its source if they are new."""
     all_alike, checker = [settings] * len(groups), _Checker(groups, states, check)
     rows = planner.rows(groups, all_alike, states, checker, positions, sources)
-    PlannedStep(rows, all_alike).run(Rates([rate] * len(groups)), Verdict(factor, True))
+    step = PlannedStep(rows, all_alike)
+    if torch.is_tensor(factor) and factor.device not in step.devices:
+        factor = float(factor)
+    step.run(learning_rates([{"lr": rate}] * len(groups), step.devices), Verdict(factor, True))

@@ -1,15 +1,15 @@
-"""The optimizers that need whole tensors, and so run a JAX program on each group's."""
+"""The optimizers that need whole tensors: PSGD, Muon and `OptaxOptimizer`."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from kernels_pallas.elementwise.verdict import Verdict
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, owners
-from torch_bridge._routes.devices import selection_for
-from torch_bridge._routes.route import Tensors
+from torch_bridge._routes import selection
+from torch_bridge._routes.route import Number, Tensors
 from torch_bridge._state.layout import Entry, Group, State, param_name
 from torch_bridge._step import checks
 from torch_bridge._step.norm import Norm
@@ -27,19 +27,27 @@ class Taker(NamedTuple):
     grad: torch.Tensor
 
 
+class GroupStep(NamedTuple):
+    """All that one group's step needs."""
+
+    group: Group
+    settings: Settings
+    rate: Number
+    grad_factor: Number
+    entries: list[Entry]
+
+
 class WholeTensorOptimizer(HalfstepOptimizer):
-    def _step_group(
-        self, group: Group, hyper: dict[str, Any], entries: list[Entry], grad_factor: float
-    ) -> None:
-        """Steps the entries, and counts each one's step as it is written."""
+    _reads_device_values: ClassVar[bool] = False  # whether a rate or a factor may be a tensor
+
+    def _step_groups(self, steps: list[GroupStep]) -> None:
+        """Counts each parameter's step as it is written."""
         raise NotImplementedError
 
     def _checked_states(self, settings: list[Settings], takers: list[Taker]) -> list[State]:
         states = [self._check_entry(x.group, x.number, x.grad) for x in takers]
-        for backend, device in {
-            (settings[x.group].options.backend, x.param.device) for x in takers
-        }:
-            selection_for(backend, device)
+        for backend, device in {(settings[x.group].backend, x.param.device) for x in takers}:
+            selection.route_for_directions(backend, device)
         return states
 
     def _prepare(self, settings: list[Settings]) -> "_WholeStep":
@@ -70,7 +78,6 @@ class WholeTensorOptimizer(HalfstepOptimizer):
 
 
 class _WholeStep:
-    devices: Collection[torch.device] = ()
     counts_on_device = False
 
     def __init__(
@@ -83,21 +90,22 @@ class _WholeStep:
         self._optimizer, self._settings, self._entries = optimizer, settings, entries
         self._grads = [entry.grad for group in entries for entry in group]
         self.params, self.meshes = [entry.param for group in entries for entry in group], meshes
+        self.devices: Collection[torch.device] = (
+            {param.device for param in self.params} if optimizer._reads_device_values else ()
+        )
 
     def norm(self) -> Norm:
-        return Norm(self._settings[0].options.backend, dict(enumerate(self._grads)), self.meshes)
+        return Norm(self._settings[0].backend, dict(enumerate(self._grads)), self.meshes)
 
     def gradients(self) -> Tensors:
         flat = [_tensors.addressable(dtensor.local(grad)) for grad in self._grads]
         return Tensors.located(flat)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
-        groups = zip(
-            self._optimizer.param_groups, self._settings, rates.numbers, self._entries, strict=True
-        )
-        for group, settings, rate, entries in groups:
-            if entries:
-                hyper = {**settings.hyper, "learning_rate": rate}
-                self._optimizer._step_group(
-                    group, hyper, entries, settings.sign * verdict.grad_factor
-                )
+        steps = []
+        for i, (settings, entries) in enumerate(zip(self._settings, self._entries, strict=True)):
+            on_device = rates.on_device[i] if rates.on_device else None
+            rate = rates.numbers[i] if on_device is None else on_device
+            group, factor = self._optimizer.param_groups[i], settings.sign * verdict.grad_factor
+            steps += [GroupStep(group, settings, rate, factor, entries)] if entries else []
+        self._optimizer._step_groups(steps)

@@ -45,6 +45,15 @@ def _ours(optimizer: Any) -> HalfstepOptimizer | None:
     return optimizer if isinstance(optimizer, HalfstepOptimizer) else None
 
 
+def _replicas(trainer: Any) -> Any:
+    """The group of all ranks, if the Trainer will give them the same gradients through DDP."""
+    accelerator = trainer.accelerator
+    is_ddp = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
+    is_plain = accelerator.parallelism_config is None and not trainer.is_fsdp_enabled
+    ignores = getattr(trainer.model, "_ddp_params_and_buffers_to_ignore", None)
+    return torch.distributed.group.WORLD if is_ddp and is_plain and not ignores else None
+
+
 class _Choice(NamedTuple):
     """What `configure` was given. The training arguments are read when the Trainer would."""
 
@@ -56,12 +65,14 @@ class _Choice(NamedTuple):
         limit = args.max_grad_norm or 0
         return self.options.get("max_grad_norm", limit if limit > 0 else None)
 
-    def settings(self, args: Any) -> dict[str, Any]:
+    def settings(self, trainer: Any) -> dict[str, Any]:
+        args = trainer.args
         offered = {
             "lr": args.learning_rate,
             "betas": (args.adam_beta1, args.adam_beta2),
             "eps": args.adam_epsilon,
             "max_grad_norm": self.max_grad_norm(args),
+            "process_group": _replicas(trainer),
         }
         taken: set[str] = set()
         for cls in self.optimizer_cls.__mro__:  # a subclass may pass its arguments on
@@ -80,7 +91,7 @@ def _train(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
 def _create_optimizer(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's own method makes the groups."""
     accelerator = trainer.accelerator
-    trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer.args)
+    trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     for name, param in _trained(trainer.model).items():
         if (dtype := choice.dtypes.get(name, param.dtype)).itemsize < param.itemsize:
             param.data = param.data.to(dtype)  # PEFT widens its adapters as it resumes
@@ -149,7 +160,7 @@ def _check(trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> None:
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
         raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
     # Any fault in the options shows now, and not once the data has been loaded.
-    optimizer_cls([torch.zeros(1, 1)], **_Choice(optimizer_cls, options, {}).settings(trainer.args))
+    optimizer_cls([torch.zeros(1, 1)], **_Choice(optimizer_cls, options, {}).settings(trainer))
 
 
 def configure(
@@ -160,6 +171,7 @@ def configure(
     The rate, betas, eps, decay groups and clipping come from the training arguments. The logged
     `grad_norm` is that of the unscaled gradients before clipping. float16 weights get a loss
     scale, and a step that overflows pauses the schedule. Under FSDP2 the weights stay in 16 bits.
+    Under DDP the ranks share the work of Muon and PSGD.
 
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
@@ -183,7 +195,7 @@ def configure(
             stacklevel=2,
         )
     choice, accelerator = _Choice(optimizer_cls, options, {}), trainer.accelerator
-    trainer.optimizer_cls_and_kwargs = optimizer_cls, choice.settings(trainer.args)
+    trainer.optimizer_cls_and_kwargs = optimizer_cls, choice.settings(trainer)
     trainer.train = functools.partial(_train, trainer, choice)
     trainer.create_optimizer = functools.partial(_create_optimizer, trainer, choice)
     accelerator.clip_grad_norm_ = functools.partial(_clip_in_the_step, trainer, choice)

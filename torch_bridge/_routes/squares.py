@@ -1,0 +1,63 @@
+"""The sum of (gradient * factor) ** 2 without a kernel, over at most `limit` elements at a time."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import torch
+
+from jax_opt._for_torch import ONLY_XLA, dispatch
+from torch_bridge._routes import exchange
+from torch_bridge._routes.devices import running_on
+from torch_bridge._routes.route import Number, Tensors
+from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH
+from torch_bridge._tensors import torch_dtype
+
+
+def _in_the_kernels_order(squares: torch.Tensor) -> torch.Tensor:
+    """Each column of a stretch is summed in float32, row after row, and the rest in float64."""
+    if len(squares) <= BLOCK:
+        return squares.sum(dtype=torch.float64)
+    length = min(len(squares) + -len(squares) % BLOCK, NORM_STRETCH)
+    padded = torch.nn.functional.pad(squares, (0, -len(squares) % length))
+    rows = padded.view(-1, length // BLOCK, BLOCK).unbind(1)
+    return functools.reduce(torch.add, rows).sum(dtype=torch.float64)
+
+
+def in_torch(
+    rows: Sequence[int], dtype: np.dtype, limit: int, factor: Number, tensors: Tensors
+) -> Number:
+    sums = []
+    for grad in (tensors.flat[row] for row in rows):
+        unit = factor.to(grad.device) if isinstance(factor, torch.Tensor) else factor
+        for part in grad.view(-1).split(max(limit, NORM_STRETCH)):
+            squares = (part.to(torch_dtype(dtype)) * unit).square_()
+            sums.append(_in_the_kernels_order(squares) if grad.is_cpu else squares.sum())
+    total = torch.stack(sums).sum()
+    return float(total) if total.is_cpu else total
+
+
+@jax.jit
+def _squares_of_each(unit: jax.Array, stacked: jax.Array) -> jax.Array:
+    # A loop sums each leaf in the order that `jax_opt` does; vmap would not.
+    return jax.lax.map(lambda grad: dispatch.sum_squares(ONLY_XLA, unit, [grad]), stacked)
+
+
+def in_jax(
+    rows: Sequence[int], dtype: np.dtype, limit: int, factor: Number, tensors: Tensors
+) -> float:
+    unit = dtype.type(float(factor))
+    grads, alike = [tensors.flat[row] for row in rows], collections.defaultdict(list)
+    for row, grad in enumerate(grads):
+        alike[grad.dtype, grad.shape].append(row)
+    sums, device = np.zeros(len(grads), unit.dtype), grads[0].device
+    with running_on(device, unit.dtype == np.float64):
+        for (_, shape), same in alike.items():
+            most = limit // max(shape.numel(), 1)
+            for batch in exchange.batches(same, most):
+                stacked = exchange.stack([grads[row] for row in batch])
+                sums[batch] = exchange.call(functools.partial(_squares_of_each, unit), stacked)
+    with np.errstate(over="ignore"):
+        return float(np.cumsum(sums)[-1])  # in the order in which JAX adds them

@@ -1,0 +1,187 @@
+"""The routes that run a function written in `jnp`, whatever it computes: on torch's own operations,
+or in JAX through DLPack. They step any rule, a bucket at a time, and work out any method's
+directions."""
+
+import abc
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from jax_opt._for_torch import ONLY_XLA, Selection, leaf_keys, step_scalars
+from kernels_pallas.elementwise.block import Kernel
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.noise import count_for_jax
+from kernels_pallas.elementwise.printer import fits_a_kernel
+from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.formats.plain import compute_dtype
+from torch_bridge._distributed.dtensor import Place
+from torch_bridge._routes import buckets, exchange, squares, trial
+from torch_bridge._routes.devices import finish_copies, running_on, selection_for
+from torch_bridge._routes.route import (
+    Launch,
+    Member,
+    Route,
+    StepValues,
+    SumSquares,
+    Tensors,
+    Work,
+)
+from torch_bridge._routes.torch_ops import program
+from torch_bridge._routes.torch_ops.graph import HOST
+from torch_bridge._tensors import jax_dtype
+
+
+def _scalars_and_keys(
+    static: tuple[Step, int], numbers: jax.Array, words: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The body's scalars, and the two words of the key at each of so many positions. `numbers` and
+    the seed in `words` are a group's in `StepValues`. The last word is the count of steps."""
+    body, position_count = static
+    count, hyper = (
+        words[2].astype(jnp.int32),
+        dict(zip(body.hyperparameters, numbers, strict=False)),
+    )
+    scalars = step_scalars(body, hyper, count, Verdict(numbers[-1], True), numbers.dtype)
+    keys = leaf_keys(words, count, jnp.arange(position_count))
+    return scalars, jax.lax.bitcast_convert_type(keys[:, :2], jnp.int32)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedRoute(Route):
+    device: torch.device
+    selection: Selection  # the back ends that the function may use
+
+    @abc.abstractmethod
+    def run(
+        self, function: Callable[..., Any], static: Hashable, *trees: Any, elementwise: bool = False
+    ) -> Any:
+        """`function(static, *trees)`, from tensors on this route's device and NumPy's arrays to
+        tensors. Call `finish` after their last use, while they are still held."""
+
+    def finish(self) -> None:
+        """Waits if the memory of results is not torch's own."""
+
+    @property
+    @abc.abstractmethod
+    def bucket_elements(self) -> int: ...
+
+    def _for_scalars(self) -> "TracedRoute":
+        return self
+
+    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+        precision = compute_dtype(jax_dtype(work.dtypes.weight))
+        # Keys are made for a round number of positions, so that few sizes are traced.
+        static = work.body, 1 << max(max(x.position for x in members).bit_length(), 10)
+
+        def launch(step: StepValues, tensors: Tensors) -> None:
+            alike = collections.defaultdict(list)
+            for member in members:
+                kernel = Kernel(work.body, member.place.gaps, member.place.huge)
+                alike[kernel, step.groups[member.group], step.counts[member.row]].append(member)
+            for (kernel, (low, high, *numbers), count), same in alike.items():
+                words = np.array([low, high, count_for_jax(count)], np.uint32)
+                arrays = np.array(numbers, precision), words
+                shared = self._for_scalars().run(
+                    _scalars_and_keys, static, *arrays, elementwise=True
+                )
+                scalars, keys = (x.cpu().numpy() for x in shared)
+                stretches = [
+                    buckets.Stretch(
+                        x.row, keys[x.position], x.place.origin, 0, tensors.of(x).map(_flat)
+                    )
+                    for x in same
+                ]
+                buckets.step(self, kernel, scalars, stretches, step.written)
+
+        return launch
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchOperations(TracedRoute):
+    backend: str
+
+    name: ClassVar[str] = "torch"
+    backends: ClassVar[tuple[str, ...]] = ("triton", "cpu", "torch")
+    purpose: ClassVar[str] = "torch's own operations run on any device, a bucket at a time"
+
+    @classmethod
+    def open(cls, backend: str, device: torch.device) -> Self | None:
+        if device.type == "meta":
+            raise ValueError("a tensor on the meta device has no values; move it to a real one")
+        return cls(device, ONLY_XLA, backend)
+
+    @property
+    def bucket_elements(self) -> int:
+        return buckets.ELEMENTS["torch on a CPU" if self.device == HOST else "torch"]
+
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+        # No test of this project has seen another device's integer operations.
+        is_known = self.device == HOST or torch.float64 in work.dtypes.flat
+        return (
+            is_known
+            or not fits_a_kernel(work.body)
+            or trial.steps_right(self, self.backend, work, places)
+        )
+
+    def _for_scalars(self) -> TracedRoute:
+        return dataclasses.replace(self, device=HOST)
+
+    def run(
+        self, function: Callable[..., Any], static: Hashable, *trees: Any, elementwise: bool = False
+    ) -> Any:
+        return program.run(function, static, self.device, *trees, as_the_cpu_kernel=elementwise)
+
+    def prepare_squares(
+        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+    ) -> SumSquares | None:
+        return functools.partial(squares.in_torch, rows, dtype, self.bucket_elements)
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class DLPack(TracedRoute):
+    name: ClassVar[str] = "xla"
+    backends: ClassVar[tuple[str, ...]] = ("pallas", "xla")
+    purpose: ClassVar[str] = "it reaches any device that JAX has, through DLPack"
+
+    @classmethod
+    def open(cls, backend: str, device: torch.device) -> Self | None:
+        return cls(device, selection_for("pallas" if backend == "pallas" else "xla", device))
+
+    @property
+    def bucket_elements(self) -> int:
+        return buckets.ELEMENTS["JAX on a CPU" if self.device == HOST else "JAX"]
+
+    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+        return True
+
+    def run(
+        self, function: Callable[..., Any], static: Hashable, *trees: Any, elementwise: bool = False
+    ) -> Any:
+        wide = any(x.dtype in (torch.float64, np.float64) for x in jax.tree.leaves(trees))
+        with running_on(self.device, wide):
+            arrays = exchange.call(functools.partial(_jitted(function), static), *trees)
+            return jax.tree.map(exchange.borrow, arrays)
+
+    def finish(self) -> None:
+        finish_copies(self.device)
+
+    def prepare_squares(
+        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
+    ) -> SumSquares | None:
+        return functools.partial(squares.in_jax, rows, dtype, self.bucket_elements)
