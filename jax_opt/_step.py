@@ -27,9 +27,9 @@ from jax_opt._core.leaves import is_absent, is_trainable
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
     Output,
-    Request,
+    PendingStep,
     Update,
-    answered_by,
+    intercepted_by,
     is_optimizer_state,
     widen,
 )
@@ -76,18 +76,18 @@ def _examine(update: Any, state: Any, params: Any) -> _Findings:
     def rehearse() -> Any:
         level, stand_ins = get_opaque_trace_state(), []
 
-        def stand_in(request: Request) -> tuple[list[jax.Array], Any]:
+        def stand_in(pending: PendingStep) -> tuple[list[jax.Array], Any]:
             nonlocal nested
             if get_opaque_trace_state() != level:
                 nested = True
-                results, new_state = request.answer(Output.UPDATE)
+                results, new_state = pending.take(Output.UPDATE)
                 return list(map(mark, results)), new_state
-            leaves = request.leaves
+            leaves = pending.leaves
             seen.append([leaves.nodes[position] for position in leaves.positions])
             stand_ins.append([mark(widen(x)) for x in leaves.arrays])
-            return stand_ins[-1], request.state
+            return stand_ins[-1], pending.state
 
-        with answered_by(stand_in):
+        with intercepted_by(stand_in):
             updates, new_state = update()
         changes = [None if is_absent(x) else x for x in treedef.flatten_up_to(updates)]
         return changes, _foreign_leaves(new_state), stand_ins
@@ -169,9 +169,9 @@ def step(
       >>> params, state = train_step(params, tx.init(params))
     """
     if isinstance(tx.update, Update):
-        request = tx.update.request(grads, state, params, extra)
-        results, state = request.answer(Output.WEIGHT)
-        return request.leaves.unflatten(results, frozen=params), state
+        pending = tx.update.pending(grads, state, params, extra)
+        results, state = pending.take(Output.WEIGHT)
+        return pending.leaves.unflatten(results, frozen=params), state
 
     update = functools.partial(tx.update, grads, state, params, **extra)
     nodes = jax.tree.leaves(state, is_leaf=is_optimizer_state)
@@ -179,13 +179,13 @@ def step(
     findings = _examine(update, state, params) if counts else _Findings()
     level, planned, seeds = get_opaque_trace_state(), iter(findings.outputs), []
 
-    def answer(request: Request) -> tuple[list[jax.Array], Any]:
+    def take_planned(pending: PendingStep) -> tuple[list[jax.Array], Any]:
         if get_opaque_trace_state() != level:
-            return request.answer(Output.UPDATE)
-        seeds.append(request.options.seed)
-        return request.answer(next(planned, Output.UPDATE))
+            return pending.take(Output.UPDATE)
+        seeds.append(pending.options.seed)
+        return pending.take(next(planned, Output.UPDATE))
 
-    with answered_by(answer):
+    with intercepted_by(take_planned):
         updates, state = update()
 
     treedef: Any

@@ -38,6 +38,16 @@ def assert_same_bits(a, b):
         np.testing.assert_array_equal(bits(x), bits(y))
 
 
+def assert_takes_the_saved_step(before, got, expected):
+    """Trees of weights. Last bits may differ between releases, but far less than the step moves."""
+    before, got, expected = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=float)
+        for tree in (before, got, expected)
+    )
+    np.testing.assert_allclose(got, expected, rtol=2**-7, atol=5e-3)
+    assert np.abs(got - expected).sum() < 0.25 * np.abs(before - expected).sum()
+
+
 def update_then_apply(tx, grads, state, params, **extra):
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state

@@ -13,6 +13,7 @@ from torch_bridge._adam import SRAdam, SRAdamW
 from torch_bridge._average import get_ema_multi_avg_fn
 from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
+from torch_bridge._gradients.backward import step_in_backward
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._muon import SRMuon
@@ -20,7 +21,6 @@ from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
 from torch_bridge._sgd import SRSGD
-from torch_bridge._step.backward import step_in_backward
 
 __all__ = [
     "SRSGD",

@@ -10,11 +10,11 @@ import torch
 from jax_opt._for_torch import arguments
 from kernels_pallas.rules.sgd import Sgd
 from torch_bridge._state.layout import Group
+from torch_bridge._state.settings import Algorithm, SettingsReader, plain
 from torch_bridge._step import checks
+from torch_bridge._step.elementwise import run_pass
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._step.passes import run_pass
 from torch_bridge._step.plan import Planner
-from torch_bridge._step.settings import Algorithm, SettingsReader, plain
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
@@ -59,23 +59,27 @@ class _Averaging:
         kind = averages[0].device, averages[0].dtype
         count, repeats = self._count_and_repeats(kind, n_averaged)
         group = {
-            **{"params": averages, "maximize": False, "backend": "auto", "state_dtype": None},
-            **{"max_grad_norm": None, "skip_nonfinite": False},
+            "params": averages,
+            "maximize": False,
+            "backend": "auto",
+            "state_dtype": None,
+            "max_grad_norm": None,
+            "skip_nonfinite": False,
             "seed": (self._seed + _SALT * (1 + repeats)) % 2**64,
         }
         states, positions = {x: {"step": count} for x in averages}, list(range(len(averages)))
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
             run_pass(
-                *(
-                    self._planners[kind],
-                    [group],
-                    self._reader.read(group),
-                    positions,
-                    weights,
-                    states,
-                ),
-                *(1 - self._decay, -1.0, functools.partial(_check_pair, averages)),
+                self._planners[kind],
+                [group],
+                self._reader.read(group),
+                positions,
+                weights,
+                states,
+                rate=1 - self._decay,
+                factor=-1.0,
+                check=functools.partial(_check_pair, averages),
             )
 
     @torch.compiler.disable

@@ -20,18 +20,39 @@ _WEIGHT_LIKE = re.compile(r"^(weight|pos_weight|bias|(weight)?_[uv])$|mask")
 _FREQUENCIES = re.compile(r"(^|_)(inv_freq|freqs)$")
 _ROTARY = re.compile(r"cos|sin|rope|rot|freq")
 _PRODUCTS = (
-    *(nn.functional.scaled_dot_product_attention, torch.matmul, torch.bmm, torch.einsum),
-    *(torch.Tensor.matmul, torch.Tensor.bmm),
+    nn.functional.scaled_dot_product_attention,
+    torch.matmul,
+    torch.bmm,
+    torch.einsum,
+    torch.Tensor.matmul,
+    torch.Tensor.bmm,
 )
 # The layers that raise if their input is wider than their weights.
 _STRICT_LAYERS = (
-    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.PReLU),
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+    nn.Linear,
+    nn.Bilinear,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.PReLU,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.RMSNorm,
 )
 _RUNNING_NORMS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
 )
 
 

@@ -14,17 +14,17 @@ from kernels_pallas.formats.int8 import Quantised, is_quantised
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._psgd import PSGDOptimizer
+from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
+from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._routes.devices import before_using_jax
 from torch_bridge._state.layout import Group, State, int8_names
-from torch_bridge._step.elementwise import ElementwiseOptimizer
 
 
 class _Pairing:
     """The optimizer's parameters in the order of JAX's leaves, and the state's names in both."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, params: Any) -> None:
-        if not isinstance(optimizer, ElementwiseOptimizer | PSGDOptimizer):
+        if not isinstance(optimizer, ElementwiseOptimizer | PSGDKron | PSGDPro):
             raise TypeError(
                 f"optimizer must be our SGD, Adam, Lion or PSGD, got {type(optimizer).__name__}"
             )
@@ -47,7 +47,7 @@ class _Pairing:
         self.states: list[State] = [self.saved["state"][by_id[id(p)]] for p in self.params]
         self.stacks: list[matrix.Stack] = []
         self.moments: tuple[Buffer, ...]
-        if isinstance(optimizer, PSGDOptimizer):
+        if isinstance(optimizer, PSGDKron | PSGDPro):
             self.stacks = matrix.stacks([optimizer._plan(groups[id(p)], p) for p in self.params])
             self.state_type, self.moments = psgd.PSGDState, MOMENTUM_RULE.buffers
             return

@@ -4,9 +4,9 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from kernels_pallas.rules.lion import Lion
+from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._state.layout import Group
-from torch_bridge._step.elementwise import ElementwiseOptimizer
-from torch_bridge._step.settings import constructor_arguments
+from torch_bridge._state.settings import constructor_arguments
 
 
 class SRLion(ElementwiseOptimizer):

@@ -1,14 +1,16 @@
 """Muon with stochastic rounding."""
 
+from typing import Any
+
 import torch
 from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments, muon
 from kernels_pallas.rules.momentum import Momentum
+from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
+from torch_bridge._state import counterpart
 from torch_bridge._state.layout import Group
-from torch_bridge._step.counterpart import HasCounterpart
-from torch_bridge._step.matrix import MatrixOptimizer, arithmetic_dtype
-from torch_bridge._step.settings import Algorithm, constructor_arguments, plain
+from torch_bridge._state.settings import Algorithm, constructor_arguments, plain
 
 _RULE = Momentum("l2", "momentum_buffer")
 _SCALES = {None: 1.0, "original": 1.0, "match_rms_adamw": 0.2}
@@ -21,7 +23,7 @@ def _muon(group: Group) -> muon.Muon:
     return muon.Muon(coefficients, nesterov, corrects_bias=False)
 
 
-class SRMuon(MatrixOptimizer, HasCounterpart):
+class SRMuon(MatrixOptimizer):
     """`torch.optim.Muon`, with weights and momentum rounded stochastically.
 
     It takes that class's arguments and defaults, and the next six are as in `SRAdamW`. A kernel of
@@ -40,11 +42,16 @@ class SRMuon(MatrixOptimizer, HasCounterpart):
 
     _kind = "SRMuon"
     _setting_names = (
-        *("weight_decay", "momentum", "nesterov"),
-        *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"),
+        "weight_decay",
+        "momentum",
+        "nesterov",
+        "ns_coefficients",
+        "eps",
+        "ns_steps",
+        "adjust_lr_fn",
     )
     _plan_names = ("adjust_lr_fn",)
-    _counterpart_counts_steps = False
+    _has_counterpart = True
 
     def __init__(
         self,
@@ -93,4 +100,10 @@ class SRMuon(MatrixOptimizer, HasCounterpart):
         inputs, fixes_rms = tuple(range(1, param.ndim)), group["adjust_lr_fn"] == "match_rms_adamw"
         return muon.plan_matrices(
             tuple(param.shape), arithmetic_dtype(param), inputs, (0,), fixes_rms
+        )
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state that this optimizer's counterpart in torch.optim can load."""
+        return counterpart.torch_state_dict(
+            self.state_dict(), self._settings_reader, counts_steps=False
         )

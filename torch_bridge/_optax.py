@@ -14,11 +14,12 @@ from torch.optim.optimizer import ParamsT
 import jax_opt
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
+from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import exchange
-from torch_bridge._routes.devices import finish_copies, running_on
+from torch_bridge._routes.devices import finish_copies, jax_device, running_on
 from torch_bridge._state.layout import Group, Layout, State, Stored
-from torch_bridge._step.settings import plain
-from torch_bridge._step.whole import GroupStep, WholeTensorOptimizer
+from torch_bridge._state.settings import Settings, plain
+from torch_bridge._step.whole import GroupStep, WholeStep, active_params
 
 MakeTx = Callable[[Any], optax.GradientTransformation]
 _Slots = tuple[int, ...]  # the positions of a group's trained parameters
@@ -76,7 +77,7 @@ def _step(
     return jax.tree.leaves(tree), new_buffers
 
 
-class OptaxOptimizer(WholeTensorOptimizer):
+class OptaxOptimizer(HalfstepOptimizer):
     """Runs an optax transformation on each parameter group as a whole.
 
     It rounds as the transformation does: for 16-bit weights, have `make_tx` wrap it in
@@ -181,6 +182,14 @@ class OptaxOptimizer(WholeTensorOptimizer):
                 "group's state; leave it out at first, and use add_param_group when you unfreeze it"
             )
         return self.state[param]
+
+    def _prepare(self, settings: list[Settings]) -> WholeStep:
+        self._follow_swaps()
+        active = active_params(self.param_groups)
+        for each in active:
+            self._check_entry(each.group, each.number, each.grad)
+            jax_device(each.param.device)
+        return WholeStep(self.param_groups, settings, active, self._step_groups)
 
     def _step_groups(self, steps: list[GroupStep]) -> None:
         for step in steps:

@@ -4,18 +4,28 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import psgd
-from torch_bridge._psgd import PSGDOptimizer
+from kernels_pallas.rules.momentum import MOMENTUM_RULE
+from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
 from torch_bridge._state.layout import Group
-from torch_bridge._step.matrix import arithmetic_dtype
-from torch_bridge._step.settings import constructor_arguments, plain
+from torch_bridge._state.settings import Algorithm, constructor_arguments, plain
 
 _SHARED = (
-    *("momentum", "weight_decay", "weight_decay_method"),
-    *("precond_lr", "beta_lip", "max_update_rms"),
+    "momentum",
+    "weight_decay",
+    "weight_decay_method",
+    "precond_lr",
+    "beta_lip",
+    "max_update_rms",
 )
 
 
-class PSGDKron(PSGDOptimizer):
+def _algorithm(group: Group, names: tuple[str, ...]) -> Algorithm:
+    hyper = {name: group[name] for name in names if name != "weight_decay_method"}
+    psgd.check_psgd_hyper(hyper, group["weight_decay_method"])
+    return Algorithm(hyper, MOMENTUM_RULE, ("torch",))
+
+
+class PSGDKron(MatrixOptimizer):
     """`jax_opt.psgd_kron`, which explains the arguments. Those from `maximize` on are as in
     `SRMuon`.
 
@@ -24,7 +34,6 @@ class PSGDKron(PSGDOptimizer):
     """
 
     _kind = "PSGDKron"
-    _scale_free = True
     _setting_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
     _plan_names = ("stacked", "max_dense_size", "max_dense_skew")
 
@@ -55,6 +64,13 @@ class PSGDKron(PSGDOptimizer):
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
 
+    @classmethod
+    def _parse(cls, group: Group) -> Algorithm:
+        return _algorithm(group, cls._setting_names)
+
+    def _method(self, group: Group) -> psgd.Whitening:
+        return psgd.Whitening(scale_free=True)
+
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
         layer_axes = psgd.layer_axes_of(name, tuple(param.shape), plain(group["stacked"]))
         size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.KRON_MAX_DENSE_SIZE)
@@ -62,14 +78,13 @@ class PSGDKron(PSGDOptimizer):
         return psgd.plan_kron(tuple(param.shape), arithmetic_dtype(param), layer_axes, size, skew)
 
 
-class PSGDPro(PSGDOptimizer):
+class PSGDPro(MatrixOptimizer):
     """`PSGDPro` of NVIDIA's Emerging-Optimizers, in any dtype: see `jax_opt.psgd_pro`.
 
     The arguments from `maximize` on are as in `SRMuon`.
     """
 
     _kind = "PSGDPro"
-    _scale_free = False
     _setting_names = (
         *_SHARED,
         "precond_init_scale",
@@ -104,6 +119,13 @@ class PSGDPro(PSGDOptimizer):
         process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
+
+    @classmethod
+    def _parse(cls, group: Group) -> Algorithm:
+        return _algorithm(group, cls._setting_names)
+
+    def _method(self, group: Group) -> psgd.Whitening:
+        return psgd.Whitening(scale_free=False)
 
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
         size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.PRO_MAX_DENSE_SIZE)

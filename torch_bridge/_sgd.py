@@ -5,9 +5,9 @@ from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.rules.sgd import Sgd
+from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._state.layout import Group
-from torch_bridge._step.elementwise import ElementwiseOptimizer
-from torch_bridge._step.settings import constructor_arguments
+from torch_bridge._state.settings import constructor_arguments
 
 
 class SRSGD(ElementwiseOptimizer):

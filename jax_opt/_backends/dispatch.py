@@ -86,6 +86,7 @@ def _placed_alike(leaf: Operands) -> Operands:
     return leaf.map(lambda x: sharding.placed_like(x, model))
 
 
+@jax.named_scope("halfstep_elementwise")
 def run(
     selection: Selection,
     bodies: Sequence[Body],

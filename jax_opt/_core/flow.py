@@ -12,8 +12,20 @@ from jax.extend import core
 _MARK = "halfstep update"
 # Each result is a sum of some of the operands' elements.
 _LINEAR = {
-    *("add", "sub", "neg", "copy", "name", "convert_element_type", "broadcast_in_dim"),
-    *("reshape", "transpose", "reduce_sum", "reshard", "sharding_constraint", "pvary", "psum"),
+    "add",
+    "sub",
+    "neg",
+    "copy",
+    "name",
+    "convert_element_type",
+    "broadcast_in_dim",
+    "reshape",
+    "transpose",
+    "reduce_sum",
+    "reshard",
+    "sharding_constraint",
+    "pvary",
+    "psum",
 }
 
 

@@ -21,6 +21,7 @@ def opaque(values: Any, dtype: np.dtype) -> Any:
     return lax.optimization_barrier(jax.tree.map(lambda x: jnp.asarray(x, dtype), values))
 
 
+@jax.named_scope("halfstep_norm")
 def reach_verdict(
     selection: Selection,
     limits: Limits,

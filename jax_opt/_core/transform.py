@@ -98,7 +98,7 @@ class Advance(Protocol):
     ) -> tuple[list[jax.Array], Any]: ...
 
 
-class Request(NamedTuple):
+class PendingStep(NamedTuple):
     """One call of an optimizer's `update`, not yet answered."""
 
     options: SharedOptions
@@ -108,7 +108,7 @@ class Request(NamedTuple):
     state: Any
     extra: dict[str, Any]
 
-    def answer(self, outputs: Output | Sequence[Output]) -> tuple[list[jax.Array], Any]:
+    def take(self, outputs: Output | Sequence[Output]) -> tuple[list[jax.Array], Any]:
         """Takes the step. Returns what was asked for each trained leaf, and the new state."""
         options, leaves, extra = self.options, self.leaves, dict(self.extra)
         each = [outputs] * len(leaves.arrays) if isinstance(outputs, Output) else outputs
@@ -125,22 +125,24 @@ class Request(NamedTuple):
             skip_nonfinite=bool(options.skip_nonfinite),
             emits_update=tuple(output is not Output.WEIGHT for output in each),
         )
-        with answered_by(None):  # a wrapped optimizer's update is for its wrapper to round
+        with intercepted_by(None):  # a wrapped optimizer's update is for its wrapper to round
             return self.advance(leaves, call, self.state, extra)
 
 
-Answerer = Callable[[Request], tuple[list[jax.Array], Any]]
-_ANSWERER: contextvars.ContextVar[Answerer | None] = contextvars.ContextVar("answer", default=None)
+Interceptor = Callable[[PendingStep], tuple[list[jax.Array], Any]]
+_INTERCEPTOR: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
+    "interceptor", default=None
+)
 
 
 @contextlib.contextmanager
-def answered_by(answerer: Answerer | None) -> Iterator[None]:
+def intercepted_by(interceptor: Interceptor | None) -> Iterator[None]:
     """Lets `jax_opt.step` reach these optimizers inside transformations that hide them."""
-    token = _ANSWERER.set(answerer)
+    token = _INTERCEPTOR.set(interceptor)
     try:
         yield
     finally:
-        _ANSWERER.reset(token)
+        _INTERCEPTOR.reset(token)
 
 
 # The fused step is a method of `update` and not an attribute of it, so that replacing or
@@ -150,18 +152,18 @@ class Update:
         self.options, self._advance, self._moves_weights = options, advance, moves_weights
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        request = self.request(updates, state, params, extra)
-        answerer = _ANSWERER.get() if self._moves_weights else None
-        results, state = answerer(request) if answerer else request.answer(Output.UPDATE)
-        return request.leaves.as_updates(results), state
+        pending = self.pending(updates, state, params, extra)
+        interceptor = _INTERCEPTOR.get() if self._moves_weights else None
+        results, state = interceptor(pending) if interceptor else pending.take(Output.UPDATE)
+        return pending.leaves.as_updates(results), state
 
-    def request(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> Request:
+    def pending(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> PendingStep:
         if params is None:
             raise ValueError(
                 "params is missing: stochastic rounding needs the weights. "
                 "Call update(grads, state, params)."
             )
-        return Request(self.options, self._advance, Leaves(params, grads), grads, state, extra)
+        return PendingStep(self.options, self._advance, Leaves(params, grads), grads, state, extra)
 
 
 def _checked_scale(grad_scale: Any) -> ArrayLike:

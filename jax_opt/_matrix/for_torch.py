@@ -18,6 +18,7 @@ from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.formats.int8 import Quantised
+from kernels_pallas.rules.rule import Hyper
 
 __all__ = [
     "DECAY_METHODS",
@@ -26,6 +27,7 @@ __all__ = [
     "Specialisation",
     "Stack",
     "directions",
+    "initial_buffers",
     "layer_origins",
     "stacks",
 ]
@@ -56,6 +58,11 @@ def layer_origins(plan: Any, first_layer: int) -> np.ndarray:
     layers = np.arange(first_layer, first_layer + plan.form.count, dtype=np.uint64)
     origins = layers * math.prod(plan.form.axes)
     return np.stack([origins, origins >> 32]).astype(np.uint32)
+
+
+def initial_buffers(static: tuple[Method, Any], hyper: Hyper) -> list[jax.Array]:
+    method, plan = static
+    return jax.tree.leaves(method.init(plan, plan.form.count, hyper))
 
 
 def _of_layers(

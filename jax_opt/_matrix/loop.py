@@ -281,6 +281,7 @@ def in_blocks(
     return _loop(last + 1, turn, {row: arrays.targets[row]})[row], own
 
 
+@jax.named_scope("halfstep_directions")
 def run_stack(
     method: Method, context: Context, stack: Stack, arrays: Arrays, own: Any, write: Write
 ) -> tuple[dict[int, jax.Array], Any]:

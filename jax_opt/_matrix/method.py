@@ -65,6 +65,15 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def reads_gradient(self) -> bool: ...
 
+    def init(self, plan: Any, layers: int, hyper: Hyper) -> Any:
+        """A tree of the plan's own buffers before the first step, each with an axis of layers."""
+        return ()
+
+    def is_due(self, hyper: Hyper, count: Any, xp: Any = jnp) -> Any:
+        """Whether the step after `count` others does the work that not every step does. `xp` is
+        `jax.numpy`, or `numpy` where the count is known on the host."""
+        return True
+
     def takes_blocks(self, plan: Any) -> bool:
         """Whether a layer can be read a stretch of its long axis at a time."""
         return True

@@ -126,9 +126,9 @@ def _step(
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
     l2 = [on and outline.decay_method == "l2" for on in outline.decaying]
     in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
-    its_own = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
+    momentum_hyper = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
     averaged = step_rule(
-        MOMENTUM_RULE, l2, in_place, its_own, count, verdict, [[x] for x in momenta]
+        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, verdict, [[x] for x in momenta]
     )
     momenta = [moments.held_in(each)[0] for each in averaged]
     # A kernel has had the weights' memory. Reading the old ones would make XLA copy them first.

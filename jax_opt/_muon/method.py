@@ -143,19 +143,19 @@ class Muon(Method):
         is_tall, shares = plan.form.axes[0] > plan.form.axes[1], self._shares(context, plan.dtype)
         eps, scale = guard.opaque((context.hyper["eps"], context.hyper["scale"]), plan.dtype)
 
-        def lying(block: Block) -> jax.Array:
+        def as_wide(block: Block) -> jax.Array:
             """With no more rows than columns."""
             x = shares[0] * block.momentum
             x = x + shares[1] * block.grad.astype(x.dtype) if self.nesterov else x
             return x.T if is_tall else x
 
         # No eps is added to this, so the direction does not depend on the gradients' scale.
-        size = layer.total(lambda block: norm(lying(block)), jnp.hypot)
+        size = layer.total(lambda block: norm(as_wide(block)), jnp.hypot)
         size = jnp.maximum(size, jnp.finfo(plan.dtype).tiny)
         times = products.for_momentum(layer.is_narrow)
         if layer.blocks == 1:
             gram_of = functools.partial(products.gram, context.selection, times)
-            x = lying(layer.read(0)) / size
+            x = as_wide(layer.read(0)) / size
             result = self._iterate(x, gram_of, times, eps)
             overlap = jnp.sum(x * result)
 
@@ -165,7 +165,7 @@ class Muon(Method):
             # Every iterate is a square matrix times the first, so only that square is iterated.
             # It grows several hundredfold, and the errors of its Gram matrix with it.
             def first_gram(block: Block) -> jax.Array:
-                return products.exact(x := lying(block) / size, x.T)
+                return products.exact(x := as_wide(block) / size, x.T)
 
             def gram_of_square(q: jax.Array) -> jax.Array:
                 return products.exact(products.exact(q, gram), q.T)
@@ -177,7 +177,7 @@ class Muon(Method):
             overlap = jnp.sum(square * gram)
 
             def orthogonal(block: Block) -> jax.Array:
-                return products.exact(square, lying(block) / size)
+                return products.exact(square, as_wide(block) / size)
 
         factor = scale * plan.scale * (overlap * size if self.adaptive else 1)
         return own, lambda block: factor * (orthogonal(block).T if is_tall else orthogonal(block))

@@ -232,8 +232,13 @@ def sr_muon(
         )
         momenta = [x for (x,) in unpack_moments(MOMENTUM_RULE, options, ours, state)]
         results, (new_momenta, new_moments), counts = _step(
-            *(Outline(method, plans, tuple(range(len(plans))), decaying), adam),
-            *(not is_zero(adam_weight_decay), is_muons, call, hypers, (state.count, state.skipped)),
+            Outline(method, plans, tuple(range(len(plans))), decaying),
+            adam,
+            not is_zero(adam_weight_decay),
+            is_muons,
+            call,
+            hypers,
+            (state.count, state.skipped),
             (momenta, unpack_moments(adam, options, others, state)),
         )
         buffers = pack_moments(MOMENTUM_RULE, ours, new_momenta, state)

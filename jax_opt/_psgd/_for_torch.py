@@ -1,6 +1,6 @@
 """All that torch uses of PSGD."""
 
-from jax_opt._psgd._method import Whitening, fit_is_due
+from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._psgd._plan import Factoring, Preconditioner, layer_axes_of, plan_all_dense, plan_kron
 from jax_opt._psgd._settings import (
@@ -18,7 +18,6 @@ __all__ = [
     "Preconditioner",
     "Whitening",
     "check_psgd_hyper",
-    "fit_is_due",
     "layer_axes_of",
     "plan_all_dense",
     "plan_kron",

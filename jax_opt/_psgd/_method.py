@@ -22,12 +22,6 @@ from kernels_pallas.rules.rule import Hyper
 _SMALLEST_MOMENTUM = 1e-30  # below this, the factors that whiten it would overflow
 
 
-def fit_is_due(hyper: Hyper, count: Any, xp: Any = jnp) -> Any:
-    """The steps between fits grow by one every `precond_ramp_steps`, to `precond_interval`."""
-    ramp, longest = (xp.int32(hyper[name]) for name in ("precond_ramp_steps", "precond_interval"))
-    return count % xp.minimum(1 + count // ramp, longest) == 0
-
-
 def _if(condition: Any, change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(condition, bool):
         return change(value) if condition else value
@@ -48,9 +42,17 @@ class Whitening(Method):
     def changed_buffers(self, plan: Factoring, due: bool) -> Sequence[int]:
         return range(0 if due else len(plan.dense), len(plan.dense) + 1)
 
-    def start(self, hyper: Hyper) -> tuple[Any, float]:
-        """The multiple of the identity that each factor starts as, and the first L."""
-        return (1, 0) if self.scale_free else (hyper["precond_init_scale"], 1)
+    def init(self, plan: Factoring, layers: int, hyper: Hyper) -> Preconditioner:
+        """A scale-free method finds its factors' scale at the first fit, which an L of 0 marks."""
+        scale, lipschitz = (1, 0) if self.scale_free else (hyper["precond_init_scale"], 1)
+        return plan.initial(layers, scale, lipschitz)
+
+    def is_due(self, hyper: Hyper, count: Any, xp: Any = jnp) -> Any:
+        """The steps between fits grow by one every `precond_ramp_steps`, to `precond_interval`."""
+        if not self.scale_free:
+            return True
+        ramp, longest = (xp.int32(hyper[x]) for x in ("precond_ramp_steps", "precond_interval"))
+        return count % xp.minimum(1 + count // ramp, longest) == 0
 
     def _settings(self, context: Context, dtype: np.dtype) -> FitSettings:
         hyper = guard.opaque(context.hyper, dtype)
@@ -67,11 +69,7 @@ class Whitening(Method):
         settings, count = self._settings(context, plan.dtype), math.prod(plan.axes)
         fitting = functools.partial(fit, context.selection, layer, key, self.scale_free)
         if not self.scale_free:
-            return _if(
-                True if context.due is None else context.due,
-                functools.partial(fitting, settings),
-                old,
-            )
+            return fitting(settings, old)
 
         # With no gradient since the last fit, the factors rest. They would otherwise grow as fast
         # as the momentum decays, and keep the weights moving at full speed. L has a minus sign for

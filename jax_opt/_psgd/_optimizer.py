@@ -19,7 +19,7 @@ from jax_opt._core.transform import StepCall, check_state, optimizer_state, tran
 from jax_opt._matrix import spreading
 from jax_opt._matrix.forms import stacks
 from jax_opt._matrix.step import Outline, matrix_step, refuse_shards
-from jax_opt._psgd._method import Whitening, fit_is_due
+from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._plan import Factoring, Preconditioner
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from kernels_pallas.rules.rule import Hyper
@@ -47,8 +47,7 @@ def _step(
     outline: Outline, call: StepCall, hyper: Hyper, positions: np.ndarray, state: PSGDState
 ) -> tuple[list[jax.Array], PSGDState]:
     verdict = call.verdict()
-    # psgd_pro fits at every step. That is passed as None, as True would be traced on the way.
-    due = fit_is_due(hyper, state.count) if "precond_interval" in hyper else None
+    due = outline.method.is_due(hyper, state.count)
     owns = [(*x.factors, x.lipschitz) for x in state.preconditioners] if outline.plans else []
     results, momenta, owns = matrix_step(
         outline, call, hyper, verdict, state.count, due, positions, state.momentum, owns
@@ -96,7 +95,7 @@ def psgd_optimizer(
         leaves.select(mask)
         preconditioners = [
             spreading.allocate(
-                functools.partial(stack.plan.initial, len(stack.layers), *method.start(hyper)),
+                functools.partial(method.init, stack.plan, len(stack.layers), hyper),
                 leaves.arrays,
             )
             for stack in stacks(make_plans(leaves))

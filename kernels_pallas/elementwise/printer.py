@@ -22,15 +22,34 @@ from kernels_pallas.formats.int8 import SCALE_DTYPE, Codec, Int8
 from kernels_pallas.formats.rounding import HALFWAY
 
 INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"shift_left": "<<", "shift_right_logical": ">>", "shift_right_arithmetic": ">>"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+    "shift_right_logical": ">>",
+    "shift_right_arithmetic": ">>",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
 }
 """The operations that C++ and Python spell alike."""
 
 SPELLED_OUT = (
-    *("div", "neg", "abs", "sqrt", "max", "min", "select_n"),
-    *("convert_element_type", "bitcast_convert_type"),
+    "div",
+    "neg",
+    "abs",
+    "sqrt",
+    "max",
+    "min",
+    "select_n",
+    "convert_element_type",
+    "bitcast_convert_type",
 )
 """The operations for which each language gives its own text."""
 

@@ -120,3 +120,10 @@ def test_auto_takes_the_gram_kernel_for_a_large_matrix_on_an_h100(name):
     args = params, jax.eval_shape(tx.init, params), params
     program = h100.compile_for_h100(lambda p, s, g: jax_opt.step(tx, g, s, p), *args, donate=(0, 1))
     assert any("halfstep_gram" in ptx for ptx in program.kernels)
+
+
+def test_a_profile_names_the_phases():
+    tx, params = jax_opt.sr_muon(0.1, max_grad_norm=1.0), normal(0, (4, 4))
+    step = jax.jit(lambda x: jax_opt.step(tx, x, tx.init(x), x))
+    text = step.lower(params).as_text(debug_info=True)
+    assert all(f"halfstep_{phase}" in text for phase in ("norm", "elementwise", "directions"))

@@ -3,13 +3,12 @@
 import pickle
 
 import chex
-import jax
 import optax
 import pytest
 from flax import serialization
 
 import jax_opt
-from tests.helpers import DATA, assert_same_bits, normal
+from tests.helpers import DATA, assert_same_bits, assert_takes_the_saved_step, normal
 
 OPTIMIZERS = {
     "sr_sgd": jax_opt.sr_sgd(0.1, 0.9),
@@ -24,9 +23,7 @@ GRADS = {"a": normal(2, (2, 9), "bfloat16"), "b": normal(3, (2, 9), "float32")}
 
 
 def assert_continues(tx, params, state, expected):
-    got = jax.device_get(jax_opt.step(tx, GRADS, state, params)[0])
-    # The noise may change between releases, by a unit in the last place.
-    chex.assert_trees_all_close(*optax.tree.cast((got, expected), "float32"), rtol=2**-7, atol=5e-3)
+    assert_takes_the_saved_step(params, jax_opt.step(tx, GRADS, state, params)[0], expected)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

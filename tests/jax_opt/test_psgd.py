@@ -11,7 +11,7 @@ import pytest
 
 import jax_opt
 from jax_opt._matrix import loop
-from jax_opt._psgd._optimizer import fit_is_due
+from jax_opt._psgd._method import Whitening
 from tests import h100
 from tests.helpers import assert_same_bits, normal, repeat
 from tests.reference import psgd
@@ -179,7 +179,7 @@ def test_a_leaf_whose_gradients_miss_the_fits_is_fitted_all_the_same():
 def test_fits_grow_rarer_and_are_not_computed_between():
     hyper = {"precond_ramp_steps": 4, "precond_interval": 3}
     due = [0, 1, 2, 3, 4, 6, 9, 12, 15]
-    assert np.flatnonzero(fit_is_due(hyper, jnp.arange(16))).tolist() == due
+    assert np.flatnonzero(Whitening(scale_free=True).is_due(hyper, jnp.arange(16))).tolist() == due
     tx, params = jax_opt.psgd_kron(0.01, **hyper), jnp.zeros((6, 6))
     state = tx.init(params)
     for t in range(16):

@@ -11,7 +11,7 @@ from bench import memory
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.helpers import MAKERS, snapshot
 from torch_bridge import SRSGD, SRAdamW, step_in_backward
-from torch_bridge._step import backward
+from torch_bridge._gradients import backward
 from torch_bridge._step.elementwise import PlannedStep
 from torch_bridge._step.plan import Planner
 

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import numpy as np
 import pytest
 import torch
 
@@ -17,6 +16,7 @@ from tests.torch_bridge.helpers import (
     to_numpy,
     train,
 )
+from tests.torch_bridge.test_old_checkpoints import assert_continues
 from torch_bridge import PSGDKron, SRMuon
 
 SHAPES = [(6, 20), (9, 4)]
@@ -105,8 +105,7 @@ def test_the_released_checkpoint_and_pickle():
         optimizer.state_dict()["state"], stored["state_dict"]["state"], rtol=0, atol=0
     )
     optimizer.load_state_dict(stored["state_dict"])
-    got = to_numpy(params_of(train(optimizer, [2]))[0])
-    np.testing.assert_allclose(wide(got), wide(to_numpy(stored["next"])), rtol=2**-7, atol=5e-3)
+    assert_continues(optimizer, stored["next"])
 
 
 def test_bad_arguments():

@@ -3,12 +3,13 @@
 import functools
 import pickle
 
+import jax
 import pytest
 import torch
 
 import torch_bridge
-from tests.helpers import DATA
-from tests.torch_bridge.helpers import parameters, params_of, rounded_lion, train
+from tests.helpers import DATA, assert_takes_the_saved_step
+from tests.torch_bridge.helpers import parameters, params_of, rounded_lion, to_numpy, train
 
 OPTIMIZERS = {
     "SRSGD": {"momentum": 0.9},
@@ -25,6 +26,12 @@ def make(name, **options):
     return cls(parameters([(5, 7)]), **options)
 
 
+def assert_continues(optimizer, expected):
+    before = list(map(to_numpy, params_of(optimizer)))
+    got, expected = jax.tree.map(to_numpy, (params_of(train(optimizer, [2])), expected))
+    assert_takes_the_saved_step(before, got, expected)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_format_1(name):
     stored, optimizer = (
@@ -37,9 +44,7 @@ def test_format_1(name):
     )
     (param,) = params_of(optimizer)
     param.detach().copy_(stored["weight"])
-    train(optimizer, [2])
-    # The noise may change between releases, by a unit in the last place.
-    torch.testing.assert_close(param, stored["next"], rtol=2**-7, atol=5e-3)
+    assert_continues(optimizer, stored["next"])
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "SRLion"])
@@ -52,7 +57,6 @@ def test_pickles_of_format_1(name):
     torch.testing.assert_close(saved["state"], expected["state"], rtol=0, atol=0)
     for group, old in zip(saved["param_groups"], expected["param_groups"], strict=True):
         assert group.items() >= old.items()
-    got = params_of(train(optimizer, [2]))
-    torch.testing.assert_close(got, stored["next"], rtol=2**-7, atol=5e-3)
+    assert_continues(optimizer, stored["next"])
     optimizer.add_param_group({"params": parameters([(2,)])})
     assert train(optimizer, [3]).state[params_of(optimizer)[-1]]["step"] == 1

@@ -135,3 +135,11 @@ def test_replicas_meet_on_their_parameters_device_and_not_on_the_current_one(mon
     with pytest.raises(InterruptedError):
         owners.check_replicas(None, [torch.empty(4, 4, device="meta")])
     assert all_reduce.call_args.args[0].is_meta
+
+
+def test_a_profile_names_the_phases():
+    optimizer = MAKERS["muon"](parameters(), max_grad_norm=1.0)
+    with torch.profiler.profile() as profile:
+        train(optimizer, [0])
+    phases = [event.name for event in profile.events() if event.name.startswith("halfstep_")]
+    assert phases[:4] == [f"halfstep_{x}" for x in ("norm", "momentum", "directions", "weights")]

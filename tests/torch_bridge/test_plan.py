@@ -19,9 +19,9 @@ from tests.torch_bridge.helpers import (
     train,
 )
 from torch_bridge import SRSGD, SRAdamW
+from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
+from torch_bridge._state.settings import Rates
 from torch_bridge._step import checks
-from torch_bridge._step.elementwise import ElementwiseOptimizer
-from torch_bridge._step.settings import Rates
 
 
 def counted(monkeypatch, owner, name):

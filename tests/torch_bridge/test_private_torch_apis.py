@@ -12,10 +12,14 @@ import torch
 @pytest.mark.parametrize(
     ("module", "name", "user"),
     [
-        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_step/scaling.py"),
-        ("torch.amp.grad_scaler", "optimizer.grad_scale", "_step/optimizer.py"),
-        ("torch.amp.grad_scaler", "optimizer.found_inf", "_step/optimizer.py"),
-        ("torch.nn.parallel.distributed", "_execution_engine.queue_callback", "_step/backward.py"),
+        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_optimizer/verdict.py"),
+        ("torch.amp.grad_scaler", "optimizer.grad_scale", "_optimizer/verdict.py"),
+        ("torch.amp.grad_scaler", "optimizer.found_inf", "_optimizer/verdict.py"),
+        (
+            "torch.nn.parallel.distributed",
+            "_execution_engine.queue_callback",
+            "_gradients/backward.py",
+        ),
         ("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore", "hf/_trainer.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_step/checks.py"),
         ("torch.distributed.fsdp._common_utils", '"_fsdp_flattened"', "_step/checks.py"),

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from tests.torch_bridge.helpers import assert_same_tensors
 from torch_bridge import SRSGD, step_in_backward
-from torch_bridge._step import backward, streams
+from torch_bridge._gradients import backward, streams
 
 
 class LateStream:

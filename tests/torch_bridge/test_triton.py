@@ -27,7 +27,7 @@ from tests.torch_bridge.test_raw_memory import check_between_guards
 from torch_bridge import SRAdamW
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
-from torch_bridge._routes.route import Member, StepValues, Tensors, Work
+from torch_bridge._routes.route import LaunchedParam, StepValues, Tensors, Work
 from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH, STEP_STRETCH
 
 
@@ -125,7 +125,9 @@ def test_a_shard_gets_the_noise_of_its_place(card, whole, corner, box, is_int8):
         places = Place((), origin, shard_gaps(box, whole), bool(huge)), Place(())
         numbers = iter(range(len(flat)))
         members = [
-            Member(i, i, 0, leaf.source.numel(), places[i], leaf.map(lambda _: next(numbers)))
+            LaunchedParam(
+                i, i, 0, leaf.source.numel(), places[i], leaf.map(lambda _: next(numbers))
+            )
             for i, leaf in enumerate(leaves)
         ]
         work = Work(Step(ADAMW), flat[0].device, dtypes_of(leaves[0]))

@@ -46,9 +46,9 @@ from torch_bridge import (
     to_optax_state,
 )
 from torch_bridge._distributed import agreement, dtensor
+from torch_bridge._gradients import backward
 from torch_bridge._routes import directions, offload, selection
 from torch_bridge._routes.triton import route as triton_route
-from torch_bridge._step import backward
 
 TRITON = ["triton"] if driver.IS_AVAILABLE else []
 

@@ -12,7 +12,7 @@ from jax_opt._for_torch import DeviceKind, cpu_kernel, select
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.route import (
     Launch,
-    Member,
+    LaunchedParam,
     Number,
     Route,
     StepValues,
@@ -51,7 +51,7 @@ class Cpu(Route):
     def supports(self, work: Work, places: Sequence[Place]) -> bool:
         return cpu_kernel.has_kernel(work.body, work.dtypes.map(jax_dtype), self.automatic)
 
-    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+    def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         kernel, table = cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype)), Table(members)
         step_at = cpu_kernel.runtime().halfstep_step_at
 

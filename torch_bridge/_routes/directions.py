@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
 from kernels_pallas.elementwise.noise import count_for_jax
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange
 from torch_bridge._routes.route import Number
+from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.traced import DLPack, TracedRoute
 
 PIECE_ELEMENTS = {"cpu": 2**20, "other": 2**25}
@@ -57,6 +59,16 @@ class MethodCall(NamedTuple):
         buffers = self.plan.buffers()
         shapes = [self.plan.form.shape, *(buffers[i].own_shape for i in self.changed_buffers)]
         return [torch.empty(leaves, *x, dtype=self.dtype, device=self.route.device) for x in shapes]
+
+
+def initialise(
+    method: matrix.Method, plan: Any, hyper: dict[str, float], own: list[torch.Tensor]
+) -> None:
+    """Fills a parameter's new buffers."""
+    numbers = {name: np.array(value, plan.dtype) for name, value in hyper.items()}
+    first = program.run(matrix.initial_buffers, (method, plan), own[0].device, numbers)
+    for buffer, values in zip(own, first, strict=True):
+        buffer.copy_(values.reshape(buffer.shape))
 
 
 def in_pieces(call: MethodCall, items: list[Any]) -> Iterator[list[Any]]:
@@ -106,6 +118,7 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
     return results
 
 
+@record_function("halfstep_directions")
 def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     """The directions, and then each buffer that changes, all with a first axis of parameters."""
     positions, *columns = map(list, zip(*piece, strict=True))

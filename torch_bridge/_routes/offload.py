@@ -13,7 +13,7 @@ import torch
 
 from torch_bridge._routes import selection
 from torch_bridge._routes.devices import CopyQueue
-from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
+from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
 
 BUCKET_ELEMENTS = 2**22
 _HOST = torch.device("cpu")
@@ -21,37 +21,37 @@ _ROOMS = 3  # one for each of the three stages
 _ALIGNMENT = 64  # elements
 
 
-class _Piece(NamedTuple):
-    member: Member  # of the whole tensor
+class _Stretch(NamedTuple):
+    member: LaunchedParam  # of the whole tensor
     start: int
     size: int
     at: int  # in the bucket
 
 
-def _cuts(member: Member) -> Iterator[tuple[int, int]]:
-    """A shard with gaps is cut between its longest runs, so that each piece has the same gaps."""
+def _cuts(member: LaunchedParam) -> Iterator[tuple[int, int]]:
+    """A shard with gaps is cut between its longest runs, so that each stretch has the same gaps."""
     run = member.place.gaps[0][0] if member.place.gaps else 1
     length = max(BUCKET_ELEMENTS // run, 1) * run
     return ((start, min(length, member.size - start)) for start in range(0, member.size, length))
 
 
-def _buckets(members: Sequence[Member]) -> list[list[_Piece]]:
-    buckets: list[list[_Piece]] = []
+def _buckets(members: Sequence[LaunchedParam]) -> list[list[_Stretch]]:
+    buckets: list[list[_Stretch]] = []
     filled = 0
     for member in members:
         for start, size in _cuts(member):
             if not buckets or filled + size > BUCKET_ELEMENTS:
                 buckets.append([])
                 filled = 0
-            buckets[-1].append(_Piece(member, start, size, filled))
+            buckets[-1].append(_Stretch(member, start, size, filled))
             filled += size + -size % _ALIGNMENT
     return buckets
 
 
-def _on_the_host(pieces: list[_Piece]) -> list[Member]:
-    """The pieces as members of a launch of their own."""
+def _on_the_host(stretches: list[_Stretch]) -> list[LaunchedParam]:
+    """The stretches as members of a launch of their own."""
     numbers, members = itertools.count(), []
-    for member, start, size, _ in pieces:
+    for member, start, size, _ in stretches:
         place = member.place
         origin = place.origin + start + sum(start // run * gap for run, gap in place.gaps)
         operands = member.operands.map(lambda _: next(numbers))
@@ -64,8 +64,8 @@ def _on_the_host(pieces: list[_Piece]) -> list[Member]:
 class _Step:
     """One launch's way through its buckets."""
 
-    def __init__(self, work: Work, buckets: list[list[_Piece]], tensors: Tensors) -> None:
-        length = max(pieces[-1].at + pieces[-1].size for pieces in buckets)
+    def __init__(self, work: Work, buckets: list[list[_Stretch]], tensors: Tensors) -> None:
+        length = max(stretches[-1].at + stretches[-1].size for stretches in buckets)
         like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
         self._rooms = [
             [torch.empty(length, dtype=dtype, **like) for dtype in work.dtypes[:2]]  # type: ignore[call-overload]
@@ -76,7 +76,7 @@ class _Step:
         self._left: list[Any] = [None] * _ROOMS  # when each room's weights have gone up
 
     def _pairs(self, number: int) -> Iterator[tuple[Any, list[torch.Tensor]]]:
-        """Each piece's own operands, and the room for its gradient and weight."""
+        """Each stretch's own operands, and the room for its gradient and weight."""
         for member, start, size, at in self._buckets[number]:
             own = self._tensors.of(member).map(lambda x: x.view(-1)).part(start, start + size)
             yield own, [x[at : at + size] for x in self._rooms[number % _ROOMS]]
@@ -96,10 +96,10 @@ class _Step:
         self._left[number % _ROOMS] = self.up.copy(copies)
 
 
-def prepare(backend: str, work: Work, members: Sequence[Member]) -> Launch:
+def prepare(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Launch:
     on_host, buckets = work._replace(device=_HOST), _buckets(members)
     route = selection.route_for(backend, on_host, members)
-    launches = [route.prepare(on_host, _on_the_host(pieces)) for pieces in buckets]
+    launches = [route.prepare(on_host, _on_the_host(stretches)) for stretches in buckets]
 
     def launch(values: StepValues, tensors: Tensors) -> None:
         step = _Step(work, buckets, tensors)

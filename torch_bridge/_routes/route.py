@@ -23,7 +23,7 @@ class Work(NamedTuple):
     dtypes: Operands  # of torch
 
 
-class Member(NamedTuple):
+class LaunchedParam(NamedTuple):
     """One parameter in a launch."""
 
     row: int  # among the parameters of this step
@@ -45,7 +45,7 @@ class Tensors(NamedTuple):
     def located(flat: list[torch.Tensor]) -> "Tensors":
         return Tensors(flat, tuple(map(torch.Tensor.data_ptr, flat)))
 
-    def of(self, member: Member) -> Operands:
+    def of(self, member: LaunchedParam) -> Operands:
         return member.operands.map(self.flat.__getitem__)
 
 
@@ -99,7 +99,7 @@ class Route(abc.ABC):
         """Whether it runs this work on tensors at these places. If not, the next route is asked."""
 
     @abc.abstractmethod
-    def prepare(self, work: Work, members: Sequence[Member]) -> Launch: ...
+    def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch: ...
 
     @abc.abstractmethod
     def prepare_squares(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torch_bridge._routes.cpu import Cpu
-from torch_bridge._routes.route import Member, Route, SumSquares, Work
+from torch_bridge._routes.route import LaunchedParam, Route, SumSquares, Work
 from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
 from torch_bridge._routes.triton.route import Triton
 
@@ -25,7 +25,7 @@ def routes(backend: str, device: torch.device) -> Iterator[Route]:
     return filter(None, (_opened(route, backend, device) for route in ROUTES))
 
 
-def route_for(backend: str, work: Work, members: Sequence[Member]) -> Route:
+def route_for(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Route:
     places = [member.place for member in members]
     return next(route for route in routes(backend, work.device) if route.supports(work, places))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from torch_bridge._routes.route import Member, StepValues, Tensors
+from torch_bridge._routes.route import LaunchedParam, StepValues, Tensors
 
 _NO_GAP = (2**31, 0)
 
@@ -31,12 +31,12 @@ def copier(indices: Sequence[int], room: np.ndarray) -> Callable[[Sequence[int]]
 
 
 class Table:
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[LaunchedParam]) -> None:
         self.gap_count = max(len(member.place.gaps) for member in members)
         self.rows = [member.row for member in members]
         self._operands = np.array([member.operands.flat for member in members]).T
 
-        def entries(member: Member) -> list[int]:
+        def entries(member: LaunchedParam) -> list[int]:
             gaps = member.place.gaps + (_NO_GAP,) * (self.gap_count - len(member.place.gaps))
             fields = Fields(member.size, member.place.origin, member.position, member.group, 0)
             return [*fields, *member.operands.flat, *(n for pair in gaps for n in pair)]

@@ -26,7 +26,7 @@ from torch_bridge._routes import buckets, exchange, squares, trial
 from torch_bridge._routes.devices import finish_copies, running_on, selection_for
 from torch_bridge._routes.route import (
     Launch,
-    Member,
+    LaunchedParam,
     Route,
     StepValues,
     SumSquares,
@@ -79,7 +79,7 @@ class TracedRoute(Route):
     def _for_scalars(self) -> "TracedRoute":
         return self
 
-    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+    def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         precision = compute_dtype(jax_dtype(work.dtypes.weight))
         # Keys are made for a round number of positions, so that few sizes are traced.
         static = work.body, 1 << max(max(x.position for x in members).bit_length(), 10)

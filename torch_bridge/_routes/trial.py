@@ -15,7 +15,7 @@ from kernels_pallas.elementwise.body import Operands, Results, Round
 from torch_bridge._distributed import agreement
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.route import DeviceValues, Member, Route, StepValues, Tensors, Work
+from torch_bridge._routes.route import DeviceValues, LaunchedParam, Route, StepValues, Tensors, Work
 from torch_bridge._tensors import jax_dtype, torch_dtype
 
 faults: dict[tuple[str, torch.device], str] = {}
@@ -46,7 +46,7 @@ def _check_step(route: Route, work: Work, huge: bool, gap_count: int) -> None:
     size, numbers = sample.leaves[0].source.size, itertools.count()
     places = (Place((), origin, sample.gaps, huge) for origin in sample.origins)
     members = [
-        Member(row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)))
+        LaunchedParam(row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)))
         for row, place in enumerate(places)
     ]
     plain = StepValues(

@@ -1,11 +1,18 @@
 """Converts a parameter's state from and to the form in which torch.optim keeps it."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from kernels_pallas.formats.buffer import Buffer
-from torch_bridge._state.layout import Layout, State, check_buffer, zeros
+from torch_bridge._state import quantised
+from torch_bridge._state.checkpoint import STAMP_KEYS
+from torch_bridge._state.layout import Layout, State, check_buffer, layout_of, zeros
+from torch_bridge._state.settings import SHARED_OPTIONS, SettingsReader
+
+_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
@@ -15,6 +22,8 @@ def _wide(x: torch.Tensor) -> torch.Tensor:
 def from_torch_optim(
     name: str, theirs: State, buffers: Sequence[Buffer], layout: Layout, param: torch.Tensor
 ) -> State:
+    if any(stored.is_coded for stored in layout.values()):  # these are encoded afterwards
+        layout = layout_of(buffers, param, "float32")
     keys = [buffer.torch_optim_name or buffer.torch_name for buffer in buffers]
     if "step" not in theirs and all(theirs.get(key) is None for key in keys):
         return zeros(layout, param)
@@ -28,10 +37,29 @@ def from_torch_optim(
     return state
 
 
-def to_torch_optim(ours: State, buffers: Sequence[Buffer], counts_steps: bool) -> State:
+def _to_torch_optim(ours: State, buffers: Sequence[Buffer], counts_steps: bool) -> State:
     state = {"step": torch.tensor(float(ours["step"]))} if counts_steps else {}
     for buffer in buffers:
         if (value := ours.get(buffer.torch_name)) is not None:
             key = buffer.torch_optim_name or buffer.torch_name
             state[key] = _wide(value).square() if buffer.is_root else value.clone()
     return state
+
+
+def torch_state_dict(
+    saved: dict[str, Any], reader: SettingsReader, counts_steps: bool
+) -> dict[str, Any]:
+    """A copy of a `state_dict` in the counterpart's form, which may have no counts of steps."""
+    groups, states = [], {}
+    for group in saved["param_groups"]:
+        groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
+        rule = reader.read(group).rule
+        for key in group["params"]:
+            # torch.optim has no state for a parameter before its first step.
+            if (state := saved["state"].get(key)) and state["step"]:
+                state = quantised.decoded(f"parameter {key}", rule, state, torch.float32)
+                states[key] = _to_torch_optim(state, rule.buffers, counts_steps)
+    return {
+        "state": {key: state for key, state in states.items() if state},
+        "param_groups": copy.deepcopy(groups),
+    }

@@ -22,15 +22,6 @@ State = dict[str, Any]
 _HOST = torch.device("cpu")
 
 
-class Entry(NamedTuple):
-    """A parameter that has a gradient."""
-
-    position: int  # among all the optimizer's parameters
-    param: torch.Tensor
-    grad: torch.Tensor
-    state: State
-
-
 class Stored(NamedTuple):
     """One buffer of one parameter."""
 

@@ -1,26 +1,19 @@
-"""The optimizers that are a rule, and their step."""
+"""A rule's step, by the launches of a plan: for an optimizer's parameters, or for any tensors."""
 
-import functools
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.rule import Rule
-from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, StepValues, Tensors
+from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state import quantised
-from torch_bridge._state.layout import Group, Layout, State, rule_layout
-from torch_bridge._step.counterpart import HasCounterpart
+from torch_bridge._state.layout import Group, State
+from torch_bridge._state.settings import Rates, Settings, learning_rates
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.plan import Planner, Rows, with_copies
-from torch_bridge._step.settings import Algorithm, Rates, Settings, SettingsReader
-from torch_bridge._tensors import jax_dtype
-
-_BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
 class PlannedStep:
@@ -40,7 +33,7 @@ class PlannedStep:
         return plan.norm
 
     def gradients(self) -> Tensors:
-        return with_copies(self._tensors, self._plan.odd_grads)
+        return with_copies(self._tensors, self._plan.copied_grads)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
         factor, active = verdict
@@ -83,66 +76,45 @@ class PlannedStep:
                 count_steps(addresses, step.on_device.active, device)
 
 
-class ElementwiseOptimizer(HasCounterpart):
-    """A subclass names its settings, and makes a rule of them."""
+def with_rule(settings: Settings, rule: Rule, hyper: dict[str, float]) -> Settings:
+    """`hyper` has the weight decay, and then the rule's own."""
+    structure = rule, *settings.structure[1:]
+    return dataclasses.replace(settings, rule=rule, hyper=hyper, sign=1, structure=structure)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in (self.defaults, *self.param_groups):  # older pickles lack them
-            group.setdefault("capturable", False)
-            group.setdefault("offload", False)
 
-    @staticmethod
-    def _rule(group: Group) -> Rule:
-        """From the plain values of `_setting_names`."""
-        raise NotImplementedError
+@dataclasses.dataclass
+class _Checker:
+    groups: Sequence[Group]
+    states: dict[torch.Tensor, State]
+    check: Callable[[torch.Tensor, torch.Tensor], None]
 
-    @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
-        if "betas" in group:
-            if not isinstance(betas := group["betas"], tuple) or len(betas) != len(_BETAS):
-                raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
-            group = {**group, **dict(zip(_BETAS, betas, strict=True))}
-        rule = cls._rule(group)
-        hyper = {
-            name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
-        }
-        arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
-        arguments.check_hyper(rule, hyper, _BETAS)
-        arguments.check_flag("offload", offload := group["offload"])
-        return Algorithm(hyper, rule, ("triton", "torch"), offload, bool(group["capturable"]))
+    def _is_capturable(self) -> bool:
+        return False
 
-    @functools.cached_property
-    def _settings_reader(self) -> SettingsReader:
-        return SettingsReader((*self._setting_names, "offload", "capturable"), self._parse)
+    def _follow_swaps(self) -> None:
+        """The states are made for each pass, under the parameters as they are now."""
 
-    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        settings = self._settings_reader.read(group)
-        return rule_layout(
-            settings.rule, param, name, settings.options.state_dtype, settings.offload
-        )
+    def _check_entry(self, group: int, index: int, source: torch.Tensor) -> State:
+        self.check(param := self.groups[group]["params"][index], source)
+        return self.states[param]
 
-    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
-        rule, layout = self._settings_reader.read(group).rule, self._layout(group, param, name)
-        return quantised.in_layout(name, rule, state, layout, param)
 
-    def add_param_group(self, param_group: Group) -> None:
-        """Adds a group and creates its state."""
-        if self.param_groups and isinstance(param_group, dict):
-            wanted = param_group.get("capturable", self.defaults["capturable"])
-            if bool(wanted) != self._is_capturable():
-                raise ValueError(
-                    "capturable applies to all groups at once; give them all one value"
-                )
-        super().add_param_group(param_group)
-        settings = self._settings_reader.read(group := self.param_groups[-1])
-        dtypes = {jax_dtype(param.dtype) for param in group["params"]}
-        arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
-
-    @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner()
-
-    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
-        rows = self._planner.rows(self.param_groups, settings, self.state, self, positions)
-        return PlannedStep(rows, settings)
+def run_pass(
+    planner: Planner,
+    groups: Sequence[Group],
+    settings: Settings,
+    positions: list[int],
+    sources: list[Any],
+    states: dict[torch.Tensor, State],
+    rate: Number,
+    factor: Number,
+    check: Callable[[torch.Tensor, torch.Tensor], None] = lambda *_: None,
+) -> None:
+    """Steps the parameters at `positions` along `sources` times `factor`, and counts that in
+    `states`. `check` is given each parameter and its source if they are new."""
+    all_alike, checker = [settings] * len(groups), _Checker(groups, states, check)
+    rows = planner.rows(groups, all_alike, states, checker, positions, sources)
+    step = PlannedStep(rows, all_alike)
+    if torch.is_tensor(factor) and factor.device not in step.devices:
+        factor = float(factor)
+    step.run(learning_rates([{"lr": rate}] * len(groups), step.devices), Verdict(factor, True))

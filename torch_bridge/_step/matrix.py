@@ -1,154 +1,205 @@
-"""What PSGD and Muon share in torch: their state, and the course of a step."""
+"""A step of PSGD or Muon, a piece at a time.
 
+For each piece an in-place kernel updates the momenta, the method works out directions, and another
+kernel moves the weights along them.
+"""
+
+import collections
+import contextlib
 import functools
-from typing import Any, ClassVar
+import weakref
+from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
-from torch.optim.optimizer import ParamsT
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
-from kernels_pallas.formats.plain import compute_dtype
-from torch_bridge import _tensors
+from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor, owners
-from torch_bridge._state import layout, quantised
-from torch_bridge._state.layout import Group, Layout, State
-from torch_bridge._step.pieces import PieceStepper
-from torch_bridge._step.readings import Reading, Readings
-from torch_bridge._step.settings import Settings, plain
-from torch_bridge._step.whole import GroupStep, Taker, WholeTensorOptimizer
+from torch_bridge._routes import selection
+from torch_bridge._state import layout
+from torch_bridge._state.settings import Settings, plain
+from torch_bridge._step.elementwise import run_pass, with_rule
+from torch_bridge._step.pieces import (
+    Buffers,
+    CheckedParam,
+    PiecesByRank,
+    find_sharded,
+    find_whole,
+    inputs_of,
+    rounds,
+)
+from torch_bridge._step.plan import Planner
+from torch_bridge._step.watch import UNUSUAL, Listing, Watch
+from torch_bridge._step.whole import ActiveParam, GroupStep, WholeStep, active_params
 
 
-def arithmetic_dtype(param: torch.Tensor) -> np.dtype:
-    return compute_dtype(_tensors.jax_dtype(param.dtype))
+def _decay_method(step: GroupStep) -> str:
+    return step.group.get("weight_decay_method", "decoupled")
 
 
-class MatrixOptimizer(WholeTensorOptimizer):
-    """The rule of its settings is that of the momentum."""
+def _buffers(optimizer: Any, settings: Settings, active: ActiveParam) -> Buffers:
+    param = active.param
+    selection.route_for_directions(settings.backend, param.device)  # which refuses some devices
+    plan = optimizer._plan(optimizer.param_groups[active.group], param)
+    momentum = layout.kept_names(settings.rule, param, settings.options.state_dtype)
+    own = [buffer.torch_name for buffer in plan.buffers()] if optimizer._is_ours(param) else []
+    return Buffers(plan, momentum, own)
 
-    _plan_names: ClassVar[tuple[str, ...]]  # the settings that `_plan` reads
-    _reads_device_values = True
-    # It describes this process, so neither a checkpoint nor a copy has it.
-    _process_group: Any = None
-    _has_met_replicas = False
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        group = defaults.pop("process_group")
-        if not (group is None or isinstance(group, dist.ProcessGroup)):
-            raise TypeError(
-                "process_group must be None, or the group of the ranks that hold these same "
-                f"parameters and gradients, such as a DDP model's process_group; got {group!r}"
-            )
-        super().__init__(params, defaults)
-        self._process_group = group
+class MatrixStepper:
+    """A step that fails, as when memory runs out, leaves each parameter wholly stepped or not at
+    all. If it is tried again on the same gradients, it takes up where it stopped."""
 
-    def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> Any:
-        raise NotImplementedError
+    def __init__(self) -> None:
+        self._for_momenta, self._for_weights = Planner(), Planner()
+        self._checked: tuple[Any, Watch, list[Buffers]] | None = None  # with what the checks read
+        self._has_met_replicas = False
+        # By position: each gradient that a failed step has used, and its version then.
+        self._used: dict[int, tuple[weakref.ref[Any], int]] = {}
 
-    def _method(self, group: Group) -> matrix.Method:
-        raise NotImplementedError
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MatrixStepper, ()
 
-    def _is_due(self, hyper: dict[str, Any], count: int) -> bool:
-        return True
+    def _is_used(self, entry: CheckedParam) -> bool:
+        if entry.position not in self._used:
+            return False
+        used, version = self._used[entry.position]
+        grad: Any = entry.param.grad
+        return grad._version == version and used() is grad
 
-    # State
-
-    @functools.cached_property
-    def _owners(self) -> WeakIdKeyDictionary:
-        return WeakIdKeyDictionary()
-
-    def _owner(self, param: torch.Tensor) -> int:
-        """Of a DTensor. It follows from the shapes, and adding a group moves no earlier one's."""
-        if param not in self._owners:
-            loads: dict[Any, dict[int, int]] = {}
-            for group in self.param_groups:
-                for mesh in dtensor.meshes_of(group["params"]):
-                    params = [p for p in group["params"] if getattr(p, "device_mesh", None) == mesh]
-                    its_loads = loads.setdefault(mesh, dict.fromkeys(owners.ranks_of(mesh), 0))
-                    dealt = owners.deal_out([p.shape for p in params], its_loads)
-                    for each, owner in zip(params, dealt, strict=True):
-                        self._owners.setdefault(each, owner)
-        return self._owners[param]
-
-    def _is_ours(self, param: torch.Tensor) -> bool:
-        return not dtensor.is_sharded(param) or self._owner(param) == dist.get_rank()
-
-    def _own_layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        return layout.layout_of(self._plan(group, param, name).buffers(), param, None)
-
-    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        settings, own = self._settings_reader.read(group), self._own_layout(group, param, name)
-        momentum = layout.rule_layout(
-            settings.rule, param, name, settings.options.state_dtype, False
+    def _entries(
+        self, optimizer: Any, settings: list[Settings], active: list[ActiveParam]
+    ) -> list[CheckedParam]:
+        """Checks cost more than a GPU's step, so they are made only after a change."""
+        groups, grads, params = (
+            optimizer.param_groups,
+            [x.grad for x in active],
+            [x.param for x in active],
         )
-        return momentum | (own if self._is_ours(param) else {})
-
-    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
-        state = dict(state)
-        for key, stored in self._own_layout(group, param, name).items():
-            if key in state:
-                layout.check_buffer(name, key, state[key], stored)
-                whole = dtensor.whole(state.pop(key))
-                state |= {key: whole} if self._is_ours(param) else {}
-        rule = self._settings_reader.read(group).rule
-        return quantised.in_layout(name, rule, state, self._layout(group, param, name), param)
-
-    def state_dict(self) -> dict[str, Any]:
-        """As in torch.optim. With DTensors every rank must call it: each gets a shard of every
-        factor, so that a checkpoint does not depend on which rank kept it."""
-        saved = super().state_dict()
-        for group, keys in zip(self.param_groups, saved["param_groups"], strict=True):
-            for param, key in zip(group["params"], keys["params"], strict=True):
-                if dtensor.is_sharded(param) and (state := saved["state"].get(key)):
-                    shards = {
-                        name: dtensor.empty_by_rows(param, stored.shape, stored.dtype)
-                        for name, stored in self._own_layout(group, param, "a parameter").items()
-                    }
-                    if shards:
-                        wholes = [state[name] if self._is_ours(param) else None for name in shards]
-                        owners.scatter(wholes, [(self._owner(param), x) for x in shards.values()])
-                        saved["state"][key] = state | shards
-        return saved
-
-    # The step
-
-    @functools.cached_property
-    def _stepper(self) -> PieceStepper:
-        return PieceStepper()
-
-    def _prepare(self, settings: list[Settings]) -> Any:
-        step = super()._prepare(settings)
-        if self._process_group is not None and not self._has_met_replicas:
-            params = [param for group in self.param_groups for param in group["params"]]
-            owners.check_replicas(self._process_group, params)
-            self._has_met_replicas = True
-        return step
-
-    @functools.cached_property
-    def _readings(self) -> Readings:
-        return Readings()
-
-    def _reading(self, settings: Settings, taker: Taker) -> Reading:
-        plan = self._plan(self.param_groups[taker.group], taker.param)
-        momentum = layout.kept_names(settings.rule, taker.param, settings.options.state_dtype)
-        own = [buffer.torch_name for buffer in plan.buffers()]
-        return Reading(plan, momentum, own if self._is_ours(taker.param) else [])
-
-    def _checked_states(self, settings: list[Settings], takers: list[Taker]) -> list[State]:
         outline = (
-            [(x.position, x.group) for x in takers],
+            [(x.position, x.group) for x in active],
             [each.structure for each in settings],
             # As text, since stacked=True and stacked=1 are equal, and mean different axes.
-            repr([plain(group[name]) for group in self.param_groups for name in self._plan_names]),
+            repr([plain(group[name]) for group in groups for name in optimizer._plan_names]),
         )
-        states: list[Any] = [self.state.get(x.param) for x in takers]
-        if not self._readings.still_hold(outline, takers, states):
-            states = super()._checked_states(settings, takers)
-            readings = [self._reading(settings[x.group], x) for x in takers]
-            self._readings.remember(outline, takers, states, readings)
-        return states
+        states, buffers = [optimizer.state.get(param) for param in params], None
+        if self._checked and self._checked[0] == outline:
+            with contextlib.suppress(*UNUSUAL):
+                are_counts = all(type(x["step"]) is int and x["step"] >= 0 for x in states)
+                if are_counts and self._checked[1].if_unchanged(grads, params, states):
+                    buffers = self._checked[2]
+        if buffers is None and active:
+            states = [optimizer._check_entry(x.group, x.number, x.grad) for x in active]
+            buffers = [_buffers(optimizer, settings[x.group], x) for x in active]
+            listing = Listing(
+                [x.momentum + x.own for x in buffers], any(map(dtensor.is_sharded, params))
+            )
+            self._checked = outline, Watch(listing, grads, params, states), buffers
+        return list(
+            map(CheckedParam, (x.position for x in active), params, grads, states, buffers or ())
+        )
 
-    def _step_groups(self, steps: list[GroupStep]) -> None:
-        self._stepper.step(self, steps)
+    def prepare(self, optimizer: Any, settings: list[Settings]) -> WholeStep:
+        optimizer._follow_swaps()
+        groups = optimizer.param_groups
+        active = active_params(groups)
+        entries = {x.position: x for x in self._entries(optimizer, settings, active)}
+        if optimizer._process_group is not None and not self._has_met_replicas:
+            params = [param for group in groups for param in group["params"]]
+            owners.check_replicas(optimizer._process_group, params)
+            self._has_met_replicas = True
+        step_groups = functools.partial(self._step, optimizer, entries)
+        return WholeStep(groups, settings, active, step_groups, {x.param.device for x in active})
+
+    def _step(
+        self, optimizer: Any, entries: dict[int, CheckedParam], steps: list[GroupStep]
+    ) -> None:
+        counts = [(entry, entry.state["step"]) for entry in entries.values()]
+        try:
+            for step in steps:
+                stepped = [y for x in step.active if not self._is_used(y := entries[x.position])]
+                for entry in stepped:
+                    entry.state["step"] += not entry.param.numel()
+                for by_rank in rounds(optimizer, step, [x for x in stepped if x.param.numel()]):
+                    self._step_round(optimizer, step, by_rank)
+        except BaseException:
+            grads: Any = {x.position: x.param.grad for x, n in counts if x.state["step"] > n}
+            self._used |= {k: (weakref.ref(x), x._version) for k, x in grads.items()}
+            raise
+        self._used = {}
+
+    def _step_round(self, optimizer: Any, step: GroupStep, by_rank: PiecesByRank) -> None:
+        entries = [entry for _, piece in by_rank.values() for entry in piece]
+        inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
+        momenta = [list(map(dtensor.local, x.momentum)) for piece in inputs.values() for x in piece]
+        counts = [entry.state["step"] for entry in entries]
+        before = _Backup(momenta)
+        try:
+            self._average(optimizer, step, entries)
+            if dtensor.is_sharded(entries[0].param):
+                found, changes = find_sharded(by_rank, inputs)
+            else:
+                found, changes = find_whole(by_rank, inputs, optimizer._process_group)
+            self._move(optimizer, step, entries, found)
+        except BaseException:
+            before.restore([x.state["step"] == n for x, n in zip(entries, counts, strict=True)])
+            raise
+        for buffers, new in changes:
+            torch._foreach_copy_(buffers, new.unbind())
+        for call, _ in by_rank.values():
+            call.route.finish()
+
+    @record_function("halfstep_momentum")
+    def _average(self, optimizer: Any, step: GroupStep, entries: list[CheckedParam]) -> None:
+        hyper, is_l2 = step.settings.hyper, _decay_method(step) == "l2"
+        own = {"weight_decay": hyper["weight_decay"] * is_l2, "momentum": hyper["momentum"]}
+        run_pass(
+            self._for_momenta,
+            optimizer.param_groups,
+            with_rule(step.settings, step.settings.rule, own),
+            [entry.position for entry in entries],
+            [entry.grad for entry in entries],
+            {entry.param: dict(entry.state) for entry in entries},  # the move counts the step
+            0.0,
+            step.grad_factor,
+        )
+
+    @record_function("halfstep_weights")
+    def _move(
+        self,
+        optimizer: Any,
+        step: GroupStep,
+        entries: list[CheckedParam],
+        along: list[torch.Tensor],
+    ) -> None:
+        method = _decay_method(step)
+        decay = step.settings.hyper["weight_decay"] * (method != "l2")
+        rule = Move("decoupled", matrix.DECAY_METHODS[method])
+        run_pass(
+            self._for_weights,
+            optimizer.param_groups,
+            with_rule(step.settings, rule, {"weight_decay": decay}),
+            [entry.position for entry in entries],
+            along,
+            {entry.param: entry.state for entry in entries},
+            step.rate,
+            1.0,
+        )
+
+
+class _Backup:
+    """A copy of each parameter's tensors, made with one operation for each shape."""
+
+    def __init__(self, tensors: list[list[torch.Tensor]]) -> None:
+        alike = collections.defaultdict(list)
+        for row, of_param in enumerate(tensors):
+            for x in of_param:
+                alike[x.shape, x.dtype, x.device].append((row, x))
+        self._copies = [(same, torch.stack([x for _, x in same])) for same in alike.values()]
+
+    def restore(self, wanted: list[bool]) -> None:
+        for same, copies in self._copies:
+            for (row, tensor), copy in zip(same, copies, strict=True):
+                if wanted[row]:
+                    tensor.copy_(copy)

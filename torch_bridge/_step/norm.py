@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
 from kernels_pallas.elementwise.verdict import Limits, Verdict, judge, norm_unit
 from torch_bridge._distributed import dtensor
@@ -48,6 +49,7 @@ class Norm:
             sum_squares = selection.prepare_squares(backend, rows, shards, self.dtype)
             self._parts.append((mesh, replicas, sum_squares))
 
+    @record_function("halfstep_norm")
     def squares(self, unit: Number, tensors: Tensors) -> Number:
         sums: dict[Any, list[Number]] = {mesh: [] for mesh in (None, *self._meshes)}
         for mesh, replicas, sum_squares in self._parts:

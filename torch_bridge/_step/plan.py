@@ -23,11 +23,11 @@ from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import offload, selection
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.route import Launch, Member, StepValues, Tensors, Work
+from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
 from torch_bridge._state.layout import Group, State, is_device_count, kept_names
+from torch_bridge._state.settings import Settings
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
-from torch_bridge._step.settings import Settings
 from torch_bridge._step.watch import UNUSUAL, Listing, Watch, every_fact
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
@@ -44,7 +44,7 @@ class _Checked(NamedTuple):
     launch: tuple[str, bool, Work]  # the `backend`, `offload` and the work
     size: int
     place: dtensor.Place
-    odd: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
+    needs_copy: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
 
 
 def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
@@ -58,10 +58,12 @@ def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
     return Tensors(flat, tuple(addresses))
 
 
-def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any]) -> Launch:
+def _through_copies(
+    launch: Launch, members: Sequence[LaunchedParam], needs_copy: Sequence[Any]
+) -> Launch:
     """Noise follows the row-major index, so tensors of other layouts are stepped as copies."""
-    grads = [x.operands.source for x in members if odd[x.row][0]]
-    weights = {x.row: x.operands.weight for x in members if odd[x.row][1]}
+    grads = [x.operands.source for x in members if needs_copy[x.row][0]]
+    weights = {x.row: x.operands.weight for x in members if needs_copy[x.row][1]}
 
     def staged(step: StepValues, tensors: Tensors) -> None:
         copies = with_copies(tensors, [*grads, *weights.values()])
@@ -76,18 +78,18 @@ def _through_copies(launch: Launch, members: Sequence[Member], odd: Sequence[Any
 
 
 def _launches(
-    members: Sequence[Member], checked: Sequence[_Checked], weights: Sequence[torch.Tensor]
+    members: Sequence[LaunchedParam], checked: Sequence[_Checked], weights: Sequence[torch.Tensor]
 ) -> tuple[list[Launch], set[torch.device]]:
     """The launches and, if they all read values on their devices, those devices."""
     turns = overlap.turns(weights)
     alike, staged = collections.defaultdict(list), 0
     for member, turn in zip(members, turns, strict=True):
         known, stage = checked[member.row], None
-        if any(known.odd):
+        if any(known.needs_copy):
             stage, staged = staged // _STAGED_ELEMENTS, staged + member.size
         alike[turn, known.launch, stage].append(member)
     devices: set[Any] = set()
-    launches, odd = [], [known.odd for known in checked]
+    launches, needs_copy = [], [known.needs_copy for known in checked]
     for (_, (backend, offloads, work), stage), same in sorted(
         alike.items(), key=lambda item: item[0][0]
     ):
@@ -97,7 +99,7 @@ def _launches(
             route = selection.route_for(backend, work, same)
             launch, reads_device_values = route.prepare(work, same), route.reads_device_values
         devices.add(work.device if reads_device_values else None)
-        launches.append(launch if stage is None else _through_copies(launch, same, odd))
+        launches.append(launch if stage is None else _through_copies(launch, same, needs_copy))
     return launches, set() if None in devices else devices
 
 
@@ -108,14 +110,14 @@ class _Outline(NamedTuple):
 
 
 @dataclasses.dataclass
-class Plan:
+class LaunchPlan:
     """For one set of parameters with gradients, which are its rows."""
 
     outline: _Outline
     watch: Watch
     launches: list[Launch]
     distinct_rows: list[int]  # a parameter that is listed twice takes one step
-    odd_grads: list[int]
+    copied_grads: list[int]
     meshes: list[Any]
     # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
     rows_by_device: dict[torch.device, list[int]]
@@ -130,7 +132,9 @@ class Plan:
         return array.array("Q", map(_STEP, states))
 
 
-Rows = tuple[Plan, list[torch.Tensor], list[torch.Tensor], list[State], Sequence[int], Tensors]
+Rows = tuple[
+    LaunchPlan, list[torch.Tensor], list[torch.Tensor], list[State], Sequence[int], Tensors
+]
 """A plan, with the parameters of one step and their gradients, states, counts and tensors."""
 
 
@@ -155,7 +159,7 @@ def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bo
 class Planner:
     def __init__(self) -> None:
         # For each subset that was asked for, and under None for all that have gradients.
-        self._plans: dict[tuple[int, ...] | None, Plan] = {}
+        self._plans: dict[tuple[int, ...] | None, LaunchPlan] = {}
         self._checked: dict[int, _Checked] = {}  # by position
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -265,7 +269,9 @@ class Planner:
             kept = range(moments_at, moments_at := moments_at + len(names[-1]))
             if distinct.setdefault(id(param), row) == row and known.size:
                 operands = known.launch[-1].dtypes.like([row, len(params) + row, *kept])
-                members.append(Member(row, position, group, known.size, known.place, operands))
+                members.append(
+                    LaunchedParam(row, position, group, known.size, known.place, operands)
+                )
 
         states = [state[param] for param in params]
         weights = [dtensor.local(params[member.row]) for member in members]
@@ -278,12 +284,12 @@ class Planner:
         counts_on_device = checker._is_capturable() and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
         listing = Listing(names, outline.sharded, counts_on_device)
-        plan = Plan(
+        plan = LaunchPlan(
             outline,
             Watch(listing, grads, params, states),
             launches,
             list(distinct.values()),
-            [row for row, known in enumerate(checked) if known.odd[0]],
+            [row for row, known in enumerate(checked) if known.needs_copy[0]],
             dtensor.meshes_of(param for group in groups for param in group["params"]),
             dict(rows_by_device),
             counts_on_device,

@@ -32,7 +32,7 @@ class Listing:
     def __init__(
         self, names: Sequence[Sequence[str]], sharded: bool, with_counts: bool = False
     ) -> None:
-        entries = [(row, name) for row, its_own in enumerate(names) for name in its_own]
+        entries = [(row, name) for row, keys in enumerate(names) for name in keys]
         entries += [(row, "step") for row in range(len(names)) if with_counts]
         self._rows, self._names = [row for row, _ in entries], [name for _, name in entries]
         self._sharded = sharded
@@ -62,7 +62,7 @@ def every_fact(flat: list[torch.Tensor], spreads: list[Any]) -> list[Any]:
 
 
 class Watch:
-    """For tensors that have just been checked. It keeps none of them alive."""
+    """Notices changes in tensors that have just been checked, without keeping any of them alive."""
 
     def __init__(
         self, listing: Listing, grads: list[Any], params: list[Any], states: list[State]

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_bridge._adam import SRAdamW
-from torch_bridge._step.optimizer import HalfstepOptimizer
-from torch_bridge._step.stateful import deferring_state
+from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
 _FIRST_LOSS_SCALE = 2.0**10

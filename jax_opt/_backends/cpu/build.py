@@ -20,8 +20,16 @@ from jax_opt._backends.backend import Broken
 
 FOLDER = Path(__file__).parent
 _FLAGS = [
-    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
-    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-std=c++17",
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-w",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
 ]
 _X86_FEATURES = {
     "sse4_1": "-msse4.1",

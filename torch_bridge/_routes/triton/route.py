@@ -22,7 +22,7 @@ from torch_bridge._routes.route import (
     ALL_ON_HOST,
     DeviceValues,
     Launch,
-    Member,
+    LaunchedParam,
     Number,
     Route,
     StepValues,
@@ -95,7 +95,7 @@ def _address(value: torch.Tensor | None, device: torch.device, held: list[torch.
 
 
 class _StepLaunch:
-    def __init__(self, work: Work, members: Sequence[Member]) -> None:
+    def __init__(self, work: Work, members: Sequence[LaunchedParam]) -> None:
         self._device, fields = work.device, Table(members)
         ends = _program_ends([member.size for member in members], layout.STEP_STRETCH)
         number_count = len(work.body.hyperparameters) + 1
@@ -204,7 +204,7 @@ class Triton(Route):
         has_kernel = set(floats) <= set(_DTYPES) and fits_a_kernel(work.body)
         return has_kernel and trial.steps_right(self, self.backend, work, places)
 
-    def prepare(self, work: Work, members: Sequence[Member]) -> Launch:
+    def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         return _StepLaunch(work, members)
 
     def prepare_squares(

@@ -1,28 +1,36 @@
-"""What all the optimizers hold: groups and state, and the checkpoints of both."""
+"""The base class of all the optimizers: their groups, state and checkpoints, and the course of a
+step."""
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
-from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._state import checkpoint, layout
+from kernels_pallas.elementwise.verdict import Verdict
+from torch_bridge._optimizer import swaps, verdict
+from torch_bridge._optimizer.swaps import ParameterList
+from torch_bridge._routes.devices import is_capturing, refuse_in_capture
+from torch_bridge._state import checkpoint, counterpart, layout
 from torch_bridge._state.layout import Group, Layout, State, param_name
-from torch_bridge._step import checks, swaps
-from torch_bridge._step.settings import (
+from torch_bridge._state.settings import (
     Algorithm,
+    Settings,
     SettingsReader,
     for_checkpoint,
+    learning_rates,
     plain,
 )
-from torch_bridge._step.swaps import ParameterList
+from torch_bridge._step import checks
+from torch_bridge._step.interrupts import DeferredInterrupt
+from torch_bridge._step.prepared import PreparedStep
 from torch_bridge._tensors import dtype_name
 
+_UNJUDGED = Verdict(1.0, True)
 _DEFERS_STATE = contextvars.ContextVar("defers_state", default=False)
 
 
@@ -36,11 +44,15 @@ def deferring_state() -> Iterator[None]:
         _DEFERS_STATE.reset(token)
 
 
-class StatefulOptimizer(torch.optim.Optimizer):
-    """Subclasses say what their settings mean, and what state a parameter has."""
+class HalfstepOptimizer(torch.optim.Optimizer):
+    """A subclass says what its settings mean (`_parse`), what state a parameter has (`_layout`),
+    and how a step is checked and planned (`_prepare`)."""
 
     _kind: str  # names the optimizer in checkpoints
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
+    _has_counterpart: ClassVar[bool] = False  # in torch.optim, whose checkpoints it then loads
+    _step_supports_amp_scaling = property(verdict.unscales_in_step)
+    _in_backward: Any = None  # the handle of `step_in_backward`
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**defaults, **checkpoint.stamp(self._kind), "skipped_steps": 0}
@@ -57,6 +69,9 @@ class StatefulOptimizer(torch.optim.Optimizer):
         return Algorithm({})
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        raise NotImplementedError
+
+    def _prepare(self, settings: list[Settings]) -> PreparedStep:
         raise NotImplementedError
 
     @functools.cached_property
@@ -172,6 +187,67 @@ class StatefulOptimizer(torch.optim.Optimizer):
         checks.check_gradient(grad, param, name)
         return self._ready_state(group, param, name)
 
+    # The step
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, after calling `closure`, if given, for the loss that it returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.set_grad_enabled(False):
+            if self._in_backward is None:
+                self._take_step()
+            else:
+                self._in_backward._finish_step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch.optim."""
+        if self._in_backward is not None:
+            self._in_backward._drop_step()
+        super().zero_grad(set_to_none)
+
+    def _take_step(self, *subset: list[int]) -> None:
+        """An elementwise optimizer also takes the positions of the parameters to step."""
+        capturing = is_capturing()
+        if capturing and not self._is_capturable():
+            raise RuntimeError(
+                "a CUDA graph is being captured, and its replays would all repeat one step; step "
+                "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
+            )
+        settings = self._settings_reader.read_all(self.param_groups)
+        prepared = self._prepare(settings, *subset)
+        if not (prepared.params or prepared.meshes):
+            return
+        if capturing and not prepared.counts_on_device:
+            raise RuntimeError(
+                "only backend='triton' can be captured in a CUDA graph, and it does not step all "
+                "these tensors; keep them on the GPU in bfloat16, float16 or float32, and see "
+                "`python -m jax_opt.info`"
+            )
+        rates = learning_rates(self.param_groups, prepared.devices)
+        options, decision = settings[0].options, _UNJUDGED
+        is_scaled = hasattr(self, "grad_scale") or hasattr(self, "found_inf")  # by a GradScaler
+        if is_scaled or options.skip_nonfinite or options.max_grad_norm is not None:
+            decision = verdict.decide(self, options, prepared)
+        if decision.active is not False:
+            # Autograd cannot see a write through a pointer.
+            torch.autograd.graph.increment_version(prepared.params)
+            with DeferredInterrupt():
+                prepared.run(rates, decision)
+
+    @torch.no_grad()
+    def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
+        """That of the unscaled gradients. Every rank must call this."""
+        prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
+        squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
+        return torch.as_tensor(squares).sqrt()
+
+    def _is_capturable(self) -> bool:
+        return all(group.get("capturable") for group in self.param_groups)
+
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,17 +268,18 @@ class StatefulOptimizer(torch.optim.Optimizer):
         return saved
 
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
-        return False
+        return self._has_counterpart and set(self._setting_names) <= saved.keys()
 
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
     ) -> State | None:
         if not saved:
             return self._new_state(group, param, name) if param in self.state else None
-        expected, saved = (
-            self._layout(group, param, name),
-            self._in_format(group, param, name, saved),
-        )
+        expected = self._layout(group, param, name)
+        if is_foreign:
+            buffers = self._settings_reader.read(group).rule.buffers
+            saved = counterpart.from_torch_optim(name, saved, buffers, expected, param)
+        saved = self._in_format(group, param, name, saved)
         for key, stored in expected.items():
             layout.check_buffer(name, key, saved.get(key), stored)
         # Accelerate loads an optimizer's own state back into it. A copy would double the memory.

@@ -11,9 +11,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_bridge._distributed import ddp, dtensor
-from torch_bridge._step import streams
-from torch_bridge._step.elementwise import ElementwiseOptimizer
-from torch_bridge._step.settings import FOR_ALL_GROUPS
+from torch_bridge._gradients import streams
+from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
+from torch_bridge._state.settings import FOR_ALL_GROUPS
 
 # Gradients are gathered until they make up this share of the model, within these bounds. That
 # holds 0.03 bytes a parameter, and takes about as many launches as a model has layers.

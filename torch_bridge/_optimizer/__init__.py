@@ -1,0 +1,8 @@
+"""The classes behind the public optimizers.
+
+base         groups, state, checkpoints and the course of a step
+elementwise  the subclass for a rule
+matrix       the subclass for a method
+verdict      the loss scale, clipping and skipping
+swaps        parameters that a trainer replaces
+"""

@@ -1,0 +1,93 @@
+"""The optimizers that are a rule: SGD, Adam and Lion."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+
+from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.rules.rule import Rule
+from torch_bridge._optimizer.base import HalfstepOptimizer
+from torch_bridge._state import counterpart, quantised
+from torch_bridge._state.layout import Group, Layout, State, rule_layout
+from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
+from torch_bridge._step.elementwise import PlannedStep
+from torch_bridge._step.plan import Planner
+from torch_bridge._tensors import jax_dtype
+
+_BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
+
+
+class ElementwiseOptimizer(HalfstepOptimizer):
+    """A subclass names its settings, and makes a rule of them."""
+
+    _has_counterpart = True
+    _counterpart_counts_steps: ClassVar[bool] = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):  # older pickles lack them
+            group.setdefault("capturable", False)
+            group.setdefault("offload", False)
+
+    @staticmethod
+    def _rule(group: Group) -> Rule:
+        """From the plain values of `_setting_names`."""
+        raise NotImplementedError
+
+    @classmethod
+    def _parse(cls, group: Group) -> Algorithm:
+        if "betas" in group:
+            if not isinstance(betas := group["betas"], tuple) or len(betas) != len(_BETAS):
+                raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
+            group = {**group, **dict(zip(_BETAS, betas, strict=True))}
+        rule = cls._rule(group)
+        hyper = {
+            name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
+        }
+        arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
+        arguments.check_hyper(rule, hyper, _BETAS)
+        arguments.check_flag("offload", offload := group["offload"])
+        return Algorithm(hyper, rule, ("triton", "torch"), offload, bool(group["capturable"]))
+
+    @functools.cached_property
+    def _settings_reader(self) -> SettingsReader:
+        return SettingsReader((*self._setting_names, "offload", "capturable"), self._parse)
+
+    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
+        settings = self._settings_reader.read(group)
+        return rule_layout(
+            settings.rule, param, name, settings.options.state_dtype, settings.offload
+        )
+
+    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
+        rule, layout = self._settings_reader.read(group).rule, self._layout(group, param, name)
+        return quantised.in_layout(name, rule, state, layout, param)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group and creates its state."""
+        if self.param_groups and isinstance(param_group, dict):
+            wanted = param_group.get("capturable", self.defaults["capturable"])
+            if bool(wanted) != self._is_capturable():
+                raise ValueError(
+                    "capturable applies to all groups at once; give them all one value"
+                )
+        super().add_param_group(param_group)
+        settings = self._settings_reader.read(group := self.param_groups[-1])
+        dtypes = {jax_dtype(param.dtype) for param in group["params"]}
+        arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner()
+
+    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
+        rows = self._planner.rows(self.param_groups, settings, self.state, self, positions)
+        return PlannedStep(rows, settings)
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state that this optimizer's counterpart in torch.optim can load."""
+        return counterpart.torch_state_dict(
+            self.state_dict(), self._settings_reader, self._counterpart_counts_steps
+        )

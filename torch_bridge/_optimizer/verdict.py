@@ -1,0 +1,83 @@
+"""Decides whether a step is taken, and by what its gradients are multiplied: the loss scale of a
+`GradScaler`, clipping, and skipping."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.verdict import Limits, Verdict
+from torch_bridge._routes.devices import refuse_in_capture
+from torch_bridge._state.layout import Group
+from torch_bridge._step.norm import reach_verdict
+from torch_bridge._step.prepared import PreparedStep
+
+
+def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
+    """The value of `_step_supports_amp_scaling`, which its readers take in two ways.
+
+    GradScaler asks whether the step can unscale and skip, which it always can. Trainers ask whether
+    it must: Lightning then refuses to clip, even with no scaler. Only float16 gradients must be
+    left to the step, since `GradScaler.unscale_` refuses them.
+    """
+    frame = inspect.currentframe()
+    if frame and frame.f_back and frame.f_back.f_globals is vars(torch.amp.grad_scaler):
+        return True
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return any(param.requires_grad and param.dtype == torch.float16 for param in params)
+
+
+def _tell_accelerate(optimizer: torch.optim.Optimizer, active: Any) -> None:
+    """Accelerate takes any call of `step` for a step that was not skipped, and moves the schedule
+    on. It learns of the call through a function that it puts in the method's place."""
+    if active is True or not inspect.isfunction(patched := vars(optimizer).get("step")):
+        return
+    wrapper = inspect.getclosurevars(patched).nonlocals.get("accelerated_optimizer")
+    if wrapper is not None:
+        wrapper._accelerate_step_called = bool(active)
+
+
+def _skipped_on_device(groups: list[Group], device: torch.device) -> torch.Tensor:
+    """The count of skipped steps, as one tensor that all groups share."""
+    skipped = groups[0]["skipped_steps"]
+    if not (torch.is_tensor(skipped) and skipped.device == device):
+        refuse_in_capture("start counting skipped steps")
+        skipped = torch.full((), int(skipped), device=device)
+    for group in groups:
+        group["skipped_steps"] = skipped
+    return skipped
+
+
+def _judge(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
+    # GradScaler sets these two.
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    skips = bool(options.skip_nonfinite)
+    if found_inf is not None and step.meshes:  # it may have seen only this rank's shards
+        skips, found_inf = True, None
+    needs_norm = skips or options.max_grad_norm is not None
+    factor, active = 1.0, True
+    if needs_norm or scale is not None:
+        limits = Limits(1.0 if scale is None else scale, options.max_grad_norm)
+        grads = step.gradients() if needs_norm else None
+        factor, active = reach_verdict(limits, skips, step.norm(), grads)
+    if found_inf is not None:
+        is_finite = found_inf == 0
+        if isinstance(is_finite, torch.Tensor) and isinstance(active, torch.Tensor):
+            is_finite = is_finite.to(active.device)  # it is on the loss's, of perhaps several
+        active = is_finite & active
+    return Verdict(factor, active.reshape(()) if isinstance(active, torch.Tensor) else active)
+
+
+def decide(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
+    """Counts a skip, and brings to the host whatever the launches cannot read on a device."""
+    factor, active = _judge(optimizer, options, step)
+    _tell_accelerate(optimizer, active)
+    if torch.is_tensor(active) and step.counts_on_device:
+        _skipped_on_device(optimizer.param_groups, active.device).add_(~active)
+    elif not (active := bool(active)):  # a skippable step's one wait
+        for group in optimizer.param_groups:
+            group["skipped_steps"] = int(group["skipped_steps"]) + 1
+    if torch.is_tensor(factor):
+        factor = factor.float() if factor.device in step.devices else float(factor)
+    return Verdict(factor, active)
