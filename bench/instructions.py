@@ -12,6 +12,7 @@ from bench import _cards
 from bench._options import Options
 from bench._table import Row, Table
 from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.rule import Rule
@@ -29,7 +30,7 @@ def _plain(rule: Rule, weight: np.dtype = _BF16, moment: np.dtype = _BF16) -> Op
 
 
 def _int8(rule: Rule) -> Operands:
-    codes = tuple(codec.dtype for codec in rule.int8.codecs)
+    codes = tuple(codec.dtype for codec in Int8.of(rule.buffers).codecs)
     return Operands(_BF16, _BF16, codes, (_BF16,) * len(codes))
 
 
@@ -41,7 +42,8 @@ class _Kernel(NamedTuple):
 
 
 def _step(rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False) -> _Kernel:
-    jitted = source.load(source.step_source(Step(rule), dtypes, huge, gaps))
+    body = Step(rule, format=Int8.of(rule.buffers) if dtypes.scales else None)
+    jitted = source.load(source.step_source(body, dtypes, huge, gaps))
     return _Kernel(jitted, long_indices=huge or gaps > 1)
 
 

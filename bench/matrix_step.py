@@ -92,7 +92,7 @@ def _operations(name: str, sizes: tuple[Any, ...], due: bool) -> Row:
     with _Counting() as operations:
         for plan, same in alike.items():
             method = optimizer._method(group)
-            call = directions.MethodCall(route, method, plan, hyper, 1.0, (0, 0), 1, due)
+            call = directions.MethodCall(route, method, plan, None, hyper, 1.0, (0, 0), 1, due)
             for piece in directions.in_pieces(call, same):
                 directions.compute(call, piece)
                 pieces += 1

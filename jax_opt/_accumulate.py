@@ -90,7 +90,7 @@ def accumulate(
     def init(leaves: Leaves) -> AccumulationState:
         inner_state = inner.init(leaves.unflatten(leaves.arrays))
         zero = guard.zero_count
-        means = (moments.zeros(p, options.format_of(_MEAN, p.dtype).dtype) for p in leaves.arrays)
+        means = (moments.zeros(p, options.plain_dtype(_MEAN, p.dtype)) for p in leaves.arrays)
         return AccumulationState(zero(), zero(), leaves.unflatten(means), inner_state)
 
     def advance(

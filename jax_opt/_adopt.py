@@ -10,14 +10,15 @@ import optax
 from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
 from jax_opt._core import moments
-from jax_opt._core.leaves import Leaves, flatten_state, owners
+from jax_opt._core.leaves import Leaves, flatten_state, owners, shape_of
 from jax_opt._core.transform import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
 from jax_opt._muon.optimizer import SRMuonState
 from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._sgd import SRSGDState
 from jax_opt._wrapper import StochasticRoundingState
-from kernels_pallas.formats.int8 import Int8, is_quantised
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import is_coded
 
 _COUNTERPARTS: dict[type, Any] = {
     SRAdamState: optax.ScaleByAdamState,
@@ -71,7 +72,7 @@ def _with_none_for_the_other_branch(wanted: Any, theirs: Any) -> Any:
         lambda x, y: None if x is None and not jax.tree.leaves(y) else y,
         wanted,
         theirs,
-        is_leaf=lambda x: x is None or is_quantised(x),
+        is_leaf=lambda x: x is None or is_coded(x),
     )
 
 
@@ -106,16 +107,16 @@ def _from_multi_steps(path: str, theirs: Any) -> AccumulationState:
 
 
 def _in_format_of(wanted: Any, theirs: Any, fields: tuple[str, ...]) -> Any:
-    """Takes each leaf's moments into or out of int8. What does not fit is left to be refused."""
+    """Takes each leaf's moments to the format of `wanted`. A misfit is refused later."""
     names = [name for name in fields if getattr(wanted, name, None) is not None]
     ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, theirs))
     if not names or any(form != ours[0][1] for _, form in others):
         return theirs
-    format, rows = Int8.of([name == "nu_sqrt" for name in names]), []
+    buffers, rows = tuple(Buffer(name, name, is_root=name == "nu_sqrt") for name in names), []
     for row in range(len(ours[0][0])):
         like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
-        fits = all(np.shape(x) == like[0].shape for x in held)
-        rows.append(moments.converted(format, held, like) if fits else held)
+        fits = all(shape_of(x) == shape_of(like[0]) for x in held)
+        rows.append(moments.converted(buffers, held, like) if fits else held)
     columns = ([row[i] for row in rows] for i in range(len(names)))
     return theirs._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
 
@@ -195,7 +196,7 @@ def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> An
     adopted = _adopt("state", _form_of_state(tx, params), state)
     flat, treedef = flatten_state(adopted)
     for i, row in leaves.mirrors(adopted).items():
-        if is_quantised(flat[i]):
+        if is_coded(flat[i]):
             moments.check_groups_are_whole(leaves.name(row), leaves.arrays[row])
         if (sharding := getattr(leaves.arrays[row], "sharding", None)) is not None:
             flat[i] = jax.device_put(flat[i], sharding)

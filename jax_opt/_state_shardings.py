@@ -7,10 +7,10 @@ import optax
 
 from jax_opt._core.leaves import Leaves, flatten_state
 from jax_opt._core.moments import check_groups_are_whole
+from jax_opt._matrix.optimizer import state_by_layer
 from jax_opt._matrix.spreading import own_sharding
-from jax_opt._psgd._plan import Preconditioner
 from jax_opt._step import step
-from kernels_pallas.formats.int8 import is_quantised
+from kernels_pallas.formats.coded import is_coded
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -35,15 +35,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     state = jax.eval_shape(tx.init, params)
     mirrored, everywhere = leaves.mirrors(state), jax.NamedSharding(shardings[0].mesh, jax.P())
     flat, treedef = flatten_state(state)
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Preconditioner))
-    by_layer = {
-        id(x) for node in nodes if isinstance(node, Preconditioner) for x in jax.tree.leaves(node)
-    }
+    by_layer = set(map(id, state_by_layer(state)))
 
     def shardings_of(i: int) -> Any:
         if id(flat[i]) in by_layer:
             return own_sharding(everywhere.mesh, flat[i].shape)
-        if i in mirrored and is_quantised(flat[i]):
+        if i in mirrored and is_coded(flat[i]):
             check_groups_are_whole(leaves.name(mirrored[i]), leaves.arrays[mirrored[i]])
         sharding = shardings[mirrored[i]] if i in mirrored else everywhere
         return jax.tree.map(lambda _: sharding, flat[i])

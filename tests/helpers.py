@@ -80,8 +80,7 @@ def assert_ended_with(code, results):
     )
 
 
-def run_pytest(subtests, *args, **env):
-    """Runs tests in a fresh interpreter, and reports each one's failure or skip as a subtest."""
+def _pytest_cases(*args, **env):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
@@ -89,11 +88,32 @@ def run_pytest(subtests, *args, **env):
         assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr[-5000:]
         cases = list(ElementTree.parse(report).iter("testcase"))
     assert cases
+    return cases
+
+
+def _report(subtests, cases, **labels):
     for case in cases:
         for outcome in case:
-            with subtests.test(case.get("name")):
+            with subtests.test(case.get("name"), **labels):
                 assert outcome.tag not in ("failure", "error"), outcome.text
                 pytest.skip(f"{case.get('name')}: {outcome.get('message')}")
+
+
+def run_pytest(subtests, *args, **env):
+    """Runs tests in a fresh interpreter, and reports each one's failure or skip as a subtest."""
+    _report(subtests, _pytest_cases(*args, **env))
+
+
+def run_pytest_on_ranks(subtests, count, folder, *args):
+    """The same in `count` processes, which stop at a failure since it puts them out of step."""
+
+    def run(rank):
+        place = {"TEST_RANK": rank, "TEST_RANKS": count, "TEST_FOLDER": folder}
+        return _pytest_cases("-x", *args, JAX_PLATFORMS="cpu", **place)
+
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        for rank, cases in enumerate(pool.map(run, range(count))):
+            _report(subtests, cases, rank=f"{rank} of {count}")
 
 
 def run_python(*args, cwd=ROOT, check=True, **env):

@@ -10,14 +10,15 @@ import torch
 from jax_opt._for_torch import check_state, make_state, matrix, psgd, state_type_of
 from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
 from kernels_pallas.formats.buffer import Buffer
-from kernels_pallas.formats.int8 import Quantised, is_quantised
+from kernels_pallas.formats.coded import format_in, is_coded
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._routes.devices import before_using_jax
-from torch_bridge._state.layout import Group, State, int8_names
+from torch_bridge._state import layout
+from torch_bridge._state.layout import Group, State
 
 
 class _Pairing:
@@ -82,17 +83,16 @@ def _to_torch(array: Any) -> torch.Tensor:
 
 
 def _moment_to_jax(state: State, buffer: Buffer) -> Any:
-    if buffer.torch_name in state:
-        return _to_jax(state[buffer.torch_name])
-    return Quantised(*(_to_jax(state[key]) for key in int8_names([buffer])))
+    format = layout.format_in(state, [buffer])
+    arrays = [_to_jax(state[key]) for key in layout.names_of([buffer], format)]
+    return format.Arrays(*arrays) if format else arrays[0]
 
 
 def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
-    """In the format that it has. Loading the state converts it."""
-    parts = int8_names([buffer])
-    for key in (buffer.torch_name, *parts):
+    """The moment keeps its format here. Loading the state converts it."""
+    for key in layout.names_of([buffer], layout.format_in(state, [buffer])):
         state.pop(key, None)
-    keys = parts if is_quantised(moment) else [buffer.torch_name]
+    keys = layout.names_of([buffer], format_in([moment], [buffer]))
     state.update(zip(keys, map(_to_torch, jax.tree.leaves(moment)), strict=True))
 
 
@@ -101,7 +101,7 @@ def _joined(stack: matrix.Stack, states: list[State]) -> psgd.Preconditioner:
         jnp.concatenate(
             [_to_jax(states[row][buffer.torch_name]).reshape(-1, *shape[1:]) for row in stack.rows]
         )
-        for buffer, shape in zip(stack.plan.buffers(), stack.plan.shapes(1), strict=True)
+        for buffer, shape in zip(stack.plan.buffers(), stack.buffer_shapes(), strict=True)
     )
     return psgd.Preconditioner(tuple(factors), lipschitz)
 
@@ -147,16 +147,14 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     buffers = {buffer.jax_name: buffer for buffer in pairing.moments}
     for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
-        moments, treedef = jax.tree.flatten(getattr(state, field), is_leaf=is_quantised)
+        moments, treedef = jax.tree.flatten(getattr(state, field), is_leaf=is_coded)
         if treedef != (pairing.treedef if field in buffers else jax.tree.structure(None)):
             raise ValueError(f"state.{field} does not match params and this optimizer's settings")
         for each, moment in zip(states, moments, strict=False):
             _put_moment(each, buffers[field], moment)
 
     held = [jax.tree.leaves(each) for each in getattr(state, "preconditioners", [])]
-    if [[x.shape for x in arrays] for arrays in held] != [
-        b.plan.shapes(len(b.layers)) for b in pairing.stacks
-    ]:
+    if [[x.shape for x in each] for each in held] != [x.buffer_shapes() for x in pairing.stacks]:
         raise ValueError(
             "state.preconditioners does not fit; use its max_dense_size, max_dense_skew and stacked"
         )
@@ -171,8 +169,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     saved, by_id = pairing.saved, dict(zip(map(id, pairing.params), states, strict=True))
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         saved_group["skipped_steps"] = int(state.skipped)
-        if any(map(is_quantised, jax.tree.leaves(state, is_leaf=is_quantised))):
-            saved_group["state_dtype"] = "int8"
+        if format := format_in(jax.tree.leaves(state, is_leaf=is_coded), pairing.moments):
+            saved_group["state_dtype"] = format.name
         pairs = zip(group["params"], saved_group["params"], strict=True)
         saved["state"] |= {key: by_id[id(p)] for p, key in pairs if id(p) in by_id}
     optimizer.load_state_dict(saved)

@@ -24,7 +24,7 @@ from jax_opt._backends.sharding import mesh_of
 from kernels_pallas.elementwise.body import Body, Operands, Results
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import Key, starting_at
-from kernels_pallas.formats.int8 import GROUP
+from kernels_pallas.formats.coded import GROUP
 
 
 def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
@@ -38,7 +38,7 @@ def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
 
 
 def _even_spec(mesh: Any, leaf: Operands) -> Any:
-    """The leaf's spec without the axes that would need padding, or that split int8's groups."""
+    """The leaf's spec without the axes that would need padding, or that split groups of codes."""
     shape, spec = (leaf.scales or [leaf.model])[0].shape, leaf.model.sharding.spec
 
     def divides(size: int, axes: Any) -> bool:

@@ -1,10 +1,12 @@
 """Checks of the optimizers' arguments, and the ones that they all share."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,15 +15,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt._backends.selection import BACKEND_NAMES
-from kernels_pallas.formats.buffer import Buffer, is_int8
-from kernels_pallas.formats.plain import DTYPES, Plain
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import FORMATS, Format
+from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.rules.rule import Hyper, Range, Rule
 
 Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 Mask = Any | Callable[[Any], Any] | None
-
-
-STATE_DTYPES = (*DTYPES, np.dtype(np.int8))
 
 
 def is_zero(value: Any) -> bool:
@@ -118,19 +118,29 @@ def check_mask(mask: Mask, hyper: Hyper, name: str = "mask") -> None:
         )
 
 
-def parse_dtype(name: str, value: Any, allowed: tuple[np.dtype, ...]) -> np.dtype:
-    choices = ", ".join(map(str, allowed))
+def dtype_name(name: str, value: Any, allowed: Sequence[str]) -> str:
+    """The name of a dtype or a format, which must be among those `allowed`."""
+    choices = ", ".join(allowed)
     if isinstance(value, jax.Array | np.ndarray):
         raise TypeError(
             f"{name} must be a dtype or its name ({choices}), got an array. "
             f"If you passed a dtype: {_injection_hint(name)}."
         )
-    try:
-        if value is not None and jnp.dtype(value) in allowed:
-            return jnp.dtype(value)
-    except TypeError:
-        pass
+    if isinstance(value, str) and value in allowed:
+        return value
+    with contextlib.suppress(TypeError):
+        if value is not None and jnp.dtype(value).name in allowed:
+            return jnp.dtype(value).name
     raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def parse_dtype(name: str, value: Any, allowed: tuple[np.dtype, ...]) -> np.dtype:
+    return jnp.dtype(dtype_name(name, value, [dtype.name for dtype in allowed]))
+
+
+def parse_state_dtype(value: Any) -> str | None:
+    names = [*(dtype.name for dtype in DTYPES), *FORMATS]
+    return None if value is None else dtype_name("state_dtype", value, names)
 
 
 def seed_words(seed: Any) -> Any:
@@ -159,19 +169,43 @@ class SharedOptions:
     # optax's arguments for the dtype of one buffer, as (the argument, the buffer, its value).
     own_dtypes: tuple[tuple[str, str, DTypeLike | None], ...] = ()
 
-    def format_of(self, buffer: Buffer, weight_dtype: np.dtype) -> Plain:
+    @functools.cached_property
+    def format_type(self) -> type[Format] | None:
+        """The format that `state_dtype` names, unless it names a floating-point dtype."""
+        return FORMATS.get(parse_state_dtype(self.state_dtype) or "")
+
+    @property
+    def plain_state_dtype(self) -> DTypeLike | None:
+        """Parameters that a format does not take keep their moments in bfloat16."""
+        return jnp.bfloat16 if self.format_type else self.state_dtype
+
+    def format_for(self, buffers: Sequence[Buffer], shape: Sequence[int]) -> Format | None:
+        """The format of a parameter's new moments, or None if they are plain."""
+        chosen = self.format_type
+        return chosen.of(buffers) if chosen and buffers and chosen.takes(shape) else None
+
+    def plain_dtype(self, buffer: Buffer, weight_dtype: np.dtype) -> np.dtype:
+        """The dtype of a new buffer that is not coded."""
         own = [x for _, name, x in self.own_dtypes if name == buffer.jax_name and x is not None]
-        return buffer.format(weight_dtype, own[0] if own else self.state_dtype)
+        return buffer.dtype(weight_dtype, own[0] if own else self.plain_state_dtype)
+
+    def check_format(self, rule: Rule) -> None:
+        if self.format_type and (obstacle := rule.why_not_coded()):
+            raise ValueError(
+                f"state_dtype cannot be {self.format_type.name!r} here: {obstacle}; use a "
+                "floating-point one"
+            )
 
     def __post_init__(self) -> None:
+        parse_state_dtype(self.state_dtype)
         for argument, _, dtype in self.own_dtypes:
             if dtype is not None:
                 parse_dtype(argument, dtype, DTYPES)
-        if self.state_dtype is not None:
-            parse_dtype("state_dtype", self.state_dtype, STATE_DTYPES)
-        for argument, _, dtype in self.own_dtypes:
-            if dtype is not None and is_int8(self.state_dtype):
-                raise ValueError(f"state_dtype='int8' codes all moments together; omit {argument}")
+            if dtype is not None and self.format_type:
+                raise ValueError(
+                    f"state_dtype={self.format_type.name!r} codes all moments together; omit "
+                    f"{argument}"
+                )
         seed_words(self.seed)
         check_backend(self.backend)
         unlimited = isinstance(self.max_grad_norm, float) and self.max_grad_norm == math.inf
@@ -180,17 +214,12 @@ class SharedOptions:
         check_flag("skip_nonfinite", self.skip_nonfinite)
 
 
-def check_int8(options: SharedOptions, obstacle: str | None) -> None:
-    if obstacle and is_int8(options.state_dtype):
-        raise ValueError(f"state_dtype cannot be 'int8' here: {obstacle}; use a floating-point one")
-
-
 def warn_of_formats(
     rule: Rule, hyper: Hyper, options: SharedOptions, weight_dtypes: Iterable[np.dtype]
 ) -> None:
     """Warns if the rule's moments for such weights will not train as float32 ones do."""
     for dtype in weight_dtypes:
-        formats = [options.format_of(buffer, dtype) for buffer in rule.buffers]
-        if caution := rule.caution(_known(hyper), formats):
+        dtypes = [options.plain_dtype(buffer, dtype) for buffer in rule.buffers]
+        if caution := rule.caution(_known(hyper), dtypes):
             warnings.warn(caution, stacklevel=2)
             return

@@ -12,10 +12,10 @@ import optax
 from jax.tree_util import keystr
 
 from jax_opt._core.arguments import Mask
-from kernels_pallas.formats.int8 import is_quantised
+from kernels_pallas.formats.coded import is_coded
 from kernels_pallas.formats.plain import DTYPES
 
-_STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
+STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
 
 
 def _is_masked(node: Any) -> bool:
@@ -57,9 +57,14 @@ def _as_array_or_none(leaf: Any) -> Any:
     return leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) if is_trainable(leaf) else None
 
 
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    """The shape of a leaf of `flatten_state`, which for a coded moment is that of its codes."""
+    return np.shape(leaf[0] if is_coded(leaf) else leaf)
+
+
 def flatten_state(state: Any) -> tuple[list[Any], Any]:
-    """A quantised moment is one leaf."""
-    return jax.tree.flatten(state, is_leaf=is_quantised)
+    """Flattens a state. A moment's codes and scales count as one leaf."""
+    return jax.tree.flatten(state, is_leaf=is_coded)
 
 
 def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
@@ -67,7 +72,7 @@ def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
     rows = {path: row for row, path in enumerate(paths)}
     found = {
         i: next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
-        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state, is_leaf=is_quantised))
+        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state, is_leaf=is_coded))
     }
     return {i: row for i, row in found.items() if row is not None}
 
@@ -146,11 +151,11 @@ class Leaves:
         for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
             if not jax.tree.leaves(nodes[position]):
                 raise ValueError(f"{self.name(row, name)} is {nodes[position]}. {cure}")
-            if not is_quantised(array := nodes[position]):
+            if not is_coded(array := nodes[position]):
                 array = _as_float_array(self.name(row, name), array)
-            if array.shape != param.shape:
+            if shape_of(array) != param.shape:
                 raise ValueError(
-                    f"{self.name(row, name)} has shape {array.shape}, but {self.name(row)} has "
+                    f"{self.name(row, name)} has shape {shape_of(array)}, but {self.name(row)} has "
                     f"shape {param.shape}. {cure}"
                 )
             arrays.append(array)
@@ -160,7 +165,7 @@ class Leaves:
         return self.matching(self._grads_name, grads, self._grads_cure)
 
     def state_buffer(self, name: str, tree: Any) -> list[jax.Array]:
-        return self.matching(f"state.{name}", tree, _STATE_CURE)
+        return self.matching(f"state.{name}", tree, STATE_CURE)
 
     def mirrors(self, state: Any) -> dict[int, int]:
         """Maps each leaf of `state` that mirrors a parameter, by number, to that one's row.
@@ -172,7 +177,7 @@ class Leaves:
         return {
             i: row
             for i, row in owners(self.paths, state).items()
-            if np.ndim(flat[i]) and np.shape(flat[i]) == self.arrays[row].shape
+            if shape_of(flat[i]) and shape_of(flat[i]) == self.arrays[row].shape
         }
 
     def only(self, chosen: Sequence[bool]) -> "Leaves":

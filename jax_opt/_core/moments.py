@@ -1,4 +1,8 @@
-"""A leaf's moments as an optax state holds them: an array each, or codes and scales."""
+"""The moments of a rule in an optax state.
+
+The state has a field for each moment, which is a tree like the parameters. A leaf of that tree is
+an array, or the codes and scales of a format. `held` is the list of one parameter's moments.
+"""
 
 import functools
 import math
@@ -11,10 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_opt._backends.sharding import sharded_like
+from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.leaves import STATE_CURE, Leaves
 from kernels_pallas.elementwise.body import Operands, Results
-from kernels_pallas.formats import int8
-from kernels_pallas.formats.int8 import Int8, Quantised, is_quantised
+from kernels_pallas.formats import coded
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import Format, format_in
 from kernels_pallas.formats.rounding import HALFWAY
+from kernels_pallas.rules.rule import Rule
 
 
 def check_groups_are_whole(name: str, param: Any) -> None:
@@ -24,11 +32,11 @@ def check_groups_are_whole(name: str, param: Any) -> None:
     if not isinstance(sharding, jax.NamedSharding) or len(sharding.spec) < param.ndim:
         return
     shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
-    if param.shape[-1] % (shards * int8.GROUP):
+    if param.shape[-1] % (shards * coded.GROUP):
         raise ValueError(
             f"the rows of {name}, {param.shape[-1]} wide, are cut into {shards} shards, which "
-            f"splits int8's groups of {int8.GROUP}. Shard it along another axis, or give it "
-            "state_dtype='bfloat16' with optax.partition."
+            f"splits state_dtype's groups of {coded.GROUP}. Shard it along another axis, or give "
+            "it state_dtype='bfloat16' with optax.partition."
         )
 
 
@@ -36,56 +44,107 @@ def zeros(param: jax.Array, dtype: np.dtype) -> jax.Array:
     return sharded_like(jnp.zeros_like(param, dtype), param)
 
 
-def quantised_zeros(param: jax.Array, format: Int8) -> list[Quantised]:
-    def scales() -> jax.Array:
-        if isinstance(param, jax.core.Tracer):
-            return zeros(int8.in_groups(param)[..., 0], int8.SCALE_DTYPE)
-        sharding = getattr(param, "sharding", None) if getattr(param, "committed", True) else None
-        return jnp.zeros(int8.scales_shape(param.shape), int8.SCALE_DTYPE, device=sharding)
-
-    return [Quantised(zeros(param, codec.dtype), scales()) for codec in format.codecs]
+def _zero_scales(param: jax.Array) -> jax.Array:
+    if isinstance(param, jax.core.Tracer):
+        return zeros(coded.in_groups(param)[..., 0], coded.SCALE_DTYPE)
+    sharding = getattr(param, "sharding", None) if getattr(param, "committed", True) else None
+    return jnp.zeros(coded.scales_shape(param.shape), coded.SCALE_DTYPE, device=sharding)
 
 
-def check_quantised(name: str, moment: Quantised, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Kernels take these arrays on trust."""
-    wanted = [(shape, dtype), (int8.scales_shape(shape), int8.SCALE_DTYPE)]
-    found = [(x.shape, x.dtype) for x in jax.tree.leaves(moment)]
-    if found != wanted or not int8.takes(shape):
-        raise ValueError(
-            f"{name} has codes and scales {found}, which do not fit its parameter of shape "
-            f"{shape}. Pass the state that this optimizer's init made for these parameters."
-        )
+def _new(rule: Rule, options: SharedOptions, leaves: Leaves, row: int) -> list[Any]:
+    param = leaves.arrays[row]
+    if format := options.format_for(rule.buffers, param.shape):
+        check_groups_are_whole(leaves.name(row), param)
+        return [format.Arrays(zeros(param, x.dtype), _zero_scales(param)) for x in format.codecs]
+    return [zeros(param, options.plain_dtype(x, param.dtype)) for x in rule.buffers]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def decode(format: Int8, moments: Sequence[Quantised]) -> list[jax.Array]:
-    codes, scales = [int8.in_groups(x.codes) for x in moments], [x.scales for x in moments]
-    return list(map(int8.out_of_groups, format.decode(codes, [x[..., None] for x in scales])))
+def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]:
+    """Coded moments as float32, and plain ones as they are."""
+    if not (format := format_in(held, buffers)):
+        return list(held)
+    codes, scales = [coded.in_groups(x) for x, _ in held], [x[..., None] for _, x in held]
+    return list(map(coded.out_of_groups, format.decode(codes, scales)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def encode(format: Int8, moments: Sequence[jax.Array]) -> list[Quantised]:
-    """To the nearest code, which suits a conversion: it happens once."""
-    values = [int8.in_groups(x.astype(jnp.float32)) for x in moments]
+def encoded(format: Format, held: Sequence[jax.Array]) -> list[Any]:
+    """Rounds to the nearest code, which suits a conversion: it happens once."""
+    values = [coded.in_groups(x.astype(jnp.float32)) for x in held]
     halfway = [jnp.uint32(HALFWAY)] * len(values)
-    encoded = format.encode(values, halfway, int8.largest_in_last_axis, operator.mul)
-    return [Quantised(*map(int8.out_of_groups, pair)) for pair in zip(*encoded, strict=True)]
+    pairs = zip(
+        *format.encode(values, halfway, coded.largest_in_last_axis, operator.mul), strict=True
+    )
+    return [format.Arrays(*map(coded.out_of_groups, pair)) for pair in pairs]
 
 
-def converted(format: Int8, moments: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    """One leaf's moments, in the format of those in `like`."""
-    if all(map(is_quantised, like)):
-        return list(moments) if all(map(is_quantised, moments)) else encode(format, moments)
-    wide = decode(format, moments) if any(map(is_quantised, moments)) else moments
+def converted(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """One parameter's moments, in the format or the dtypes of those in `like`."""
+    if (wanted := format_in(like, buffers)) and wanted == format_in(held, buffers):
+        return list(held)
+    wide = decoded(buffers, held)
+    if wanted:
+        return encoded(wanted, wide)
     return [jnp.asarray(x, each.dtype) for x, each in zip(wide, like, strict=True)]
 
 
-def operands(grad: jax.Array, weight: jax.Array, moments: Sequence[Any]) -> Operands:
-    if any(map(is_quantised, moments)):
-        return Operands(grad, weight, *zip(*moments, strict=True))
-    return Operands(grad, weight, tuple(moments))
+def _check_codes(rule: Rule, format: Format, leaves: Leaves, row: int, held: list[Any]) -> None:
+    """Kernels take these arrays on trust."""
+    shape = leaves.arrays[row].shape
+    for buffer, codec, moment in zip(rule.buffers, format.codecs, held, strict=True):
+        found = [(x.shape, x.dtype) for x in jax.tree.leaves(moment)]
+        wanted = [(shape, codec.dtype), (coded.scales_shape(shape), coded.SCALE_DTYPE)]
+        if found != wanted or not format.takes(shape):
+            raise ValueError(
+                f"{leaves.name(row, f'state.{buffer.jax_name}')} has codes and scales {found}, "
+                f"which do not fit its parameter of shape {shape}. {STATE_CURE}"
+            )
 
 
-def held_in(results: Results) -> tuple[Any, ...]:
+def _checked(
+    rule: Rule, options: SharedOptions, leaves: Leaves, row: int, held: list[Any]
+) -> list[Any]:
+    """One parameter's moments. A `state_dtype` that was given overrides their saved format."""
+    if format := format_in(held, rule.buffers):
+        _check_codes(rule, format, leaves, row, held)
+    shape = leaves.arrays[row].shape
+    if options.state_dtype is None or format == options.format_for(rule.buffers, shape):
+        return held
+    return converted(rule.buffers, held, jax.eval_shape(lambda: _new(rule, options, leaves, row)))
+
+
+def from_state(rule: Rule, options: SharedOptions, leaves: Leaves, state: Any) -> list[list[Any]]:
+    """Each trained parameter's moments, checked."""
+    columns = [leaves.state_buffer(x.jax_name, getattr(state, x.jax_name)) for x in rule.buffers]
+    return [
+        _checked(rule, options, leaves, row, [column[row] for column in columns])
+        for row in range(len(leaves.arrays))
+    ]
+
+
+def as_fields(
+    rule: Rule, leaves: Leaves, held: Sequence[Sequence[Any]], old_state: Any = None
+) -> dict[str, Any]:
+    """The inverse of `from_state`. Frozen parameters keep their moments in `old_state`."""
+    names = [buffer.jax_name for buffer in rule.buffers]
+    return {
+        name: leaves.unflatten((x[i] for x in held), frozen=getattr(old_state, name, None))
+        for i, name in enumerate(names)
+    }
+
+
+def new_fields(rule: Rule, options: SharedOptions, leaves: Leaves) -> dict[str, Any]:
+    rows = range(len(leaves.arrays))
+    return as_fields(rule, leaves, [_new(rule, options, leaves, row) for row in rows])
+
+
+def operands(grad: jax.Array, weight: jax.Array, held: Sequence[Any]) -> Operands:
+    if any(map(coded.is_coded, held)):
+        return Operands(grad, weight, *zip(*held, strict=True))
+    return Operands(grad, weight, tuple(held))
+
+
+def held_in(results: Results, format: Format | None) -> list[Any]:
     """The inverse of `operands`."""
-    return tuple(map(Quantised, results.moments, results.scales)) or results.moments
+    return list(map(format.Arrays, results.moments, results.scales) if format else results.moments)

@@ -6,10 +6,11 @@ momenta, gives each device its share, and writes their weights before it reads t
 that is too large for a piece goes through in *blocks* of rows.
 
     forms      how a leaf is seen as layers, and a stack cut into pieces
-    method     what an optimizer has to say about one layer
+    method     the interface for one layer's direction
     loop       the loop over a stack
     spreading  which device takes which layers, and keeps their state
     products   the precision of each matrix product
     step       the momentum, then the loop with the rounded write
-    for_torch  the loop alone, on packed tensors
+    optimizer  the optax transformation around that step
+    for_torch  the directions alone, of tensors that torch has stacked
 """

@@ -17,7 +17,7 @@ from jax_opt._matrix.method import Block, Context, Layer, Method
 from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
-from kernels_pallas.formats.int8 import Quantised
+from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.rule import Hyper
 
 __all__ = [
@@ -40,6 +40,7 @@ class Specialisation(NamedTuple):
 
     method: Method
     plan: Any  # of each of the piece's leaves
+    format: Format | None  # of their momenta
     selection: Selection
     due: bool
     hyper_names: tuple[str, ...]
@@ -123,7 +124,7 @@ def directions(
     by_layer = tuple(
         x.astype(plan.dtype).reshape(*shape, *x.shape[1 + len(plan.form.layers) :]) for x in own
     )
-    momentum = momenta[0] if len(momenta) == 1 else Quantised(*momenta)
+    momentum = static.format.Arrays(*momenta) if static.format else momenta[0]
     leaves = momentum, grads, by_layer, starting_at(jnp.broadcast_to(keys, (*shape, 4)), origins)
     is_long = len(keys) == 1 and plan.form.long_axis is not None and method.takes_blocks(plan)
     of_leaf = functools.partial(_of_blocks if is_long else _of_layers, static, context)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernels_pallas.formats.buffer import Buffer
+
 PIECE_ELEMENTS = 2**24
 
 MOST_PIECES = 8
@@ -100,8 +102,8 @@ class Form:
         return layers.squeeze(0) if self._is_own_view else jnp.moveaxis(layers, 0, self.axis)
 
 
-class Plan(Protocol):
-    """An optimizer's plan for one leaf."""
+class LeafPlan(Protocol):
+    """How a method treats one leaf. A method's own plans are frozen dataclasses."""
 
     @property
     def form(self) -> Form: ...
@@ -112,7 +114,10 @@ class Plan(Protocol):
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the arithmetic."""
+        """The dtype of the arithmetic."""
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The method's own state for this leaf. Each shape starts with the form's `layers`."""
 
 
 class Run(NamedTuple):
@@ -126,11 +131,16 @@ class Run(NamedTuple):
 class Stack:
     """The layers of all leaves of one kind, in the leaves' order."""
 
-    def __init__(self, plans: Sequence[Plan], rows: list[int]) -> None:
+    def __init__(self, plans: Sequence[LeafPlan], rows: list[int]) -> None:
         self.rows = rows
         self.plan: Any = plans[rows[0]]  # with whatever else its optimizer has put there
         self.forms = {row: plans[row].form for row in rows}
         self.layers = [(row, n) for row in rows for n in range(self.forms[row].count)]
+
+    def buffer_shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the method's own state, with one axis for all of the stack's layers."""
+        skipped = len(self.plan.form.layers)
+        return [(len(self.layers), *x.own_shape[skipped:]) for x in self.plan.buffers()]
 
     def spans(self) -> dict[int, slice]:
         """Each leaf's layers."""

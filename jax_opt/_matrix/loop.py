@@ -21,7 +21,6 @@ from jax_opt._matrix.method import Block, Context, Layer, Method
 from jax_opt._matrix.spreading import Spread
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
-from kernels_pallas.formats.int8 import is_quantised
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 
 _AT_ONCE = 2**22  # the elements of a piece that are worked on together
@@ -59,7 +58,7 @@ class Arrays(NamedTuple):
 
 
 def decoded(momentum: Any) -> jax.Array:
-    return moments.decode(MOMENTUM_RULE.int8, [momentum])[0] if is_quantised(momentum) else momentum
+    return moments.decoded(MOMENTUM_RULE.buffers, [momentum])[0]
 
 
 # Most leaves are alike, and these two are then traced once for all of them.
@@ -203,6 +202,10 @@ def _in_pieces(
         own, directions = spread.on_each_device(
             on_device, (jnp.asarray(starts)[number], context), own, *piece
         )
+        if any(len(form.layer_axes) > 1 for form in stack.forms.values()):
+            # XLA finds no direct way from one axis of layers to several that are sharded apart,
+            # and would copy the whole piece to every device.
+            directions = spread.by_rows(directions)
         if len(lengths) == 1:  # one split then serves all pieces
             directions = lax.split(directions, next(iter(lengths)))
         writers = [
@@ -245,7 +248,7 @@ def in_blocks(
             part = functools.partial(
                 lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=axis
             )
-            # A block of columns may begin inside a group of int8 codes.
+            # A block of columns may begin inside a group of codes.
             return decoded(jax.tree.map(part, leaf)) if axis == 0 else part(decoded(leaf))
 
         def read_full() -> jax.Array:

@@ -1,9 +1,13 @@
-"""What an optimizer has to say about one layer, and how it may read that."""
+"""A method: an optimizer whose direction is a function of a whole layer's momentum.
+
+It is to matrices what a rule is to elements. The momentum, weight decay and the rounded move along
+the direction are added around it, in both frameworks.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +64,10 @@ def norm(x: jax.Array, count: int = 1) -> jax.Array:
 
 class Method(abc.ABC):
     """Subclasses are frozen dataclasses, as jitted functions are specialised on them."""
+
+    name: ClassVar[str]  # for error messages
+    state_field: ClassVar[str | None] = None  # of the optax state, for the method's own buffers
+    shaping_arguments: ClassVar[str] = "arguments"  # those that set the shapes of these buffers
 
     @property
     @abc.abstractmethod

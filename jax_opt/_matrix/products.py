@@ -41,8 +41,11 @@ def coarse(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def gram(selection: Selection, times: Product, x: jax.Array) -> jax.Array:
-    """X·Xᵀ. The kernel for it has the precision of `fine`."""
-    return dispatch.gram(selection, lambda y: times(y, y.T), x) if times is fine else times(x, x.T)
+    """X·Xᵀ. The kernel does half the products, in TF32. It has not been timed against a whole
+    product in bfloat16, so it takes the place of `coarse` only if its back end was named."""
+    if times is fine or (times is coarse and not (selection.automatic or _wants_the_highest())):
+        return dispatch.gram(selection, lambda y: times(y, y.T), x)
+    return times(x, x.T)
 
 
 def for_momentum(is_narrow: bool) -> Product:

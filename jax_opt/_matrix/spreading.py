@@ -48,6 +48,13 @@ class Spread:
     def dealt_out(self, piece: Any) -> Any:
         return piece if self.devices == 1 else self.at_rest(piece)
 
+    def by_rows(self, piece: jax.Array) -> jax.Array:
+        """With every layer's rows spread over the devices, if those divide them."""
+        if self.devices == 1 or piece.shape[1] % self.devices:
+            return piece
+        rows = jax.NamedSharding(self.mesh, jax.P(None, self.mesh.axis_names))
+        return lax.with_sharding_constraint(piece, rows)
+
     def by_layer(self, own: Any) -> Any:
         if self.devices == 1:
             return own

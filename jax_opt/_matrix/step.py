@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 
 from jax_opt._backends import dispatch
-from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard, varying_axes
-from jax_opt._core import guard, moments
+from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard
+from jax_opt._core import guard
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars
 from jax_opt._core.transform import StepCall
-from jax_opt._matrix.forms import Plan, stacks
+from jax_opt._matrix.forms import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part, run_stack
 from jax_opt._matrix.method import Context, Method
 from kernels_pallas.elementwise.body import Operands
@@ -36,19 +36,11 @@ class Outline(NamedTuple):
     """The part of a step that is fixed at compile time."""
 
     method: Method
-    plans: tuple[Plan, ...]  # of all leaves that have state
+    plans: tuple[LeafPlan, ...]  # of all leaves that have state
     rows: tuple[int, ...]  # of those that have gradients, which are the call's
     decaying: tuple[bool, ...]  # for each of those
     decay_method: str = "decoupled"
     writes_weights: bool = True  # or returns the directions
-
-
-def refuse_shards(name: str, call: StepCall) -> None:
-    if varying_axes((call.grads, call.params)):
-        raise ValueError(
-            f"grads or params vary along an axis of shard_map, but {name} needs whole tensors. "
-            "Replicate params and pmean the gradients, or take the step outside shard_map."
-        )
 
 
 _run = jax.jit(dispatch.run, static_argnums=(0, 1, 5))  # traced once for pieces that are alike
@@ -92,9 +84,8 @@ def matrix_step(
     hyper: Hyper,
     verdict: Verdict,
     count: jax.Array,
-    due: Any,
     positions: Any,
-    momenta: list[Any],
+    momenta: list[list[Any]],
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
     """Returns each leaf's result and momentum, and each stack's own state.
@@ -105,7 +96,7 @@ def matrix_step(
     if not call.params:
         return [], [], owns
     step = letting_xla_shard(functools.partial(_step, outline), (call.params, momenta, owns))
-    results, new, owns = step(call, hyper, verdict, count, due, positions, momenta, owns)
+    results, new, owns = step(call, hyper, verdict, count, positions, momenta, owns)
     # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
     # Whoever names "xla" is promised a program without custom calls.
     if call.selection.automatic or any(x.platform for x in call.selection.backends):
@@ -119,20 +110,17 @@ def _step(
     hyper: Hyper,
     verdict: Verdict,
     count: jax.Array,
-    due: Any,
     positions: Any,
-    momenta: list[Any],
+    momenta: list[list[Any]],
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
     l2 = [on and outline.decay_method == "l2" for on in outline.decaying]
     in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
     momentum_hyper = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
-    averaged = step_rule(
-        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, verdict, [[x] for x in momenta]
+    # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
+    weights, momenta = step_rule(
+        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, verdict, momenta
     )
-    momenta = [moments.held_in(each)[0] for each in averaged]
-    # A kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
-    weights = [each.value for each in averaged]
 
     def scalars_in(dtype: np.dtype) -> jax.Array:
         rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
@@ -158,8 +146,13 @@ def _step(
 
     own_keys = leaf_keys(call.seed, count, positions, METHOD_STREAM)
     arrays = Arrays(
-        by_row(momenta), by_row(call.grads), by_row(targets), own_keys, by_row(call.params)
+        by_row([x for (x,) in momenta]),
+        by_row(call.grads),
+        by_row(targets),
+        own_keys,
+        by_row(call.params),
     )
+    due = outline.method.is_due(hyper, count)
     context = Context(call.selection, hyper, count, verdict.grad_factor, due, verdict.active)
     results, new_owns = dict(arrays.targets), []
     for stack, own in zip(stacks(outline.plans), owns, strict=True):

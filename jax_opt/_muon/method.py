@@ -97,13 +97,15 @@ def _first_scale(preconditioning: str, gram: jax.Array, eps: jax.Array) -> jax.A
 
 @dataclasses.dataclass(frozen=True)
 class Muon(Method):
-    """It reads the hyperparameters "momentum", "eps" and "scale"."""
+    """The method reads the hyperparameters "momentum", "eps" and "scale"."""
 
     coefficients: Coefficients
     nesterov: bool
     corrects_bias: bool  # as optax does, and torch does not
     preconditioning: str = "frobenius"
     adaptive: bool = False
+
+    name = "Muon"
 
     @property
     def reads_gradient(self) -> bool:

@@ -1,6 +1,5 @@
 """Muon as an optax transformation."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,6 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._core import guard, moments
 from jax_opt._core.arguments import (
     Mask,
     Rate,
@@ -19,19 +17,10 @@ from jax_opt._core.arguments import (
     check_number,
     check_rate,
     is_zero,
-    rate_at,
 )
-from jax_opt._core.elementwise import (
-    make_state,
-    pack_moments,
-    step_rule,
-    unpack_moments,
-    zero_moments,
-)
+from jax_opt._core.elementwise import state_of
 from jax_opt._core.leaves import Leaves
-from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
-from jax_opt._matrix.forms import stacks
-from jax_opt._matrix.step import Outline, matrix_step, refuse_shards
+from jax_opt._matrix.optimizer import Companion, matrix_optimizer
 from jax_opt._muon.method import PRECONDITIONINGS, Matrices, Muon, coefficients_for, plan_matrices
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.adam import NO_EPS_ROOT, Adam
@@ -41,7 +30,7 @@ from kernels_pallas.rules.rule import Hyper
 _Axes = optax.contrib.MuonDimensionNumbers
 
 
-@optimizer_state
+@state_of(Muon)
 class SRMuonState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
@@ -74,30 +63,6 @@ def _preset(name: str) -> Any:
         is_leaf=lambda x: isinstance(x, optax.contrib.MuonState),
     )
     return next(x.ns_coeffs for x in states if isinstance(x, optax.contrib.MuonState))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _step(
-    outline: Outline,
-    adam: Adam,
-    adam_decays: bool,
-    is_muons: tuple[bool, ...],
-    call: StepCall,
-    hypers: tuple[Hyper, Hyper],
-    counts: tuple[jax.Array, jax.Array],
-    held: tuple[list[Any], list[list[Any]]],
-) -> Any:
-    verdict, (count, skipped) = call.verdict(), counts
-    ours, others = call.only(is_muons), call.only([not x for x in is_muons])
-    owns: list[Any] = [() for _ in stacks(outline.plans)]
-    values, momenta, _ = matrix_step(
-        outline, ours, hypers[0], verdict, count, None, ours.positions, held[0], owns
-    )
-    decaying = [adam_decays] * len(others.params)
-    stepped = step_rule(adam, decaying, others, hypers[1], count, verdict, held[1])
-    sources = {True: iter(values), False: (each.value for each in stepped)}
-    new = [[x] for x in momenta], list(map(moments.held_in, stepped))
-    return [next(sources[x]) for x in is_muons], new, guard.tally(count, skipped, verdict.active)
 
 
 def sr_muon(
@@ -173,76 +138,37 @@ def sr_muon(
     method = Muon(coefficients, bool(nesterov), True, preconditioning, bool(adaptive))
     adam = Adam("decoupled", nesterov=bool(nesterov), has_eps_root=not is_zero(adam_eps_root))
 
-    hyper = {
-        "momentum": beta,
-        "eps": eps,
-        "scale": 1.0 if consistent_rms is None else consistent_rms,
-    }
+    hyper: Hyper
+    adam_hyper: Hyper
+    scale = 1.0 if consistent_rms is None else consistent_rms
+    hyper = {"momentum": beta, "eps": eps, "scale": scale, "weight_decay": weight_decay}
     adam_hyper = {"b1": adam_b1, "b2": adam_b2, "eps": eps, "eps_root": adam_eps_root}
-    check_number("consistent_rms", hyper["scale"])
+    check_number("consistent_rms", scale)
     check_rate(learning_rate)
     check_rate(adam_rate)
     check_mask(weight_decay_mask, adam_hyper, "weight_decay_mask")
-    check_hyper(MOMENTUM_RULE, {**hyper, "weight_decay": weight_decay}, {"momentum": "beta"})
+    check_hyper(MOMENTUM_RULE, hyper, {"momentum": "beta"})
     spelled = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
-    check_hyper(adam, {**adam_hyper, "weight_decay": adam_weight_decay}, spelled)
+    check_hyper(adam, adam_hyper := {**adam_hyper, "weight_decay": adam_weight_decay}, spelled)
 
-    def divide(leaves: Leaves) -> tuple[tuple[bool, ...], tuple[Matrices, ...]]:
-        """Which leaves are Muon's, and their plans."""
+    def make_plans(leaves: Leaves) -> list[Matrices | None]:
         chosen = [_Axes() if p.ndim == 2 else None for p in leaves.arrays]
-        if muon_weight_dimension_numbers is not None:
+        if (given := muon_weight_dimension_numbers) is not None:
             name = "muon_weight_dimension_numbers"
-            chosen = leaves.choose(
-                muon_weight_dimension_numbers, name, lambda x: isinstance(x, _Axes)
-            )
-        plans = (
-            _plan(leaves.name(row), leaves.arrays[row], numbers, consistent_rms is not None)
-            for row, numbers in enumerate(chosen)
-            if numbers is not None
-        )
-        return tuple(numbers is not None for numbers in chosen), tuple(plans)
+            chosen = leaves.choose(given, name, lambda x: isinstance(x, _Axes))
+        fixes_rms = consistent_rms is not None
+        return [
+            None if axes is None else _plan(leaves.name(row), leaves.arrays[row], axes, fixes_rms)
+            for row, axes in enumerate(chosen)
+        ]
 
-    def init(leaves: Leaves) -> SRMuonState:
-        is_muons, _ = divide(leaves)
-        leaves.only(is_muons).select(weight_decay_mask, "weight_decay_mask")
-        buffers = zero_moments(MOMENTUM_RULE, options, leaves.only(is_muons))
-        buffers |= zero_moments(adam, options, leaves.only([not x for x in is_muons]))
-        return SRMuonState(guard.zero_count(), guard.zero_count(), **buffers)
-
-    def advance(
-        leaves: Leaves, call: StepCall, state: SRMuonState, _: Any
-    ) -> tuple[list[jax.Array], SRMuonState]:
-        check_state(state, SRMuonState)
-        leaves.refuse_lost_gradients()
-        refuse_shards("Muon", call)
-        is_muons, plans = divide(leaves)
-        ours, others = leaves.only(is_muons), leaves.only([not x for x in is_muons])
-        mask = ours.select(weight_decay_mask, "weight_decay_mask")
-        decaying = tuple(on and not is_zero(weight_decay) for on in mask)
-        hypers = tuple(
-            {
-                **own,
-                "learning_rate": rate_at(rate, state.count),
-                "weight_decay": rate_at(decay, state.count, "weight_decay"),
-            }
-            for own, rate, decay in [
-                (hyper, learning_rate, weight_decay),
-                (adam_hyper, adam_rate, adam_weight_decay),
-            ]
-        )
-        momenta = [x for (x,) in unpack_moments(MOMENTUM_RULE, options, ours, state)]
-        results, (new_momenta, new_moments), counts = _step(
-            Outline(method, plans, tuple(range(len(plans))), decaying),
-            adam,
-            not is_zero(adam_weight_decay),
-            is_muons,
-            call,
-            hypers,
-            (state.count, state.skipped),
-            (momenta, unpack_moments(adam, options, others, state)),
-        )
-        buffers = pack_moments(MOMENTUM_RULE, ours, new_momenta, state)
-        buffers |= pack_moments(adam, others, new_moments, state)
-        return results, make_state(SRMuonState, counts, buffers)
-
-    return transformation(options, init, advance)
+    return matrix_optimizer(
+        method,
+        make_plans,
+        learning_rate,
+        hyper,
+        weight_decay_mask,
+        options,
+        mask_name="weight_decay_mask",
+        companion=Companion(adam, adam_rate, adam_hyper),
+    )

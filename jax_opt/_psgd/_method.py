@@ -32,6 +32,10 @@ def _if(condition: Any, change: Callable[[Any], Any], value: Any) -> Any:
 class Whitening(Method):
     scale_free: bool  # psgd_kron, not psgd_pro
 
+    name = "PSGD"
+    state_field = "preconditioners"
+    shaping_arguments = "max_dense_size, max_dense_skew and stacked"
+
     @property
     def reads_gradient(self) -> bool:
         return self.scale_free

@@ -22,9 +22,8 @@ class Preconditioner(NamedTuple):
     """One tensor's factors. For a stack of tensors, each array has a leading axis more."""
 
     factors: tuple[jax.Array, ...]  # an axis of size n has (n, n) if dense, (n,) if diagonal
-    lipschitz: (
-        jax.Array
-    )  # L for each axis: 0 before the first fit, and negated while one is awaited
+    # The bound L of each axis. It is 0 before the first fit, and negated while one is awaited.
+    lipschitz: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +54,18 @@ class Factoring:
             jnp.full((layers, len(self.axes)), lipschitz, dtype),
         )
 
-    def shapes(self, *layers: int) -> list[tuple[int, ...]]:
-        """Of the leaves of a `Preconditioner`: this leaf's, or one of so many layers."""
-        pairs = zip(self.axes, self.dense, strict=True)
-        shapes = [*((n, n) if dense else (n,) for n, dense in pairs), (len(self.axes),)]
-        return [(layers or self.form.layers) + shape for shape in shapes]
-
     def buffers(self) -> tuple[Buffer, ...]:
-        """Of a `Preconditioner`: the factors, then the Lipschitz bounds."""
-        names = [*(f"factor_{axis}" for axis in range(len(self.axes))), "lipschitz"]
-        pairs = zip(names, self.shapes(), strict=True)
-        return tuple(Buffer("preconditioners", name, own_shape=shape) for name, shape in pairs)
+        """The leaves of a `Preconditioner`: the factors, then the Lipschitz bounds."""
+        pairs = enumerate(zip(self.axes, self.dense, strict=True))
+        shapes = {f"factor_{axis}": (n, n) if dense else (n,) for axis, (n, dense) in pairs}
+        return tuple(
+            Buffer("preconditioners", name, own_shape=self.form.layers + shape)
+            for name, shape in {**shapes, "lipschitz": (len(self.axes),)}.items()
+        )
 
     def factor_bytes(self) -> int:
-        return sum(map(math.prod, self.shapes()[:-1])) * self.dtype.itemsize
+        sizes = (math.prod(factor.shape(())) for factor in self.buffers()[:-1])
+        return sum(sizes) * self.dtype.itemsize
 
     def __str__(self) -> str:
         pairs = zip(self.axes, self.dense, strict=True)

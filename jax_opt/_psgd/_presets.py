@@ -5,28 +5,21 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_mask, check_rate
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_mask
 from jax_opt._core.leaves import Leaves
 from jax_opt._psgd import _plan, _settings
-from jax_opt._psgd._optimizer import Preset, psgd_optimizer
+from jax_opt._psgd._method import Whitening
+from jax_opt._psgd._optimizer import MakeFactorings, psgd_optimizer
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.rule import Hyper
 
+_KRON, _PRO = Whitening(scale_free=True), Whitening(scale_free=False)
 
-def _kron(
-    preset: Preset,
-    learning_rate: Rate,
-    mask: Mask,
-    hyper: Hyper,
-    max_dense_size: int | None,
-    max_dense_skew: float | None,
-    stacked: Mask,
-    options: SharedOptions,
-) -> optax.GradientTransformationExtraArgs:
-    check_rate(learning_rate)
-    check_mask(mask, hyper)
+
+def _kron_plans(
+    hyper: Hyper, max_dense_size: int | None, max_dense_skew: float | None, stacked: Mask
+) -> MakeFactorings:
     check_mask(stacked, hyper, "stacked")
-    _settings.check_psgd_hyper(hyper, preset.decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
 
@@ -43,7 +36,7 @@ def _kron(
             for row, (p, choice) in enumerate(zip(leaves.arrays, choices, strict=True))
         ]
 
-    return psgd_optimizer(preset, make_plans, learning_rate, mask, hyper, options)
+    return make_plans
 
 
 def psgd_kron(
@@ -114,10 +107,8 @@ def psgd_kron(
         "precond_ramp_steps": precond_ramp_steps,
     }
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    preset = Preset(scale_free=True, decay_method=weight_decay_method)
-    return _kron(
-        preset, learning_rate, mask, hyper, max_dense_size, max_dense_skew, stacked, options
-    )
+    plans = _kron_plans(hyper, max_dense_size, max_dense_skew, stacked)
+    return psgd_optimizer(_KRON, plans, learning_rate, hyper, mask, options, weight_decay_method)
 
 
 def scale_by_psgd_kron(
@@ -159,8 +150,8 @@ def scale_by_psgd_kron(
         "precond_ramp_steps": precond_ramp_steps,
     }
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    preset = Preset(scale_free=True, decay_method="decoupled", writes_weights=False)
-    tx = _kron(preset, 0.0, None, hyper, max_dense_size, max_dense_skew, stacked, options)
+    plans = _kron_plans(hyper, max_dense_size, max_dense_skew, stacked)
+    tx = psgd_optimizer(_KRON, plans, 0.0, hyper, None, options, writes_weights=False)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         return tx.update(updates, state, updates if params is None else params, **extra)
@@ -193,6 +184,7 @@ def psgd_pro(
 
     Every factor is dense and is fitted at every step. Prefer `psgd_kron` for new work: the
     default damping here swamps the gradients of most real models.
+
     Args:
       precond_lr: the factors' step size at first. At step t it is
         max(precond_lr / sqrt(1 + t / warmup_steps), min_precond_lr).
@@ -212,9 +204,6 @@ def psgd_pro(
         "warmup_steps": warmup_steps,
         "max_update_rms": max_update_rms,
     }
-    check_rate(learning_rate)
-    check_mask(mask, hyper)
-    _settings.check_psgd_hyper(hyper, weight_decay_method)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.PRO_MAX_DENSE_SIZE)
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
 
@@ -224,5 +213,6 @@ def psgd_pro(
             for row, p in enumerate(leaves.arrays)
         ]
 
-    preset = Preset(scale_free=False, decay_method=weight_decay_method)
-    return psgd_optimizer(preset, make_plans, learning_rate, mask, hyper, options)
+    return psgd_optimizer(
+        _PRO, make_plans, learning_rate, hyper, mask, options, weight_decay_method
+    )

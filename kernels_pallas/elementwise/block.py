@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from kernels_pallas.elementwise.body import Body, Operands, Results, Step
 from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, spread
 from kernels_pallas.elementwise.noise import Key, element_hash
-from kernels_pallas.formats.int8 import GROUP
+from kernels_pallas.formats.coded import GROUP
 
 
 class Kernel(NamedTuple):
@@ -49,7 +49,7 @@ def run_block(
 ) -> None:
     """`load(ref, window)` reads a block of `size` elements, and `cast` gives an array its layout.
 
-    With int8 moments, the arrays have a row for each group. A scale is then spread over its
+    With coded moments, the arrays have a row for each group. A scale is then spread over its
     row, since Mosaic has no axes of length 1.
     """
     shape = (size // GROUP, GROUP) if refs.operands[0].scales else (size,)
@@ -86,7 +86,8 @@ def run_block(
         results = kernel.body(scalars, hashed, stored)
 
     def store_all(targets: Results) -> None:
-        for ref, result in zip(targets.flat, results.flat, strict=True):
+        pairs = list(zip(targets.flat, results.flat, strict=True))
+        for ref, result in pairs if kernel.body.writes_value else pairs[1:]:
             store(ref, window, result)
 
     lax.switch(leaf, [functools.partial(store_all, x) for x in refs.results])

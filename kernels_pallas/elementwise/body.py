@@ -15,7 +15,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.elementwise.noise import buffer_noise
-from kernels_pallas.formats import int8, rounding
+from kernels_pallas.formats import coded, rounding
+from kernels_pallas.formats.coded import Format
 from kernels_pallas.formats.plain import Plain, compute_dtype
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
 
@@ -26,7 +27,7 @@ class Operands(NamedTuple):
     source: Any  # only read: the gradient, or the values to be rounded
     weight: Any = None  # None for a rounding
     moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
-    scales: tuple[Any, ...] = ()  # of each moment, if those are int8 codes
+    scales: tuple[Any, ...] = ()  # of each moment, if those are codes
 
     @property
     def model(self) -> Any:
@@ -45,11 +46,11 @@ class Operands(NamedTuple):
     @property
     def spans(self) -> tuple[int, ...]:
         """For each of `flat`, how many of the parameter's elements one of its own stands for."""
-        return (1,) * (len(self.flat) - len(self.scales)) + (int8.GROUP,) * len(self.scales)
+        return (1,) * (len(self.flat) - len(self.scales)) + (coded.GROUP,) * len(self.scales)
 
     def in_groups(self) -> "Operands":
         """With an axis for the elements of each scale."""
-        return self._replace(scales=()).map(int8.in_groups)._replace(scales=self.scales)
+        return self._replace(scales=()).map(coded.in_groups)._replace(scales=self.scales)
 
     def part(self, begin: Any, end: Any = None) -> "Operands":
         """A stretch of flattened arrays, which must be whole groups."""
@@ -110,16 +111,23 @@ class Step:
       decays: False spares the work of a weight decay that is known to be zero.
       emits_update: whether to return the change of the weight, as optax expects, or the weight.
       skippable: whether to heed `SharedScalars.active`.
+      format: that of the moments, or None if they are plain floating-point arrays.
     """
 
     rule: Rule
     decays: bool = True
     emits_update: bool = False
     skippable: bool = False
+    format: Format | None = None
 
     @property
     def overwrites_weight(self) -> bool:
         return not self.emits_update
+
+    @property
+    def writes_value(self) -> bool:
+        """If not, a kernel need store nothing but the moments."""
+        return self.rule.moves_weight or self.emits_update
 
     @property
     def hyperparameters(self) -> tuple[str, ...]:
@@ -175,26 +183,28 @@ class Step:
         *,
         differentiable: bool = False,
         times: Product | None = None,
-        largest_of_group: Callable[[jax.Array], jax.Array] = int8.largest_in_last_axis,
+        largest_of_group: Callable[[jax.Array], jax.Array] = coded.largest_in_last_axis,
     ) -> Results:
-        """With int8 moments, each array's last axis is one group, and a scale's has length 1."""
+        """With coded moments, each array's last axis is one group, and a scale's has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
         wide = compute_dtype(stored.weight.dtype)
         formats = stored.map(lambda x: Plain(x.dtype, differentiable))
         plain = stored
-        if stored.scales:
-            decoded = self.rule.int8.decode(stored.moments, stored.scales)
+        if self.format:
+            decoded = self.format.decode(stored.moments, stored.scales)
             plain = Operands(stored.source, stored.weight, decoded)
         values = plain.map(lambda x: Plain(x.dtype).decode(x, wide))
 
         direction, moments = self.direction(scalars, values, times)
         descent = self.descent(scalars, values.weight, direction, times)
-        weight = formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0))
+        weight = stored.weight
+        if self.rule.moves_weight:
+            weight = formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0))
         noises = [buffer_noise(hashed, 1 + number) for number in range(len(moments))]
-        if stored.scales:
+        if self.format:
             narrowed = list(map(rounding.to_float32, moments))
-            new = Results(weight, *self.rule.int8.encode(narrowed, noises, largest_of_group, times))
+            new = Results(weight, *self.format.encode(narrowed, noises, largest_of_group, times))
         else:
             new = Results(weight, tuple(map(Plain.encode, formats.moments, moments, noises)))
         unchanged = stored.kept
@@ -225,6 +235,7 @@ class Round:
 
     dtype: np.dtype
     overwrites_weight = False
+    writes_value = True
 
     def value_dtype(self, dtypes: Operands) -> np.dtype:
         return self.dtype

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
 from kernels_pallas.elementwise.body import Operands, Results, result_dtypes
-from kernels_pallas.formats.int8 import GROUP
+from kernels_pallas.formats.coded import GROUP
 
 plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
 

@@ -18,7 +18,7 @@ from jax.extend import core
 from kernels_pallas.elementwise.body import Body, Operands, Step
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
-from kernels_pallas.formats.int8 import SCALE_DTYPE, Codec, Int8
+from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
 from kernels_pallas.formats.rounding import HALFWAY
 
 INFIX = {
@@ -54,7 +54,7 @@ SPELLED_OUT = (
 """The operations for which each language gives its own text."""
 
 LARGEST_OF_GROUP = "largest_of_group"
-"""The one operation that is not elementwise. Only a whole body with int8 moments has it."""
+"""The one operation that is not elementwise. Only a whole body with coded moments has it."""
 
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 _IDENTITIES = ("copy", "broadcast_in_dim", "stop_gradient")
@@ -239,7 +239,7 @@ def trace_codec(codec: Codec) -> dict[str, Program]:
 
 
 @functools.cache
-def trace_conversions(format: Int8) -> tuple[Program, Program]:
+def trace_conversions(format: Format) -> tuple[Program, Program]:
     """From codes and scales to float32 moments, and back to the nearest codes."""
     count = len(format.codecs)
 
@@ -262,6 +262,8 @@ def fits_a_kernel(body: Body) -> bool:
         if isinstance(body, Step):
             trace_preparation(body)
             trace_halves(body)
+        if isinstance(body, Step) and body.format:
+            trace_conversions(body.format)
     except Unprintable:
         return False
     return True

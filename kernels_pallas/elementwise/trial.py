@@ -14,7 +14,7 @@ from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
 from kernels_pallas.elementwise.evaluator import evaluate
 from kernels_pallas.elementwise.indexing import WORD, Gaps
-from kernels_pallas.formats.int8 import GROUP
+from kernels_pallas.formats.coded import GROUP
 
 LENGTH = 2**14 + 2**10 + 333
 """Enough for several programs of any kernel, each of several blocks, and then a ragged end."""
@@ -24,8 +24,8 @@ SEED, RATE, GRAD_FACTOR = (1, 2), 0.125, 0.25
 # A GPU's root and division are up to 2 ulp off, which turns a few roundings the other way.
 _MOST_DIFFERING_GROUPS = 16
 _FLOAT32_SLACK = 1e-5
-# One such turn moves an int8 root by a sixteenth, and with it a mean and its group's scale.
-_INT8_SLACK = 0.16
+# One such turn moves a coded root by up to a sixteenth, and with it a mean and its group's scale.
+_CODED_SLACK = 0.16
 
 
 class Sample(NamedTuple):
@@ -60,8 +60,8 @@ def _leaf(body: Body, dtypes: Operands, random: np.random.Generator) -> Operands
     if not isinstance(body, Step):
         return Operands(source.astype(dtypes.source))
     kept = [abs(x) if of.is_root else x for x, of in zip(moments, body.rule.buffers, strict=True)]
-    if dtypes.scales:
-        encoding = printer.trace_conversions(body.rule.int8)[1]
+    if body.format:
+        encoding = printer.trace_conversions(body.format)[1]
         kept = evaluate(encoding, *(x.reshape(-1, GROUP) for x in kept))
     arrays = zip([source, weight, *kept], dtypes.flat, strict=True)
     return dtypes.like(x.ravel().astype(dtype) for x, dtype in arrays)
@@ -109,7 +109,7 @@ def check(sample: Sample, results: Sequence[Results]) -> None:
         wanted = _expected(sample, number)
         _compare("values", got.value, wanted.value, _two_ulp(wanted.value, leaf.model))
         for new, right in zip(got.scales, wanted.scales, strict=True):
-            _compare("scales", new, right, _INT8_SLACK * right.astype(float), GROUP)
+            _compare("scales", new, right, _CODED_SLACK * right.astype(float), GROUP)
         for new, right, old in zip(got.moments, wanted.moments, leaf.moments, strict=True):
-            reach = _INT8_SLACK * 127 if leaf.scales else _two_ulp(right, old)
+            reach = _CODED_SLACK * 127 if leaf.scales else _two_ulp(right, old)
             _compare("moments", new, right, reach)

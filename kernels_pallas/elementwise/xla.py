@@ -11,7 +11,7 @@ from jax import lax
 from kernels_pallas.elementwise.body import Body, Operands, Results, SharedScalars, Step
 from kernels_pallas.elementwise.indexing import Index, box_indices, is_huge
 from kernels_pallas.elementwise.noise import Key, element_hash
-from kernels_pallas.formats import int8
+from kernels_pallas.formats import coded
 
 _COPIES_MATTER_FROM = 2**16  # elements
 _CHUNK = 2**14
@@ -26,8 +26,8 @@ def run_at(body: Body, scalars: jax.Array, key: Key, index: Index, operands: Ope
     if not operands.scales:
         return body(list(scalars), hashed, operands, differentiable=True)
     grouped = operands.in_groups()._replace(scales=tuple(x[..., None] for x in operands.scales))
-    results = body(list(scalars), int8.in_groups(hashed), grouped, differentiable=True)
-    return results.map(int8.out_of_groups)
+    results = body(list(scalars), coded.in_groups(hashed), grouped, differentiable=True)
+    return results.map(coded.out_of_groups)
 
 
 def _run_box(
@@ -69,7 +69,7 @@ def _viewed_as(bits: Any, like: Any) -> Any:
 
 
 def _run_in_chunks(body: Step, scalars: jax.Array, words: jax.Array, operands: Operands) -> Results:
-    """Runs `body` on whole arrays with int8 moments, that lie on one CPU.
+    """Runs `body` on whole arrays with coded moments, that lie on one CPU.
 
     XLA keeps the float32 moments in memory between a group's maximum and its codes. A loop bounds
     that, and keeps them in the cache.

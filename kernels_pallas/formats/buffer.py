@@ -6,11 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from kernels_pallas.formats.plain import Plain, compute_dtype
-
-
-def is_int8(state_dtype: DTypeLike | None) -> bool:
-    return state_dtype is not None and jnp.dtype(state_dtype) == jnp.int8
+from kernels_pallas.formats.plain import compute_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +35,11 @@ class Buffer:
     def shape(self, parameter_shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(parameter_shape) if self.own_shape is None else self.own_shape
 
-    def format(self, weight_dtype: np.dtype, state_dtype: DTypeLike | None) -> Plain:
-        """The format in which a new buffer starts, unless it is quantised."""
+    def dtype(self, weight_dtype: np.dtype, asked: DTypeLike | None) -> np.dtype:
+        """The dtype in which a new buffer starts, unless it is coded."""
         if not self.follows_parameter:
-            return Plain(compute_dtype(weight_dtype))
-        if state_dtype is not None:
-            return Plain(jnp.dtype(jnp.bfloat16 if is_int8(state_dtype) else state_dtype))
+            return compute_dtype(weight_dtype)
+        if asked is not None:
+            return jnp.dtype(asked)
         # In float16 a second moment underflows before the first, and steps blow up.
-        return Plain(jnp.dtype(jnp.bfloat16 if weight_dtype == jnp.float16 else weight_dtype))
+        return jnp.dtype(jnp.bfloat16 if weight_dtype == jnp.float16 else weight_dtype)

@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.formats.buffer import Buffer
-from kernels_pallas.formats.plain import Plain
 from kernels_pallas.rules.powers import one_minus_power
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Range, Rule
 
@@ -81,16 +80,16 @@ class Adam(Rule):
         numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
         return numerator / (spread + s.eps), (mean, rms, *peak)
 
-    def why_not_int8(self) -> str | None:
+    def why_not_coded(self) -> str | None:
         reason = "AMSGrad's maximum would keep the largest noise of rounding, and shrink every step"
         return reason if self.amsgrad else None
 
-    def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:
-        rms = formats[self.buffers.index(_RMS)]
-        if self.amsgrad and rms.is_narrow and known.get("b2", 1) > _NOISE_MATTERS_ABOVE:
+    def caution(self, known: Mapping[str, float], dtypes: Sequence[np.dtype]) -> str | None:
+        rms = dtypes[self.buffers.index(_RMS)]
+        if self.amsgrad and rms.itemsize < 4 and known.get("b2", 1) > _NOISE_MATTERS_ABOVE:
             return (
                 f"AMSGrad keeps the largest second moment so far, and so the largest noise of "
-                f"rounding it to {rms.dtype}: in a long run steps become several percent too "
+                f"rounding it to {rms}: in a long run steps become several percent too "
                 "small. Pass state_dtype='float32'."
             )
         return None

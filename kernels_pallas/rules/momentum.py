@@ -15,6 +15,7 @@ from kernels_pallas.rules.rule import Hyper, Moments, Product, Range, Rule
 class Momentum(Rule):
     torch_name: str = "exp_avg"
 
+    moves_weight: ClassVar = False
     hyperparameters: ClassVar = {"momentum": Range(1)}
 
     class Scalars(NamedTuple):

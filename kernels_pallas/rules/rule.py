@@ -5,31 +5,24 @@ are float32, or float64 for float64 parameters. `elementwise.body.Step` adds wha
 shares: unscaling, weight decay, the move along the direction, and rounding.
 
 Every kernel is derived from these two methods, so they keep to the operations that
-`elementwise.printer` knows. A rule that uses others still works, in XLA.
+`elementwise.printer` knows. A rule that uses others still works, in XLA, and a test fails for it.
 """
 
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.formats.buffer import Buffer
-from kernels_pallas.formats.int8 import Int8
-from kernels_pallas.formats.plain import Plain
+from kernels_pallas.formats.coded import Product as Product
 
 Moments = tuple[jax.Array, ...]
 Hyper = Mapping[str, Any]
-
-Product = Callable[[Any, Any], jax.Array]
-"""x * y, rounded before it is added to anything. Use it for each product that goes into a sum.
-
-A compiler may fuse either product of a * b + c * d into the sum, and picks by the array's shape,
-which would make the bits depend on the back end and the sharding.
-"""
 
 
 class Range(NamedTuple):
@@ -45,10 +38,12 @@ class Rule(abc.ABC):
 
     Attributes:
       decay: "l2" adds the weight decay to the gradient; "decoupled" takes it from the weight.
+      moves_weight: False if it only updates its moments. Kernels then do not write the weight.
       Scalars: a NamedTuple of what `direction` needs that is the same for every element.
     """
 
     decay: Literal["l2", "decoupled"]
+    moves_weight: ClassVar[bool] = True
     Scalars: ClassVar[Any]
 
     @property
@@ -60,10 +55,6 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def buffers(self) -> tuple[Buffer, ...]:
         """The moments, in the order in which `direction` takes and returns them."""
-
-    @property
-    def int8(self) -> Int8:
-        return Int8.of([buffer.is_root for buffer in self.buffers])
 
     @abc.abstractmethod
     def scalars(self, hyper: Hyper, count: jax.Array, times: Product) -> tuple[ArrayLike, Any]:
@@ -84,9 +75,10 @@ class Rule(abc.ABC):
         """What is wrong with these hyperparameters together. Traced ones are left out."""
         return None
 
-    def why_not_int8(self) -> str | None:
+    def why_not_coded(self) -> str | None:
+        """Why its moments must stay floating-point, if they must."""
         return None
 
-    def caution(self, known: Mapping[str, float], formats: Sequence[Plain]) -> str | None:
-        """Why moments in these formats will not train as float32 ones do, if they will not."""
+    def caution(self, known: Mapping[str, float], dtypes: Sequence[np.dtype]) -> str | None:
+        """Why moments in these dtypes will not train as float32 ones do, if they will not."""
         return None

@@ -75,6 +75,10 @@ def _libcuda():
     return library
 
 
+def _exact_root(x, out=None):
+    return x.double().sqrt().to(x.dtype)
+
+
 @contextlib.contextmanager
 def plugged_in():
     """Lets `backend="triton"` take CPU tensors."""
@@ -82,6 +86,6 @@ def plugged_in():
     with (
         mock.patch.object(route, "_takes_cpu_tensors", return_value=True),
         # torch's root, which gives the clip factor, is exact on a GPU and not on every CPU.
-        mock.patch.object(torch, "sqrt", side_effect=lambda x: x.double().sqrt().to(x.dtype)),
+        mock.patch.object(torch, "sqrt", side_effect=_exact_root),
     ):
         yield

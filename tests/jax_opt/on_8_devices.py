@@ -168,6 +168,22 @@ def test_muon_like_psgd_deals_out_its_layers(axis_type, backend):
     assert set(collectives(hlo)) == {"all-to-all"}
 
 
+def test_experts_that_are_sharded_apart_from_their_layers_are_never_whole_on_a_device(capfd):
+    mesh = jax.make_mesh((2, 4), ("d", "e"), axis_types=(AxisType.Explicit,) * 2)
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    tx, whole = (
+        jax_opt.sr_muon(0.01, muon_weight_dimension_numbers=axes),
+        normal(0, (3, 4, 64, 128)),
+    )
+    with jax.set_mesh(mesh):
+        params = jax.device_put(whole, P(None, "e", "d", None))
+        got, hlo = two_steps(tx, params, params)
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
+    assert not re.search(r",64,128\]\S* all-gather", hlo)
+    expected, _ = two_steps(tx, whole, whole)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-3, atol=1e-4)
+
+
 @axis_types
 @pytest.mark.parametrize("layers", [16, 12])
 def test_psgd_shards_its_factors_and_never_gathers_them(axis_type, layers, monkeypatch):
@@ -297,7 +313,7 @@ def test_a_shard_edge_inside_an_int8_group_is_refused_or_gives_the_same_bits():
     for axis_type in (AxisType.Explicit, AxisType.Auto):
         params = jax.device_put(whole, jax.NamedSharding(mesh_of(axis_type), P(None, "y")))
         for call in (tx.init, functools.partial(jax_opt.state_shardings, tx)):
-            with pytest.raises(ValueError, match="splits int8's groups of 64"):
+            with pytest.raises(ValueError, match="splits state_dtype's groups of 64"):
                 call(params)
     step = jax.jit(lambda p: jax_opt.step(tx, p, tx.init(p), p))
     assert_same_bits(jax.device_get(step(params)), jax.device_get(step(whole)))

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_opt._core.moments import encode
+from jax_opt._core.moments import encoded
 from kernels_pallas.elementwise import launch, xla
 from kernels_pallas.elementwise.body import Operands, Round, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
@@ -146,25 +147,30 @@ def test_compiles_for_h100(compiler, name, shape, count):
     )
 
 
-def int8_leaf(rule, shape, dtype=BF16):
+def int8_leaf(body, shape, dtype=BF16):
     moments = [
-        abs(normal(i, shape)) if x.is_root else normal(i, shape) for i, x in enumerate(rule.buffers)
+        abs(normal(i, shape)) if x.is_root else normal(i, shape)
+        for i, x in enumerate(body.rule.buffers)
     ]
-    codes, scales = zip(*encode(rule.int8, moments), strict=True)
+    codes, scales = zip(*encoded(body.format, moments), strict=True)
     return Operands(normal(5, shape, dtype), normal(6, shape, dtype), codes, scales)
 
 
+def with_int8(rule, **options):
+    return Step(rule, format=Int8.of(rule.buffers), **options)
+
+
 INT8_BODIES = {
-    "adamw": Step(ADAMW),
-    "lion-skip": Step(Lion("decoupled"), skippable=True),
-    "momentum-update": Step(Sgd("l2", True), emits_update=True),
+    "adamw": with_int8(ADAMW),
+    "lion-skip": with_int8(Lion("decoupled"), skippable=True),
+    "momentum-update": with_int8(Sgd("l2", True), emits_update=True),
 }
 
 
 @pytest.mark.parametrize("name", INT8_BODIES)
 def test_int8_moments(compiler, name):
     launcher, body = Launcher(compiler, jax.default_backend() != "gpu"), INT8_BODIES[name]
-    leaves = [int8_leaf(body.rule, (5, 576))] * 2
+    leaves = [int8_leaf(body, (5, 576))] * 2
     for key, got in zip(KEYS, run(launcher, body, leaves), strict=False):
         expected = xla.run(body, (5, 576), scalars_for(body), key, leaves[0])
         for x, y in zip(got.flat, expected.flat, strict=True):
@@ -175,7 +181,7 @@ def test_int8_moments(compiler, name):
 @pytest.mark.parametrize("name", INT8_BODIES)
 def test_int8_moments_compile_for_h100(compiler, name):
     body = INT8_BODIES[name]
-    leaf = jax.eval_shape(lambda: int8_leaf(body.rule, (4099, 576)))
+    leaf = jax.eval_shape(lambda: int8_leaf(body, (4099, 576)))
 
     def step(kept, source):
         (results,) = run(Launcher(compiler), body, [Operands(source, *kept)])

@@ -1,7 +1,11 @@
 """A rule is written once, and every back end derives its kernel from that."""
 
 import dataclasses
+import importlib
+import inspect
+import itertools
 import operator
+import pkgutil
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +16,9 @@ import jax_opt
 from jax_opt._backends.selection import device_kind, select
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.elementwise import elementwise_optimizer, state_of
+from kernels_pallas import rules
 from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.powers import one_minus_power
 from kernels_pallas.rules.rule import Range, Rule
@@ -62,6 +68,22 @@ def test_an_unknown_rule_runs_as_itself(backend, by_tanh):
     np.testing.assert_allclose(params, expected, atol=1e-6)
     runner = select(backend, device_kind()).backend_for(Step(rule), Operands(grad, start, (grad,)))
     assert runner.name == ("xla" if by_tanh else backend)
+
+
+def every_variant_of_the_rules():
+    for module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
+        for cls in vars(importlib.import_module(module.name)).values():
+            if inspect.isclass(cls) and cls.__module__ == module.name and Rule in cls.__bases__:
+                flags = [x.name for x in dataclasses.fields(cls) if x.type is bool]
+                for decay, *values in itertools.product(
+                    ("l2", "decoupled"), *[(0, 1)] * len(flags)
+                ):
+                    yield cls(decay, **dict(zip(flags, map(bool, values), strict=True)))
+
+
+@pytest.mark.parametrize("rule", list(every_variant_of_the_rules()), ids=repr)
+def test_no_rule_of_ours_uses_an_operation_that_kernels_lack(rule):
+    assert fits_a_kernel(Step(rule))
 
 
 def test_one_minus_a_power_is_accurate_for_every_beta_and_count():

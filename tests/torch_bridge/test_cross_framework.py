@@ -22,7 +22,7 @@ from tests.torch_bridge.helpers import (
     to_torch,
     train,
 )
-from torch_bridge._routes import buckets
+from torch_bridge._routes import traced
 
 
 def torch_twin(name, params, **common):
@@ -111,7 +111,7 @@ def assert_same_as_jax(name, backend, leaves, **common):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_same_bits_as_jax(route, name, monkeypatch):
-    monkeypatch.setattr(buckets, "ELEMENTS", dict.fromkeys(buckets.ELEMENTS, 2**16))
+    monkeypatch.setattr(traced, "_BUCKET_ELEMENTS", dict.fromkeys(traced._BUCKET_ELEMENTS, 2**16))
     leaves = [
         ((41, 53), "bfloat16"),
         ((7,), "bfloat16"),

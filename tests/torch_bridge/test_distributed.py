@@ -1,16 +1,21 @@
-import signal
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import assert_ended_with, run_ranks
+from tests.helpers import run_pytest_on_ranks
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_two_ranks_are_killed_and_resumed_on_one_and_four(tmp_path):
-    for count, code in [(2, -signal.SIGKILL), (1, 0), (4, 0)]:
-        assert_ended_with(code, run_ranks("tests.torch_bridge.torch_ranks", count, tmp_path))
+def files(*names):
+    return [Path(__file__).with_name("ranks") / f"{name}.py" for name in names]
 
 
-@pytest.mark.slow
-def test_a_sharded_head_on_four_ranks(tmp_path):
-    assert_ended_with(0, run_ranks("tests.torch_bridge.head_ranks", 4, tmp_path))
+def test_two_ranks(subtests, tmp_path):
+    run_pytest_on_ranks(subtests, 2, tmp_path, *files("replicas", "shards"))
+
+
+def test_two_ranks_save_and_then_one_and_four_resume(subtests, tmp_path):
+    run_pytest_on_ranks(subtests, 2, tmp_path, *files("state"))
+    run_pytest_on_ranks(subtests, 1, tmp_path, *files("state"), "-k", "save_or_resume")
+    run_pytest_on_ranks(subtests, 4, tmp_path, *files("state", "two_axes", "head"))

@@ -14,7 +14,7 @@ from jax_opt._for_torch import cpu_kernel
 from tests.helpers import assert_same_bits, run_python
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
 from torch_bridge import SRAdamW, _tensors
-from torch_bridge._routes import buckets, devices, directions, exchange
+from torch_bridge._routes import devices, directions, exchange, traced
 from torch_bridge._routes.torch_ops import program
 
 
@@ -145,7 +145,7 @@ def out_of_memory():
 )
 def test_after_a_failed_allocation_counts_agree_with_weights(writer, number, moved, monkeypatch):
     monkeypatch.setitem(directions.PIECE_ELEMENTS, "cpu", 1)
-    monkeypatch.setattr(buckets, "ELEMENTS", dict.fromkeys(buckets.ELEMENTS, 2**11))
+    monkeypatch.setattr(traced, "_BUCKET_ELEMENTS", dict.fromkeys(traced._BUCKET_ELEMENTS, 2**11))
     error = torch.OutOfMemoryError
     assert interrupted(writer, monkeypatch, number, out_of_memory, error) == moved
 

@@ -22,7 +22,7 @@ from tests.torch_bridge.helpers import (
     train,
 )
 from torch_bridge import SRSGD, SRAdamW
-from torch_bridge._routes import buckets, devices, exchange
+from torch_bridge._routes import devices, exchange, traced
 
 
 @pytest.fixture(params=MAKERS)
@@ -268,7 +268,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
 def test_the_dlpack_route_never_imports_more_than_a_bucket(monkeypatch):
     sizes, to_jax = [], exchange.to_jax
     monkeypatch.setattr(exchange, "to_jax", lambda x: sizes.append(x.numel()) or to_jax(x))
-    monkeypatch.setattr(buckets, "ELEMENTS", dict.fromkeys(buckets.ELEMENTS, 2**16))
+    monkeypatch.setattr(traced, "_BUCKET_ELEMENTS", dict.fromkeys(traced._BUCKET_ELEMENTS, 2**16))
     train(SRAdamW(parameters([(300, 701), *[(100,)] * 300]), backend="xla"), [0])
     assert max(sizes) == 2**16
     assert len(sizes) <= 4 * 5

@@ -15,14 +15,17 @@ from bench._memory import torch_peak_bytes
 from jax_opt._for_torch import ONLY_XLA
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from tests.helpers import assert_same_bits, run_python
 from tests.jax_opt.test_against_reference import OPTIMIZERS
 from tests.torch_bridge.helpers import MAKERS, parameters, set_grads, snapshot, to_torch, train
 from tests.torch_bridge.test_cross_framework import torch_twin
 from torch_bridge import SRAdamW
-from torch_bridge._routes import buckets, directions, selection
+from torch_bridge._distributed.dtensor import Place
+from torch_bridge._routes import buckets, directions, grid, selection, traced
 from torch_bridge._routes.cpu import Cpu
+from torch_bridge._routes.route import LaunchedParam, Tensors
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.traced import TorchOperations
 
@@ -114,7 +117,7 @@ def test_clipping_has_the_bits_of_the_cpu_kernel():
 
 
 def test_its_memory_is_a_few_buckets():
-    limit = buckets.ELEMENTS["torch on a CPU"]
+    limit = traced._BUCKET_ELEMENTS["torch on a CPU"]
     optimizer = train(SRAdamW(parameters([(16 * limit,)]), backend="torch", max_grad_norm=1.0), [0])
     assert torch_peak_bytes(optimizer.step, "cpu") < 12 * 4 * limit
 
@@ -149,13 +152,13 @@ def test_on_another_device_it_reads_nothing_and_keeps_to_the_dtypes_of_mps(int8)
 
     kept = (empty(2**14, torch.int8), empty(2**14, torch.uint8)), (empty(2**8),) * 2
     flat = Operands(empty(2**14), empty(2**14), *(kept if int8 else [(empty(2**14),) * 2]))
-    body, route = Step(Adam("decoupled")), TorchOperations(META, ONLY_XLA, "auto")
-    scalars, stretch = (
-        np.ones(body.scalar_count, np.float32),
-        buckets.Stretch(0, np.ones(2, int), 0, 0, flat),
-    )
+    rule, route = Adam("decoupled"), TorchOperations(META, ONLY_XLA, "auto")
+    body = Step(rule, format=Int8.of(rule.buffers) if int8 else None)
+    member = LaunchedParam(0, 0, 0, 2**14, Place(()), flat.like(range(len(flat.flat))))
+    (bucket,), tensors = buckets.fill([member], 2**14), Tensors(flat.flat, ())
+    numbers = np.ones(body.scalar_count, np.float32), np.ones((1, 2), int)
     with Operations() as seen:
-        buckets.step(route, Kernel(body, ((4096, 64),), huge=True), scalars, [stretch], set())
+        grid.step(route, Kernel(body, ((4096, 64),), huge=True), *numbers, bucket, tensors, set())
     assert "sqrt" in seen.names
     assert not seen.dtypes & {torch.float64, torch.uint16, torch.uint32, torch.uint64}
 

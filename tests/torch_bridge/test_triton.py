@@ -7,6 +7,7 @@ import torch
 import torch_bridge
 from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
 from kernels_pallas.elementwise.indexing import shard_gaps
+from kernels_pallas.formats.int8 import Int8
 from tests.helpers import assert_same_bits
 from tests.jax_opt.test_against_reference import OPTIMIZERS
 from tests.jax_opt.test_int8 import NAMES
@@ -130,7 +131,8 @@ def test_a_shard_gets_the_noise_of_its_place(card, whole, corner, box, is_int8):
             )
             for i, leaf in enumerate(leaves)
         ]
-        work = Work(Step(ADAMW), flat[0].device, dtypes_of(leaves[0]))
+        body = Step(ADAMW, format=Int8.of(ADAMW.buffers) if is_int8 else None)
+        work = Work(body, flat[0].device, dtypes_of(leaves[0]))
         step = StepValues([(1, 2, 0.01, 0.1, 0.9, 0.99, 1e-8, 1)], [3, 2**33], set())
         route = selection.route_for(backend, work, members)
         route.prepare(work, members)(step, Tensors.located(flat))

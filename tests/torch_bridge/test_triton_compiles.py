@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
@@ -86,9 +87,10 @@ def test_a_step(card, rule, storage):
     ("rule", "gaps"), [("adamw", 0), ("adamw", 1), ("lion", 0), ("momentum", 0)]
 )
 def test_a_step_with_int8_moments(card, rule, gaps):
-    codes = tuple(codec.dtype for codec in RULES[rule].int8.codecs)
+    body = Step(RULES[rule], format=Int8.of(RULES[rule].buffers))
+    codes = tuple(codec.dtype for codec in body.format.codecs)
     dtypes = Operands(BF16, BF16, codes, (BF16,) * len(codes))
-    kernel = source.load(source.step_source(Step(RULES[rule]), dtypes, False, gaps))
+    kernel = source.load(source.step_source(body, dtypes, False, gaps))
     accesses = compiled(kernel, card)
     assert wide_bytes(accesses, "load") >= 3 * 16
     assert wide_bytes(accesses, "store") >= 2 * 16

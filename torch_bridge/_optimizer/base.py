@@ -91,10 +91,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             )
         if group.get("capturable") and group.get("offload"):
             raise ValueError("a CUDA graph cannot run offload's steps on the CPU; omit capturable")
-        if group["state_dtype"] is not None:  # a name, so that a state_dict holds plain values
-            group["state_dtype"] = arguments.parse_dtype(
-                "state_dtype", dtype_name(group["state_dtype"]), arguments.STATE_DTYPES
-            ).name
+        # As a name, so that a state_dict holds only plain values.
+        group["state_dtype"] = arguments.parse_state_dtype(dtype_name(group["state_dtype"]))
         arguments.check_number("lr", plain(group["lr"]))
         self._settings_reader.read(group)
 

@@ -9,7 +9,7 @@ from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._optimizer.base import HalfstepOptimizer
-from torch_bridge._state import counterpart, quantised
+from torch_bridge._state import counterpart, recoding
 from torch_bridge._state.layout import Group, Layout, State, rule_layout
 from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
 from torch_bridge._step.elementwise import PlannedStep
@@ -57,13 +57,11 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings = self._settings_reader.read(group)
-        return rule_layout(
-            settings.rule, param, name, settings.options.state_dtype, settings.offload
-        )
+        return rule_layout(settings.rule, param, name, settings.options, settings.offload)
 
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
         rule, layout = self._settings_reader.read(group).rule, self._layout(group, param, name)
-        return quantised.in_layout(name, rule, state, layout, param)
+        return recoding.in_layout(name, rule, state, layout, param)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""

@@ -15,7 +15,7 @@ from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import directions
-from torch_bridge._state import layout, quantised
+from torch_bridge._state import layout, recoding
 from torch_bridge._state.layout import Group, Layout, State
 from torch_bridge._state.settings import Settings
 from torch_bridge._step.matrix import MatrixStepper
@@ -73,13 +73,11 @@ class MatrixOptimizer(HalfstepOptimizer):
         return not dtensor.is_sharded(param) or self._owner(param) == dist.get_rank()
 
     def _own_layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        return layout.layout_of(self._plan(group, param, name).buffers(), param, None)
+        return layout.plain_layout(self._plan(group, param, name).buffers(), param, None)
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings, own = self._settings_reader.read(group), self._own_layout(group, param, name)
-        momentum = layout.rule_layout(
-            settings.rule, param, name, settings.options.state_dtype, False
-        )
+        momentum = layout.rule_layout(settings.rule, param, name, settings.options, False)
         return momentum | (own if self._is_ours(param) else {})
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
@@ -98,7 +96,7 @@ class MatrixOptimizer(HalfstepOptimizer):
                 whole = dtensor.whole(state.pop(key))
                 state |= {key: whole} if self._is_ours(param) else {}
         rule = self._settings_reader.read(group).rule
-        return quantised.in_layout(name, rule, state, self._layout(group, param, name), param)
+        return recoding.in_layout(name, rule, state, self._layout(group, param, name), param)
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch.optim. With DTensors every rank must call it: each gets a shard of every

@@ -5,7 +5,8 @@ selection  their one ordered list
 triton     one GPU kernel over the tensors' own memory, which `table` describes
 cpu        the CPU kernel, likewise
 traced     any function in `jnp`: on `torch_ops`, or in JAX, which `exchange` and `devices` reach
-buckets    a rule's step on those two routes, and `squares`, their norm
+grid       a rule's step on those two routes; `directions` is a method's, and `squares` the norm
+buckets    cuts and packs tensors, for whatever steps copies of them
 offload    a step on the host for weights on a device
 trial      tries a device's kernel before it is trusted
 """

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
 from kernels_pallas.elementwise.noise import count_for_jax
+from kernels_pallas.formats.coded import Format
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange
 from torch_bridge._routes.route import Number
@@ -36,6 +37,7 @@ class MethodCall(NamedTuple):
     route: TracedRoute
     method: matrix.Method
     plan: Any
+    format: Format | None  # of the momenta
     hyper: dict[str, float]
     grad_factor: Number
     seed: tuple[int, int]
@@ -90,9 +92,8 @@ def _run(
         np.array(positions, np.uint32),
         matrix.layer_origins(call.plan, first_layer),
     )
-    static = matrix.Specialisation(
-        call.method, call.plan, route.selection, call.due, tuple(call.hyper), call.most_elements
-    )
+    how = route.selection, call.due, tuple(call.hyper), call.most_elements
+    static = matrix.Specialisation(call.method, call.plan, call.format, *how)
     arguments = numbers, momenta, grads[0] if grads else None, own
     found, changed = route.run(matrix.directions, static, *arguments)
     return [x.contiguous() for x in (found, *changed)]
@@ -124,8 +125,8 @@ def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     positions, *columns = map(list, zip(*piece, strict=True))
     stacked = [[exchange.stack(list(x)) for x in zip(*column, strict=True)] for column in columns]
     form = call.plan.form
-    # Layers along the last axis could cut a group of int8 codes in two.
-    can_cut = form.layer_axes and (form.axis < len(form.shape) - 1 or len(piece[0].momentum) == 1)
+    # Layers along the last axis could cut a group of codes in two.
+    can_cut = form.layer_axes and (form.axis < len(form.shape) - 1 or not call.format)
     if can_cut and math.prod(form.shape) > call.most_elements:
         return _by_layers(call, positions, stacked)
     return _run(call, positions, stacked)

@@ -7,11 +7,12 @@ host keeps no copy of the weights between steps, so they may be loaded or change
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from torch_bridge._routes import selection
+from torch_bridge._routes.buckets import Stretch, fill
 from torch_bridge._routes.devices import CopyQueue
 from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
 
@@ -21,34 +22,7 @@ _ROOMS = 3  # one for each of the three stages
 _ALIGNMENT = 64  # elements
 
 
-class _Stretch(NamedTuple):
-    member: LaunchedParam  # of the whole tensor
-    start: int
-    size: int
-    at: int  # in the bucket
-
-
-def _cuts(member: LaunchedParam) -> Iterator[tuple[int, int]]:
-    """A shard with gaps is cut between its longest runs, so that each stretch has the same gaps."""
-    run = member.place.gaps[0][0] if member.place.gaps else 1
-    length = max(BUCKET_ELEMENTS // run, 1) * run
-    return ((start, min(length, member.size - start)) for start in range(0, member.size, length))
-
-
-def _buckets(members: Sequence[LaunchedParam]) -> list[list[_Stretch]]:
-    buckets: list[list[_Stretch]] = []
-    filled = 0
-    for member in members:
-        for start, size in _cuts(member):
-            if not buckets or filled + size > BUCKET_ELEMENTS:
-                buckets.append([])
-                filled = 0
-            buckets[-1].append(_Stretch(member, start, size, filled))
-            filled += size + -size % _ALIGNMENT
-    return buckets
-
-
-def _on_the_host(stretches: list[_Stretch]) -> list[LaunchedParam]:
+def _on_the_host(stretches: list[Stretch]) -> list[LaunchedParam]:
     """The stretches as members of a launch of their own."""
     numbers, members = itertools.count(), []
     for member, start, size, _ in stretches:
@@ -61,11 +35,11 @@ def _on_the_host(stretches: list[_Stretch]) -> list[LaunchedParam]:
     return members
 
 
-class _Step:
+class _Pipeline:
     """One launch's way through its buckets."""
 
-    def __init__(self, work: Work, buckets: list[list[_Stretch]], tensors: Tensors) -> None:
-        length = max(stretches[-1].at + stretches[-1].size for stretches in buckets)
+    def __init__(self, work: Work, buckets: list[list[Stretch]], tensors: Tensors) -> None:
+        length = max(stretches[-1].offset + stretches[-1].size for stretches in buckets)
         like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
         self._rooms = [
             [torch.empty(length, dtype=dtype, **like) for dtype in work.dtypes[:2]]  # type: ignore[call-overload]
@@ -77,9 +51,12 @@ class _Step:
 
     def _pairs(self, number: int) -> Iterator[tuple[Any, list[torch.Tensor]]]:
         """Each stretch's own operands, and the room for its gradient and weight."""
-        for member, start, size, at in self._buckets[number]:
-            own = self._tensors.of(member).map(lambda x: x.view(-1)).part(start, start + size)
-            yield own, [x[at : at + size] for x in self._rooms[number % _ROOMS]]
+        rooms = self._rooms[number % _ROOMS]
+        for stretch in self._buckets[number]:
+            yield (
+                stretch.of(self._tensors),
+                [x.narrow(0, stretch.offset, stretch.size) for x in rooms],
+            )
 
     def fetch(self, number: int) -> Any:
         copies = [
@@ -97,12 +74,13 @@ class _Step:
 
 
 def prepare(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Launch:
-    on_host, buckets = work._replace(device=_HOST), _buckets(members)
+    on_host = work._replace(device=_HOST)
+    buckets = fill(members, BUCKET_ELEMENTS, _ALIGNMENT, cuts="between runs")
     route = selection.route_for(backend, on_host, members)
     launches = [route.prepare(on_host, _on_the_host(stretches)) for stretches in buckets]
 
     def launch(values: StepValues, tensors: Tensors) -> None:
-        step = _Step(work, buckets, tensors)
+        step = _Pipeline(work, buckets, tensors)
         try:
             arrival = step.fetch(0)
             for number, step_bucket in enumerate(launches):

@@ -22,7 +22,7 @@ from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._routes import buckets, exchange, squares, trial
+from torch_bridge._routes import buckets, exchange, grid, squares, trial
 from torch_bridge._routes.devices import finish_copies, running_on, selection_for
 from torch_bridge._routes.route import (
     Launch,
@@ -36,6 +36,10 @@ from torch_bridge._routes.route import (
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.torch_ops.graph import HOST
 from torch_bridge._tensors import jax_dtype
+
+# A call costs as much as stepping 100,000 elements. But torch writes out each intermediate value,
+# and on a CPU those should stay in the cache.
+_BUCKET_ELEMENTS = {"torch on a CPU": 2**17, "torch": 2**22, "JAX on a CPU": 2**20, "JAX": 2**25}
 
 
 def _scalars_and_keys(
@@ -51,10 +55,6 @@ def _scalars_and_keys(
     scalars = step_scalars(body, hyper, count, Verdict(numbers[-1], True), numbers.dtype)
     keys = leaf_keys(words, count, jnp.arange(position_count))
     return scalars, jax.lax.bitcast_convert_type(keys[:, :2], jnp.int32)
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,13 +96,11 @@ class TracedRoute(Route):
                     _scalars_and_keys, static, *arrays, elementwise=True
                 )
                 scalars, keys = (x.cpu().numpy() for x in shared)
-                stretches = [
-                    buckets.Stretch(
-                        x.row, keys[x.position], x.place.origin, 0, tensors.of(x).map(_flat)
-                    )
-                    for x in same
-                ]
-                buckets.step(self, kernel, scalars, stretches, step.written)
+                # A Pallas kernel takes one key, and so one stretch at a time.
+                lists = [[x] for x in same] if self.selection.name == "pallas" else [same]
+                for some in lists:
+                    for bucket in buckets.fill(some, self.bucket_elements, grid.ROW):
+                        grid.step(self, kernel, scalars, keys, bucket, tensors, step.written)
 
         return launch
 
@@ -123,7 +121,7 @@ class TorchOperations(TracedRoute):
 
     @property
     def bucket_elements(self) -> int:
-        return buckets.ELEMENTS["torch on a CPU" if self.device == HOST else "torch"]
+        return _BUCKET_ELEMENTS["torch on a CPU" if self.device == HOST else "torch"]
 
     def supports(self, work: Work, places: Sequence[Place]) -> bool:
         # No test of this project has seen another device's integer operations.
@@ -165,7 +163,7 @@ class DLPack(TracedRoute):
 
     @property
     def bucket_elements(self) -> int:
-        return buckets.ELEMENTS["JAX on a CPU" if self.device == HOST else "JAX"]
+        return _BUCKET_ELEMENTS["JAX on a CPU" if self.device == HOST else "JAX"]
 
     def supports(self, work: Work, places: Sequence[Place]) -> bool:
         return True

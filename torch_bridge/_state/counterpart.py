@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from kernels_pallas.formats.buffer import Buffer
-from torch_bridge._state import quantised
+from torch_bridge._state import recoding
 from torch_bridge._state.checkpoint import STAMP_KEYS
-from torch_bridge._state.layout import Layout, State, check_buffer, layout_of, zeros
+from torch_bridge._state.layout import Layout, State, check_buffer, plain_layout, zeros
 from torch_bridge._state.settings import SHARED_OPTIONS, SettingsReader
 
 _NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
@@ -23,7 +23,7 @@ def from_torch_optim(
     name: str, theirs: State, buffers: Sequence[Buffer], layout: Layout, param: torch.Tensor
 ) -> State:
     if any(stored.is_coded for stored in layout.values()):  # these are encoded afterwards
-        layout = layout_of(buffers, param, "float32")
+        layout = plain_layout(buffers, param, "float32")
     keys = [buffer.torch_optim_name or buffer.torch_name for buffer in buffers]
     if "step" not in theirs and all(theirs.get(key) is None for key in keys):
         return zeros(layout, param)
@@ -57,7 +57,7 @@ def torch_state_dict(
         for key in group["params"]:
             # torch.optim has no state for a parameter before its first step.
             if (state := saved["state"].get(key)) and state["step"]:
-                state = quantised.decoded(f"parameter {key}", rule, state, torch.float32)
+                state = recoding.decoded(f"parameter {key}", rule, state, torch.float32)
                 states[key] = _to_torch_optim(state, rule.buffers, counts_steps)
     return {
         "state": {key: state for key, state in states.items() if state},

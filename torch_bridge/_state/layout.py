@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernels_pallas.formats import int8
-from kernels_pallas.formats.buffer import Buffer, is_int8
+from jax_opt._for_torch import arguments
+from kernels_pallas.formats import coded
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.rule import Rule
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
@@ -29,67 +31,64 @@ class Stored(NamedTuple):
     dtype: torch.dtype  # when it is new; a checkpoint may bring another trainable one
     follows_parameter: bool  # in its sharding
     on_host: bool = False
-    is_coded: bool = False  # an int8 moment's codes or scales, whose dtype is fixed
+    is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
 
 
 Layout = dict[str, Stored]
 
 
-@functools.lru_cache(maxsize=4096)  # PSGD and Muon ask for every parameter at every step
-def _stored(
-    buffer: Buffer, shape: torch.Size, dtype: torch.dtype, state_dtype: Any, on_host: bool
-) -> Stored:
-    stored_dtype = buffer.format(_tensors.jax_dtype(dtype), state_dtype).dtype
-    return Stored(
-        buffer.shape(shape), _tensors.torch_dtype(stored_dtype), buffer.follows_parameter, on_host
-    )
-
-
-def layout_of(
-    buffers: Iterable[Buffer], param: torch.Tensor, state_dtype: Any, on_host: bool = False
+def plain_layout(
+    buffers: Iterable[Buffer], param: torch.Tensor, dtype: Any, on_host: bool = False
 ) -> Layout:
-    """That of buffers in the plain format."""
-    form = param.shape, param.dtype, state_dtype, on_host
-    return {buffer.torch_name: _stored(buffer, *form) for buffer in buffers}
-
-
-def int8_names(buffers: Sequence[Buffer]) -> list[str]:
-    """Not those of plain moments: torch.distributed.checkpoint would cast one into the other."""
-    return [f"{buffer.torch_name}_{part}" for part in int8.Quantised._fields for buffer in buffers]
-
-
-def int8_layout(rule: Rule, shape: Sequence[int], on_host: bool) -> Layout:
-    forms = [(tuple(shape), codec.dtype) for codec in rule.int8.codecs]
-    forms += [(int8.scales_shape(shape), int8.SCALE_DTYPE)] * len(forms)
+    """The layout of floating-point buffers, in `dtype` or, if that is None, in their defaults."""
+    weight = _tensors.jax_dtype(param.dtype)
     return {
-        name: Stored(its_shape, _tensors.torch_dtype(dtype), True, on_host, is_coded=True)
-        for name, (its_shape, dtype) in zip(int8_names(rule.buffers), forms, strict=True)
+        x.torch_name: Stored(
+            x.shape(tuple(param.shape)),
+            _tensors.torch_dtype(x.dtype(weight, dtype)),
+            x.follows_parameter,
+            on_host,
+        )
+        for x in buffers
     }
 
 
-def quantises(rule: Rule, param: torch.Tensor, state_dtype: Any) -> bool:
-    return bool(rule.buffers) and is_int8(state_dtype) and int8.takes(param.shape)
+def names_of(buffers: Sequence[Buffer], format: Format | type[Format] | None) -> list[str]:
+    """The keys of some moments, in the order of a kernel's operands. Each format has its own:
+    under the same keys, torch.distributed.checkpoint would cast one into another."""
+    suffixes = [f"_{field}" for field in format.Arrays._fields] if format else [""]
+    return [buffer.torch_name + suffix for suffix in suffixes for buffer in buffers]
 
 
-def kept_names(rule: Rule, param: torch.Tensor, state_dtype: Any) -> list[str]:
-    """In the order of a kernel's operands."""
-    if quantises(rule, param, state_dtype):
-        return int8_names(rule.buffers)
-    return [buffer.torch_name for buffer in rule.buffers]
+def format_in(state: State, buffers: Sequence[Buffer]) -> Format | None:
+    """The format of the moments in a state or a layout. None if they are plain."""
+    found = (x for x in coded.FORMATS.values() if not state.keys().isdisjoint(names_of(buffers, x)))
+    return next((each.of(buffers) for each in found), None)
+
+
+def coded_layout(
+    buffers: Sequence[Buffer], format: Format, shape: Sequence[int], on_host: bool = False
+) -> Layout:
+    forms = [(tuple(shape), codec.dtype) for codec in format.codecs]
+    forms += [(coded.scales_shape(shape), coded.SCALE_DTYPE)] * len(forms)
+    return {
+        name: Stored(its_shape, _tensors.torch_dtype(dtype), True, on_host, is_coded=True)
+        for name, (its_shape, dtype) in zip(names_of(buffers, format), forms, strict=True)
+    }
 
 
 def rule_layout(
-    rule: Rule, param: torch.Tensor, name: str, state_dtype: Any, on_host: bool
+    rule: Rule, param: torch.Tensor, name: str, options: arguments.SharedOptions, on_host: bool
 ) -> Layout:
-    if not quantises(rule, param, state_dtype):
-        return layout_of(rule.buffers, param, state_dtype, on_host)
-    if not dtensor.cuts_rows_at_multiples(param, int8.GROUP):
+    if not (format := options.format_for(rule.buffers, param.shape)):
+        return plain_layout(rule.buffers, param, options.plain_state_dtype, on_host)
+    if not dtensor.cuts_rows_at_multiples(param, coded.GROUP):
         raise ValueError(
-            f"the rows of {name}, {param.shape[-1]} wide, are sharded in a way that splits int8's "
-            f"groups of {int8.GROUP}; shard it by rows, or put it in a group with "
+            f"the rows of {name}, {param.shape[-1]} wide, are sharded in a way that splits "
+            f"{format.name}'s groups of {coded.GROUP}; shard it by rows, or put it in a group with "
             "state_dtype=torch.bfloat16"
         )
-    return int8_layout(rule, param.shape, on_host)
+    return coded_layout(rule.buffers, format, param.shape, on_host)
 
 
 def param_name(group: Group, group_index: int, index: int) -> str:

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import arguments
+from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._state.layout import Group
+from torch_bridge._state.layout import Group, names_of
 from torch_bridge._tensors import dtype_name
 
 FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
@@ -104,6 +105,12 @@ class Settings:
     seed: tuple[int, int]
     structure: tuple[Any, ...]  # those on which a plan depends
 
+    def format_for(self, param: torch.Tensor) -> Format | None:
+        return self.options.format_for(self.rule.buffers, param.shape)
+
+    def moment_names(self, param: torch.Tensor) -> list[str]:
+        return names_of(self.rule.buffers, self.format_for(param))
+
 
 class SettingsReader:
     def __init__(self, names: Sequence[str], parse: Callable[[Group], Algorithm]) -> None:
@@ -117,7 +124,8 @@ class SettingsReader:
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
         options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
-        arguments.check_int8(options, rule.why_not_int8() if rule else None)
+        if rule:
+            options.check_format(rule)
         low, high = map(int, arguments.seed_words(options.seed))
         sign = -1 if group["maximize"] else 1
         structure = rule, options.state_dtype, backend, offload, capturable

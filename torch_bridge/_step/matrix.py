@@ -6,6 +6,7 @@ kernel moves the weights along them.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import weakref
 from typing import Any
@@ -17,7 +18,6 @@ from jax_opt._for_torch import matrix
 from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import selection
-from torch_bridge._state import layout
 from torch_bridge._state.settings import Settings, plain
 from torch_bridge._step.elementwise import run_pass, with_rule
 from torch_bridge._step.pieces import (
@@ -42,9 +42,8 @@ def _buffers(optimizer: Any, settings: Settings, active: ActiveParam) -> Buffers
     param = active.param
     selection.route_for_directions(settings.backend, param.device)  # which refuses some devices
     plan = optimizer._plan(optimizer.param_groups[active.group], param)
-    momentum = layout.kept_names(settings.rule, param, settings.options.state_dtype)
     own = [buffer.torch_name for buffer in plan.buffers()] if optimizer._is_ours(param) else []
-    return Buffers(plan, momentum, own)
+    return Buffers(plan, settings.moment_names(param), own)
 
 
 class MatrixStepper:
@@ -154,10 +153,12 @@ class MatrixStepper:
     def _average(self, optimizer: Any, step: GroupStep, entries: list[CheckedParam]) -> None:
         hyper, is_l2 = step.settings.hyper, _decay_method(step) == "l2"
         own = {"weight_decay": hyper["weight_decay"] * is_l2, "momentum": hyper["momentum"]}
+        # Only L2 decay makes this pass read the weights.
+        rule = dataclasses.replace(step.settings.rule, decay="l2" if is_l2 else "decoupled")
         run_pass(
             self._for_momenta,
             optimizer.param_groups,
-            with_rule(step.settings, step.settings.rule, own),
+            with_rule(step.settings, rule, own),
             [entry.position for entry in entries],
             [entry.grad for entry in entries],
             {entry.param: dict(entry.state) for entry in entries},  # the move counts the step

@@ -61,7 +61,8 @@ def _pieces_by_mesh(
     for ((mesh, device), plan, count, _), same in alike.items():
         route = selection.route_for_directions(settings.backend, device)
         due = bool(method.is_due(hyper, count_for_jax(count), np))
-        call = MethodCall(route, method, plan, hyper, step.grad_factor, settings.seed, count, due)
+        numbers = hyper, step.grad_factor, settings.seed, count, due
+        call = MethodCall(route, method, plan, settings.format_for(same[0].param), *numbers)
         lists[mesh].append((call, same))
     return lists
 

@@ -21,10 +21,10 @@ import torch
 from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import offload, selection
+from torch_bridge._routes import buckets, offload, selection
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
-from torch_bridge._state.layout import Group, State, is_device_count, kept_names
+from torch_bridge._state.layout import Group, State, is_device_count
 from torch_bridge._state.settings import Settings
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.norm import Norm
@@ -81,25 +81,26 @@ def _launches(
     members: Sequence[LaunchedParam], checked: Sequence[_Checked], weights: Sequence[torch.Tensor]
 ) -> tuple[list[Launch], set[torch.device]]:
     """The launches and, if they all read values on their devices, those devices."""
-    turns = overlap.turns(weights)
-    alike, staged = collections.defaultdict(list), 0
-    for member, turn in zip(members, turns, strict=True):
-        known, stage = checked[member.row], None
-        if any(known.needs_copy):
-            stage, staged = staged // _STAGED_ELEMENTS, staged + member.size
-        alike[turn, known.launch, stage].append(member)
+    alike = collections.defaultdict(list)
+    for member, turn in zip(members, overlap.turns(weights), strict=True):
+        alike[turn, checked[member.row].launch, any(checked[member.row].needs_copy)].append(member)
     devices: set[Any] = set()
     launches, needs_copy = [], [known.needs_copy for known in checked]
-    for (_, (backend, offloads, work), stage), same in sorted(
-        alike.items(), key=lambda item: item[0][0]
-    ):
+    prepare: Callable[[Work, Sequence[LaunchedParam]], Launch]
+    for key in sorted(alike, key=operator.itemgetter(0)):
+        (_, (backend, offloads, work), is_staged), same = key, alike[key]
         if offloads:
-            launch, reads_device_values = offload.prepare(backend, work, same), False
+            prepare, reads_device_values = functools.partial(offload.prepare, backend), False
         else:
             route = selection.route_for(backend, work, same)
-            launch, reads_device_values = route.prepare(work, same), route.reads_device_values
+            prepare, reads_device_values = route.prepare, route.reads_device_values
         devices.add(work.device if reads_device_values else None)
-        launches.append(launch if stage is None else _through_copies(launch, same, needs_copy))
+        if not is_staged:
+            launches.append(prepare(work, same))
+            continue
+        for bucket in buckets.fill(same, _STAGED_ELEMENTS, cuts="nowhere"):
+            some = [stretch.member for stretch in bucket]
+            launches.append(_through_copies(prepare(work, some), some, needs_copy))
     return launches, set() if None in devices else devices
 
 
@@ -218,7 +219,7 @@ class Planner:
         states: dict[Any, State],
         check_entry: Callable[[], State],
     ) -> _Checked:
-        names = [kept_names(setting.rule, param, setting.options.state_dtype)]
+        names = [setting.moment_names(param)]
 
         def look(state: Any) -> tuple[list[torch.Tensor], Any]:
             listing = Listing(names, type(grad) is not torch.Tensor)
@@ -233,9 +234,10 @@ class Planner:
         (shard, weight, *kept), facts = look(check_entry())
         count = len(setting.rule.buffers)
         dtypes = dtypes_of(Operands(shard, weight, tuple(kept[:count]), tuple(kept[count:])))
+        body = Step(setting.rule, format=setting.format_for(param))
         self._checked[position] = known = _Checked(
             facts,
-            (setting.backend, setting.offload, Work(Step(setting.rule), weight.device, dtypes)),
+            (setting.backend, setting.offload, Work(body, weight.device, dtypes)),
             weight.numel(),
             dtensor.locate(param),
             (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
@@ -263,9 +265,7 @@ class Planner:
             check_entry = functools.partial(checker._check_entry, group, index, grad)
             known = self._check(position, settings[group], grad, param, state, check_entry)
             checked.append(known)
-            names.append(
-                kept_names(settings[group].rule, param, settings[group].options.state_dtype)
-            )
+            names.append(settings[group].moment_names(param))
             kept = range(moments_at, moments_at := moments_at + len(names[-1]))
             if distinct.setdefault(id(param), row) == row and known.size:
                 operands = known.launch[-1].dtypes.like([row, len(params) + row, *kept])

@@ -28,6 +28,7 @@ from kernels_pallas.elementwise.indexing import shard_gaps
 from kernels_pallas.elementwise.printer import fits_a_kernel
 
 _MOST_MOMENTS, _MOST_SCALARS = 6, 32  # as in kernel.h
+_MOST_CODED_MOMENTS = 2  # as in codes.h
 _LEAVES_IN_A_CALL = 32  # XLA's time to compile a call grows faster than its operands
 
 
@@ -63,7 +64,8 @@ def kernel_id(body: Body, dtypes: Operands) -> int:
 def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
     fits = isinstance(body, Round) or (
-        len(dtypes.moments + dtypes.scales) <= _MOST_MOMENTS and body.scalar_count <= _MOST_SCALARS
+        len(dtypes.moments) <= (_MOST_CODED_MOMENTS if body.format else _MOST_MOMENTS)
+        and body.scalar_count <= _MOST_SCALARS
     )
     if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
         return False

@@ -32,7 +32,7 @@ struct Kernel {
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
                   Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
-  int moment_count;  // the scales of int8 moments count too
+  int moment_count;  // the scales of coded moments count too
 };
 
 // Runs whole pairs of vectors, whose first element has the given index.
@@ -54,7 +54,7 @@ void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, in
   Leaf copy = leaf;
   copy.source = pad(0, leaf.source, dtypes[0]);
   copy.weight = pad(1, leaf.weight, dtypes[1]);
-  copy.value = padded[2];
+  copy.value = pad(2, leaf.value, dtypes[1]);  // some steps leave it as it is
   for (int m = 0; m < moments; ++m) copy.moments[m] = pad(3 + m, leaf.moments[m], dtypes[2 + m]);
   loop(copy, 0, kPairLanes, index);
   put_back(leaf.value, copy.value, dtypes[1]);

@@ -6,7 +6,7 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
-from kernels_pallas.formats.int8 import GROUP, Int8
+from kernels_pallas.formats.coded import GROUP, Format
 
 DTYPES = tuple(
     jnp.dtype(name)
@@ -81,11 +81,11 @@ def _cut_after_root(program: Program, scalar_count: int) -> tuple[Program, Progr
     return Program(inputs, operations[:cut], carried), rest
 
 
-def _codecs(format: Int8) -> str:
-    """What int8.h needs: each method of the codecs, as a function of the moment's number."""
+def _codecs(format: Format) -> str:
+    """What codes.h needs: each method of the codecs, as a function of the moment's number."""
     programs = list(map(printer.trace_codec, format.codecs))
     lines = [
-        "#define IS_INT8",
+        "#define IS_CODED",
         f"constexpr int kGroup = {GROUP}, kOrder[] = {{{', '.join(map(str, format.order))}}};",
     ]
     for name in programs[0]:
@@ -107,12 +107,12 @@ constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {bo
 constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
 constexpr int kActive = {SharedScalars._fields.index("active")};
 constexpr bool kAlternates = {int(alternates)};
-constexpr bool kEmitsUpdate = {int(body.emits_update)};
+constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body.writes_value)};
 {_function("Preparation", printer.trace_preparation(body))}
 {_function("DirectionToRoot", to_root)}
 {_function("DirectionFromRoot", from_root)}
 {_function("Descent", descent)}
-{_codecs(body.rule.int8) if dtypes.scales else ""}
+{_codecs(body.format) if body.format else ""}
 }}
 #include "step.h"
 """

@@ -5,8 +5,8 @@
 // operation is one of IEEE's, so the bits depend neither on the CPU nor on how the work is split.
 
 #include "kernel.h"
-#if defined(IS_INT8)
-#include "int8.h"
+#if defined(IS_CODED)
+#include "codes.h"
 #endif
 
 namespace {
@@ -35,7 +35,7 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     auto start = [&](int i) LAMBDA {
       int64_t at = tile + i * kPairLanes;
       UNROLLED for (int k = 0; k < 2 + kMomentCount; ++k) {
-        __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
+        if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
         if (kDtypes[k] <= kF32) operands[k] = LoadPair(kAlternates, kDtypes[k], arrays[k], at);
       }
       DirectionToRoot(in, carried[i]);
@@ -49,6 +49,7 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
       UNROLLED for (int m = 0; m < kMomentCount; ++m) moments[m][i] = out[1 + m];
     };
     auto descend = [&](int i) LAMBDA {
+      if (!kWritesValue) return;
       int64_t at = tile + i * kPairLanes;
       FloatPair weight = LoadPair(kAlternates, kWeights, arrays[1], at), descent;
       operands[0] = weight, operands[1] = directions[i];
@@ -61,7 +62,7 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
       }
     };
 
-#if defined(IS_INT8)
+#if defined(IS_CODED)
     for (int i = 0; i < pairs; i += kGroupPairs)
       LoadGroup(arrays + 2, tile + i * kPairLanes, operands + 2,
                 [&](int v) LAMBDA { start(i + v); });

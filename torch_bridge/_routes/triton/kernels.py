@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from kernels_pallas.formats import int8
+from kernels_pallas.formats import coded
 from torch_bridge._routes.triton import layout
 
 BLOCK = tl.constexpr(layout.BLOCK)
@@ -18,7 +18,7 @@ MASKED_BLOCK = tl.constexpr(layout.MASKED_BLOCK)
 STEP_STRETCH = tl.constexpr(layout.STEP_STRETCH)
 NORM_STRETCH = tl.constexpr(layout.NORM_STRETCH)
 NORM_UNROLLED = tl.constexpr(layout.NORM_UNROLLED)
-GROUP = tl.constexpr(int8.GROUP)
+GROUP = tl.constexpr(coded.GROUP)
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 HEADER = tl.constexpr(len(layout.Header._fields))
 TENSORS, FACTOR, ACTIVE, COUNTS_ARE_ADDRESSES = (
@@ -106,7 +106,7 @@ def runs_ended(positions, divider):
 @triton.jit
 def offsets(at, LANES: tl.constexpr, SPAN: tl.constexpr):
     """Of the values in the block that starts `at` an element of the stretch. Each value stands for
-    `SPAN` elements, and a row is one int8 group."""
+    `SPAN` elements, and a row is one group of codes."""
     WIDTH: tl.constexpr = GROUP // SPAN
     rows = low(at) // GROUP + tl.arange(0, LANES // GROUP)
     return rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -104,6 +104,7 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
         *(
             f"store({first(i, dtype)}, new{i - 1}, at, end, LANES, {spans[i]})"
             for i, dtype in enumerate(results, start=1)
+            if i > 1 or body.writes_value
         ),
     ]
     statements = "\n    ".join(lines)

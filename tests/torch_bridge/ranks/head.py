@@ -1,9 +1,8 @@
-"""One of four gloo ranks, which check the losses on a sharded head: RANK COUNT FOLDER."""
+"""Four ranks, which take the losses of a sharded head."""
 
-import os
-import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -29,9 +28,29 @@ def loss_and_grads(hidden, weight, bias, labels):
     return [loss, *(whole(x.grad) for x in floats)]
 
 
-def check_one_batch_for_the_mesh(mesh, classes, tokens, head, rows_on_rank_0):
+@pytest.fixture(scope="module")
+def meshes(mesh):
+    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    return {"line": mesh, "square": square}
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "tokens", "head", "rows_on_rank_0"),
+    [
+        ("line", 1101, [ALL], [ROWS], 276),
+        ("line", 5, [ALL], [ROWS], 2),  # the last rank has no class
+        ("line", 1101, [COLUMNS], [ROWS], 276),
+        ("line", 1101, [COLUMNS], None, 1101),
+        ("line", 1101, [Shard(2)], [COLUMNS], 1101),
+        ("line", 1101, None, [ROWS], 1101),
+        ("square", 1101, [ROWS, ALL], [ALL, ROWS], 551),
+        ("square", 1101, [ROWS, ALL], [ROWS, ROWS], 276),
+    ],
+    ids=str,
+)
+def test_one_batch_for_the_mesh(meshes, kind, classes, tokens, head, rows_on_rank_0):
     """None stands for a plain tensor."""
-    plain = inputs(classes)
+    mesh, plain = meshes[kind], inputs(classes)
     of_bias = head and [x if x == ROWS else ALL for x in head]
     of_labels = tokens and [ALL if x == Shard(2) else x for x in tokens]
     pairs = zip(plain, (tokens, head, of_bias, of_labels), strict=True)
@@ -42,38 +61,15 @@ def check_one_batch_for_the_mesh(mesh, classes, tokens, head, rows_on_rank_0):
     torch.testing.assert_close(got, loss_and_grads(*plain))
 
 
-def check_fsdp2(mesh):
+@pytest.mark.parametrize("kind", ["line", "square"])
+def test_fsdp2(meshes, kind):
     """Each rank has its own tokens, and the head's weight is used outside its forward."""
     hidden, weight, bias, labels = inputs(1101)
     head = torch.nn.Linear(8, 1101)
     head.load_state_dict({"weight": weight, "bias": bias})
-    fully_shard(head, mesh=mesh)
+    fully_shard(head, mesh=meshes[kind])
     own = hidden[dist.get_rank()], head.weight, labels[dist.get_rank()]
     losses.linear_cross_entropy(*own, bias=head.bias, **EVERY_OPTION).backward()
     assert head.weight.grad.placements == head.weight.placements
     got = [whole(x.grad) for x in head.parameters()]
     torch.testing.assert_close(got, loss_and_grads(hidden, weight, bias, labels)[2:])
-
-
-if __name__ == "__main__":
-    rank, count, folder = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
-    line = init_device_mesh("cpu", (4,))
-    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
-    for case in [
-        (line, 1101, [ALL], [ROWS], 276),
-        (line, 5, [ALL], [ROWS], 2),  # the last rank has no class
-        (line, 1101, [COLUMNS], [ROWS], 276),
-        (line, 1101, [COLUMNS], None, 1101),
-        (line, 1101, [Shard(2)], [COLUMNS], 1101),
-        (line, 1101, None, [ROWS], 1101),
-        (square, 1101, [ROWS, ALL], [ALL, ROWS], 551),
-        (square, 1101, [ROWS, ALL], [ROWS, ROWS], 276),
-    ]:
-        check_one_batch_for_the_mesh(*case)
-    check_fsdp2(line)
-    check_fsdp2(square)
-    dist.barrier()
-    dist.destroy_process_group()

@@ -1,4 +1,4 @@
-// The loop of a step whose moments are int8. kernels_pallas/formats/int8.py explains the format.
+// The loop of a step whose moments are one-byte codes. kernels_pallas/formats/coded.py explains them.
 //
 // source.py prints each moment's Decode, Measure, Magnitude, Scale and Code. A leaf's kept arrays
 // are the codes of all its moments, then their scales. Every stretch is whole groups.
@@ -9,7 +9,7 @@
 
 namespace {
 
-static_assert(kMomentCount <= 2, "a mean is measured against the root that comes just before it");
+static_assert(kMomentCount <= 2, "a moment is measured against the leader that comes just before it");
 constexpr int kGroupPairs = kGroup / kPairLanes;
 
 typedef uint8_t PairBytes __attribute__((vector_size(kPairLanes), aligned(1), may_alias));
@@ -112,20 +112,20 @@ INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
       FloatPair scale = k ? Twice(scales[group]) : FloatPair{}, largest = {};
       UNROLLED for (int v = 0; v < kGroupPairs; ++v) {
         int i = group * kGroupPairs + v;
-        FloatPair root = {};
+        FloatPair leader = {};
         if (coded < 0) {
           before(i);
         } else {
           FloatPair in[] = {values[coded][i], scale, (FloatPair)BufferNoise(hashed[i], 1 + coded)};
           Code(coded, in, in);
           StoreCodes(kDtypes[2 + coded] == kI8, kept[coded], tile + i * kPairLanes, in[0]);
-          Decode(coded, in, &root);
+          Decode(coded, in, &leader);
         }
         if (measured < 0) {
           after(i);
         } else {
           FloatPair* value = values[measured] + i;
-          FloatPair in[] = {*value, (FloatPair)BufferNoise(hashed[i], 1 + measured), root};
+          FloatPair in[] = {*value, (FloatPair)BufferNoise(hashed[i], 1 + measured), leader};
           Measure(measured, in, value);
           Magnitude(measured, value, in);
           largest = v ? Max(largest, in[0]) : in[0];

@@ -1,0 +1,31 @@
+"""Four ranks, with FSDP2 over tensor parallelism."""
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import (
+    init_device_mesh,
+)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from tests.torch_bridge.ranks.helpers import (
+    TRITON,
+    check_against_unsharded,
+    model,
+)
+from torch_bridge._distributed import dtensor
+
+
+@pytest.mark.usefixtures("mesh")
+def test_fsdp_over_tensor_parallelism():
+    mesh, both = (
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor")),
+        model((6, 12, 4)),
+    )
+    parallelize_module(both, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    params = list(fully_shard(both, mesh=mesh["data"]).parameters())
+    for p in params:
+        assert torch.equal(p.full_tensor()[dtensor.locate(p).box], p.to_local())
+    for backend in ("auto", *TRITON):
+        check_against_unsharded(params, "sgd", backend=backend)
+    check_against_unsharded(params[:1], "kron")

@@ -1,0 +1,97 @@
+"""Steps one bucket with a traced function.
+
+The bucket is laid out as a grid of rows, each from one tensor and with its own key, so that a few
+traced shapes serve any model and any set of missing gradients.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from jax_opt._for_torch import Selection, dispatch
+from kernels_pallas.elementwise import xla
+from kernels_pallas.elementwise.block import Kernel
+from kernels_pallas.elementwise.body import Operands, Results
+from kernels_pallas.elementwise.noise import Key
+from torch_bridge._routes.buckets import Stretch
+from torch_bridge._routes.route import Tensors
+
+ROW = 256
+_FEWEST_ROWS = 16
+
+
+def _step_grid(
+    static: tuple[Selection, Kernel],
+    scalars: jax.Array,
+    keys: jax.Array,
+    positions: jax.Array,
+    operands: Operands,
+) -> Results:
+    selection, kernel = static
+    if selection.name == "pallas" and not (kernel.gaps or kernel.huge):
+        return dispatch.run(selection, [kernel.body], scalars, keys[:1], [operands])[0]
+    scalars, keys = lax.optimization_barrier((scalars, keys))
+    key, lanes = Key.from_array(keys[:, None]), lax.iota(jnp.uint32, ROW)
+    index = kernel.indices(key, positions[:, None] + lanes if kernel.gaps else lanes)
+    grid = operands.map(lambda x: x.reshape(len(keys), -1))
+    return xla.run_at(kernel.body, scalars, key, index, grid).map(jnp.ravel)
+
+
+def _locate_rows(
+    kernel: Kernel, keys: np.ndarray, stretches: list[Stretch], counts: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each grid row's key, and its position after that key's origin."""
+    starts = np.repeat([stretch.start - stretch.offset for stretch in stretches], counts)
+    starts += np.arange(len(starts)) * ROW
+    # Counted from the start of the longest run, a position fits 32 bits however large the shard.
+    positions = starts % (kernel.gaps[0][0] if kernel.gaps else 1)
+    before = starts - positions
+    origins = np.repeat([stretch.member.place.origin for stretch in stretches], counts) + before
+    origins += sum(before // run * gap for run, gap in kernel.gaps)
+    hashes = keys[np.repeat([stretch.member.position for stretch in stretches], counts)]
+    keys = np.column_stack([hashes, origins % 2**32, origins >> 32])
+    return keys.astype(np.uint32), positions.astype(np.uint32)
+
+
+def step(
+    route: Any,
+    kernel: Kernel,
+    scalars: np.ndarray,
+    keys: np.ndarray,
+    stretches: list[Stretch],
+    tensors: Tensors,
+    written: set[int],
+) -> None:
+    """Runs on a `TracedRoute`. `keys` has the two words of each position's key."""
+    counts = [-(-stretch.size // ROW) for stretch in stretches]
+    used = sum(counts)
+    counts[-1] += max(1 << (used - 1).bit_length(), _FEWEST_ROWS) - used
+    pads = [n * ROW - stretch.size for n, stretch in zip(counts, stretches, strict=True)]
+
+    def with_padding(span: int, column: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        zeros = column[0].new_zeros(max(pads))
+        fillers = {pad: zeros[: pad // span] for pad in set(pads)}
+        parts = []
+        for tensor, pad in zip(column, pads, strict=True):
+            parts += [tensor, fillers[pad]] if pad else [tensor]
+        return parts
+
+    like, *_ = flat = [stretch.of(tensors) for stretch in stretches]
+    by_operand = zip(*(each.flat for each in flat), strict=True)
+    columns = like.like(map(with_padding, like.spans, by_operand))
+    operands = columns.map(lambda parts: parts[0] if len(parts) == 1 else torch.cat(parts))
+    static, where = (route.selection, kernel), _locate_rows(kernel, keys, stretches, counts)
+    results = route.run(_step_grid, static, scalars, *where, operands, elementwise=True)
+    written.update(stretch.member.row for stretch in stretches)
+    pairs = list(zip(results.flat, columns.kept.flat, strict=True))
+    for result, parts in pairs if kernel.body.writes_value else pairs[1:]:
+        if len(parts) == 1:
+            parts[0].copy_(result)
+        else:
+            torch.split_with_sizes_copy(result, [part.numel() for part in parts], out=parts)
+    route.finish()
