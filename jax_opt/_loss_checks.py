@@ -80,7 +80,8 @@ def check_same_shape(**arrays: Any) -> None:
 
 
 def is_one_for_each_row(values: Any, like: Any) -> bool:
-    """As GRPO's advantages are: (batch, 1) beside (batch, length)."""
+    """Whether the array has one value for each sequence, as GRPO's advantages do: (batch, 1) beside
+    (batch, length)."""
     return tuple(values.shape) == (*like.shape[:-1], 1) and like.ndim > 0
 
 

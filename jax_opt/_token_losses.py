@@ -36,7 +36,7 @@ def classes_per_chunk(tokens: int) -> int:
 
 
 def _capped(softmax: Softmax, logits: jax.Array) -> jax.Array:
-    """What the softmax is taken of."""
+    """The logits as the softmax sees them."""
     if softmax.softcap is not None:
         logits = softmax.softcap * jnp.tanh(logits / softmax.softcap)
     return logits if softmax.temperature == 1 else logits / softmax.temperature
@@ -140,7 +140,8 @@ def _summarise(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> An
 
 
 def _gradients(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
-    """From the inputs, and each token's largest logit, sum and cotangent."""
+    """The gradients, computed from the inputs and from each token's largest logit, sum and
+    cotangent."""
     inputs = _flattened(split, Inputs(*arrays[:5]))
     peak, total, cotangent = (x.reshape(-1, 1) for x in arrays[5:])
     cotangent = jnp.where(inputs.counted[:, None], cotangent, 0) / softmax.temperature
@@ -195,7 +196,7 @@ _from_hidden.defvjp(_forward, _backward)
 
 @functools.partial(jax.jit, static_argnums=0)
 def from_hidden(softmax: Softmax, inputs: Inputs) -> jax.Array:
-    """It sees the logits a chunk of classes at a time."""
+    """The loss of a linear head, whose logits are only ever made a chunk of classes at a time."""
 
     def varying_with_the_rest(x: jax.Array) -> jax.Array:
         """Inside shard_map, this sums the gradient of a replicated head over the devices."""

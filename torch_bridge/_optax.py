@@ -17,7 +17,7 @@ from torch_bridge import _tensors
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import exchange
 from torch_bridge._routes.devices import finish_copies, jax_device, running_on
-from torch_bridge._state.layout import Group, Layout, State, Stored
+from torch_bridge._state.layout import BufferLayout, Group, Layout, State
 from torch_bridge._state.settings import Settings, plain
 from torch_bridge._step.whole import GroupStep, WholeStep, active_params
 
@@ -163,7 +163,9 @@ class OptaxOptimizer(HalfstepOptimizer):
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         buffers = self.state.get(param, {}).items()
-        return {key: Stored(tuple(x.shape), x.dtype, False) for key, x in buffers if key != "step"}
+        return {
+            key: BufferLayout(tuple(x.shape), x.dtype, False) for key, x in buffers if key != "step"
+        }
 
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
@@ -187,7 +189,7 @@ class OptaxOptimizer(HalfstepOptimizer):
         self._follow_swaps()
         active = active_params(self.param_groups)
         for each in active:
-            self._check_entry(each.group, each.number, each.grad)
+            self._checked_state(each.group, each.number, each.grad)
             jax_device(each.param.device)
         return WholeStep(self.param_groups, settings, active, self._step_groups)
 

@@ -36,7 +36,7 @@ def _spans(tokens: int, classes: int) -> list[slice]:
 
 
 def _capped(softmax: Softmax, logits: Tensor) -> Tensor:
-    """What the softmax is taken of."""
+    """The logits as the softmax sees them."""
     if softmax.softcap is not None:
         return (logits / softmax.softcap).tanh_().mul_(softmax.softcap / softmax.temperature)
     return logits if softmax.temperature == 1 else logits / softmax.temperature

@@ -14,7 +14,7 @@ from jax_opt._backends.xla import Xla
 from kernels_pallas.elementwise.body import Body, Operands
 
 BACKENDS: tuple[type[Backend], ...] = (Cpu, Pallas, Xla)
-"""In the order in which `auto` prefers them."""
+"""The back ends, in the order in which `auto` prefers them."""
 
 BACKEND_NAMES = ("auto", *(backend.name for backend in reversed(BACKENDS)))
 

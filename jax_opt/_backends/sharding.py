@@ -125,7 +125,8 @@ def keeping_shardings(new: Any, old: Any) -> Any:
 
 
 def sharded_like(state: jax.Array, param: Any) -> jax.Array:
-    """Under jit, new zeros depend on nothing, and would be replicated."""
+    """Makes new state depend on its parameter, so that the compiler shards it alike. Under jit,
+    zeros that depend on nothing would be replicated."""
     if automatic_mesh(param) is None:
         return state
     never = lax.optimization_barrier(jnp.array(False))

@@ -30,7 +30,7 @@ _LINEAR = {
 
 
 class Flow(enum.IntEnum):
-    """What an array has to do with the marked ones."""
+    """How an array depends on the marked ones."""
 
     ZERO = 0  # a constant zero
     UNRELATED = 1

@@ -127,7 +127,8 @@ class Leaves:
         return jax.tree.unflatten(self._treedef, nodes)
 
     def as_updates(self, values: Iterable[Any]) -> Any:
-        """As in optax, a gradient of None gets an update of None. Other frozen leaves get zeros."""
+        """A tree of updates. As in optax, a gradient of None gets an update of None. Other frozen
+        leaves get zeros."""
         frozen = list(self._grads)
         for i in self.frozen:
             frozen[i] = None if frozen[i] is None else jnp.zeros_like(self.nodes[i])
@@ -181,7 +182,7 @@ class Leaves:
         }
 
     def only(self, chosen: Sequence[bool]) -> "Leaves":
-        """The same tree, in which the others are frozen."""
+        """A copy in which only the chosen rows are trained, and the others count as frozen."""
         some = copy.copy(self)
         some.positions = tuple(itertools.compress(self.positions, chosen))
         some.paths = list(itertools.compress(self.paths, chosen))
@@ -190,7 +191,8 @@ class Leaves:
         return some
 
     def holding(self, name: str, buffer: Any) -> "Leaves":
-        """Those that have a moment in this buffer of the state, with a gradient or without."""
+        """The leaves that have a moment in this field of the state, whether or not they have a
+        gradient now."""
         return Leaves(self._params, buffer, (self._name, f"state.{name}"))
 
     def choose(self, spec: Any, name: str, is_choice: Callable[[Any], bool]) -> list[Any]:

@@ -23,7 +23,8 @@ MOVE = Step(Sgd("decoupled"))
 """weight - rate * source - decay * weight."""
 
 AVERAGE = Step(Sgd("l2"))
-"""With a decay of 1 and the source negated: weight - rate * (weight - source)."""
+"""A running average. Given a decay of 1 and a negated source, it computes weight - rate * (weight -
+source)."""
 
 
 def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:

@@ -63,7 +63,7 @@ class StepCall:
     emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
 
     def only(self, chosen: Sequence[bool]) -> "StepCall":
-        """For some of the leaves."""
+        """The same call for only the chosen leaves."""
         columns: list[Any] = [self.grads, self.params, self.emits_update]
         grads, params, emits_update = (list(itertools.compress(x, chosen)) for x in columns)
         positions = self.positions[np.flatnonzero(np.array(chosen, bool))]
@@ -99,7 +99,7 @@ class Advance(Protocol):
 
 
 class PendingStep(NamedTuple):
-    """One call of an optimizer's `update`, not yet answered."""
+    """A call of an optimizer's `update` whose step has not been taken yet."""
 
     options: SharedOptions
     advance: Advance
@@ -179,7 +179,8 @@ def transformation(
     advance: Advance,
     moves_weights: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """Without `moves_weights`, the results are directions for later links, and not updates."""
+    """Makes the optax transformation. If it does not move weights, its results are directions for
+    later links, and `jax_opt.step` leaves them alone."""
 
     def init_fn(params: Any) -> Any:
         return init(Leaves(params))

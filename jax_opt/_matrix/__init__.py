@@ -5,7 +5,7 @@ all leaves, make a *stack*, which one compiled loop takes a *piece* at a time: i
 momenta, gives each device its share, and writes their weights before it reads the next. A matrix
 that is too large for a piece goes through in *blocks* of rows.
 
-    forms      how a leaf is seen as layers, and a stack cut into pieces
+    layers     how a leaf is seen as layers, and a stack cut into pieces
     method     the interface for one layer's direction
     loop       the loop over a stack
     spreading  which device takes which layers, and keeps their state

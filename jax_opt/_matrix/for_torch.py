@@ -12,7 +12,7 @@ import numpy as np
 from jax_opt._backends.selection import Selection
 from jax_opt._core.stepping import leaf_keys
 from jax_opt._matrix import loop
-from jax_opt._matrix.forms import Stack, stacks
+from jax_opt._matrix.layers import Stack, stacks
 from jax_opt._matrix.method import Block, Context, Layer, Method
 from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
@@ -56,21 +56,21 @@ class Numbers(NamedTuple):
 
 
 def layer_origins(plan: Any, first_layer: int) -> np.ndarray:
-    layers = np.arange(first_layer, first_layer + plan.form.count, dtype=np.uint64)
-    origins = layers * math.prod(plan.form.axes)
+    layers = np.arange(first_layer, first_layer + plan.layering.count, dtype=np.uint64)
+    origins = layers * math.prod(plan.layering.axes)
     return np.stack([origins, origins >> 32]).astype(np.uint32)
 
 
 def initial_buffers(static: tuple[Method, Any], hyper: Hyper) -> list[jax.Array]:
     method, plan = static
-    return jax.tree.leaves(method.init(plan, plan.form.count, hyper))
+    return jax.tree.leaves(method.init(plan, plan.layering.count, hyper))
 
 
 def _of_layers(
     static: Specialisation, context: Context, momentum: Any, grad: Any, own: Any, keys: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """One leaf, all of whose layers are worked on at once."""
-    plan, form = static.plan, static.plan.form
+    """The direction and new state of one leaf, with all of its layers worked on at once."""
+    plan, layering = static.plan, static.plan.layering
 
     def of_layer(layer: jax.Array, grad: Any, own: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         block = Block(layer.astype(plan.dtype), grad)
@@ -79,10 +79,10 @@ def _of_layers(
         return finish(block), new
 
     layers, grads = jax.tree.map(
-        lambda x: form.to_layers(x, 0, form.count), (loop.decoded(momentum), grad)
+        lambda x: layering.to_layers(x, 0, layering.count), (loop.decoded(momentum), grad)
     )
     found, new = loop.over_first_axis(of_layer, layers, grads, own, keys)
-    return form.from_view(form.from_layers(found)), new
+    return layering.from_view(layering.from_layers(found)), new
 
 
 def _as_they_are(parts: Sequence[loop.Part], _: Sequence[jax.Array]) -> list[jax.Array]:
@@ -92,11 +92,11 @@ def _as_they_are(parts: Sequence[loop.Part], _: Sequence[jax.Array]) -> list[jax
 def _of_blocks(
     static: Specialisation, context: Context, momentum: Any, grad: Any, own: Any, keys: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """One leaf that is one very large matrix."""
+    """The direction and new state of one very large matrix, worked on a block at a time."""
     method, plan = static.method, static.plan
-    blocks = min(-(-math.prod(plan.form.shape) // static.piece_elements), _MOST_BLOCKS)
+    blocks = min(-(-math.prod(plan.layering.shape) // static.piece_elements), _MOST_BLOCKS)
     arrays = loop.Arrays(
-        {0: momentum}, {0: grad}, {0: jnp.zeros(plan.form.shape, plan.dtype)}, keys, {}
+        {0: momentum}, {0: grad}, {0: jnp.zeros(plan.layering.shape, plan.dtype)}, keys, {}
     )
     stack, own = Stack([plan], [0]), tuple(x[0] for x in own)
     found, new = loop.in_blocks(method, context, stack, 0, arrays, own, _as_they_are, blocks)
@@ -119,14 +119,14 @@ def directions(
         static.selection, hyper, count, numbers.grad_factor.astype(plan.dtype), static.due, True
     )
     keys = leaf_keys(numbers.words, count, numbers.positions[:, None], METHOD_STREAM)
-    shape = len(keys), plan.form.count
+    shape = len(keys), plan.layering.count
     origins = Index(*(jnp.broadcast_to(word, shape) for word in numbers.origins))
     by_layer = tuple(
-        x.astype(plan.dtype).reshape(*shape, *x.shape[1 + len(plan.form.layers) :]) for x in own
+        x.astype(plan.dtype).reshape(*shape, *x.shape[1 + len(plan.layering.layers) :]) for x in own
     )
     momentum = static.format.Arrays(*momenta) if static.format else momenta[0]
     leaves = momentum, grads, by_layer, starting_at(jnp.broadcast_to(keys, (*shape, 4)), origins)
-    is_long = len(keys) == 1 and plan.form.long_axis is not None and method.takes_blocks(plan)
+    is_long = len(keys) == 1 and plan.layering.long_axis is not None and method.takes_blocks(plan)
     of_leaf = functools.partial(_of_blocks if is_long else _of_layers, static, context)
     found, new = loop.over_first_axis(of_leaf, *leaves)
     return found, [new[i].reshape(own[i].shape) for i in method.changed_buffers(plan, static.due)]

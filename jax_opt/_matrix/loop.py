@@ -15,10 +15,9 @@ from jax import lax
 
 from jax_opt._core import moments
 from jax_opt._core.stepping import in_place_if
-from jax_opt._matrix import forms
-from jax_opt._matrix.forms import Form, Run, Stack
+from jax_opt._matrix.layers import Layering, LayerRange, Stack
 from jax_opt._matrix.method import Block, Context, Layer, Method
-from jax_opt._matrix.spreading import Spread
+from jax_opt._matrix.spreading import LayerDealer
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
@@ -36,7 +35,7 @@ class Part(NamedTuple):
     direction: jax.Array
 
     def of(self, view: jax.Array) -> jax.Array:
-        """The same stretch of another array."""
+        """The stretch of another view of this leaf that corresponds to this part."""
         length = self.direction.shape[self.axis]
         if isinstance(self.start, int):
             return lax.slice_in_dim(view, self.start, self.start + length, axis=self.axis)
@@ -44,11 +43,12 @@ class Part(NamedTuple):
 
 
 Write = Callable[[Sequence[Part], Sequence[jax.Array]], Sequence[jax.Array]]
-"""From parts and their stretches of the targets, to what those become."""
+"""Takes some parts and the matching stretches of their targets, and returns the stretches' new
+values."""
 
 
 class Arrays(NamedTuple):
-    """By row, for the leaves that take this step."""
+    """The arrays of the leaves that take this step. Each mapping is keyed by a leaf's row."""
 
     momenta: Mapping[int, Any]
     grads: Mapping[int, jax.Array]
@@ -63,11 +63,11 @@ def decoded(momentum: Any) -> jax.Array:
 
 # Most leaves are alike, and these two are then traced once for all of them.
 @jax.jit(static_argnums=(0, 1, 2, 3))
-def _read_run(form: Form, start: int, stop: int, dtype: np.dtype, leaf: Any) -> jax.Array:
-    return form.to_layers(decoded(leaf), start, stop).astype(dtype)
+def _read_run(layering: Layering, start: int, stop: int, dtype: np.dtype, leaf: Any) -> jax.Array:
+    return layering.to_layers(decoded(leaf), start, stop).astype(dtype)
 
 
-_from_layers = jax.jit(Form.from_layers, static_argnums=0)
+_from_layers = jax.jit(Layering.from_layers, static_argnums=0)
 
 
 def is_narrow(momenta: Any) -> bool:
@@ -83,7 +83,8 @@ def _select(number: Any, branches: Sequence[Callable[[], Any]]) -> Any:
 
 
 def _written(write: Write, parts: list[Part], views: dict[int, jax.Array]) -> dict[int, jax.Array]:
-    """From the targets' views to their new ones."""
+    """Applies `write` to the stretches of the targets' views that the parts cover, and returns the
+    new views."""
     targets, views = [part.of(views[part.row]) for part in parts], dict(views)
     for part, new in zip(parts, write(parts, targets), strict=True):
         old = views[part.row]
@@ -97,7 +98,8 @@ def _written(write: Write, parts: list[Part], views: dict[int, jax.Array]) -> di
 def _write_one_of(
     number: Any, writers: Sequence[tuple[set[int], Callable[..., Any]]], views: dict[int, jax.Array]
 ) -> dict[int, jax.Array]:
-    """Each writer replaces the views of its rows. Only the one of this number runs."""
+    """Runs the writer that has this number, which may be traced. A writer is a set of rows, and a
+    function that replaces their views."""
     for its_number, (rows, writer) in enumerate(writers):
         own = {row: views[row] for row in rows}
         if own:
@@ -131,7 +133,7 @@ def _over_layers(function: Callable[..., Any], size: int, *stacked: Any) -> Any:
 
 def _layer_keys(stack: Stack, keys: jax.Array, places: np.ndarray) -> jax.Array:
     rows, numbers = np.array(stack.layers)[places].transpose(2, 0, 1)
-    origins = numbers.astype(np.uint64) * math.prod(stack.plan.form.axes)
+    origins = numbers.astype(np.uint64) * math.prod(stack.plan.layering.axes)
     origin = Index(origins.astype(np.uint32), (origins >> 32).astype(np.uint32))
     return starting_at(keys[rows], origin)
 
@@ -140,13 +142,13 @@ def _in_pieces(
     method: Method,
     context: Context,
     stack: Stack,
-    spread: Spread,
+    dealer: LayerDealer,
     arrays: Arrays,
     own: Any,
     write: Write,
 ) -> tuple[dict[int, jax.Array], Any]:
     plan, narrow = stack.plan, _has_narrow_momenta(stack, arrays)
-    starts, places = stack.pieces(spread.devices, arrays.targets)
+    starts, places = stack.pieces(dealer.devices, arrays.targets)
     pieces, keys = list(map(stack.runs, places)), _layer_keys(stack, arrays.keys, places)
 
     def read(leaves: Mapping[int, Any], number: Any) -> jax.Array:
@@ -155,11 +157,11 @@ def _in_pieces(
 
         def read_run(row: int | None, start: int, stop: int) -> jax.Array:
             if row is None:
-                return jnp.zeros((stop - start, *plan.form.axes), dtype)
-            return _read_run(stack.forms[row], start, stop, dtype, leaves[row])
+                return jnp.zeros((stop - start, *plan.layering.axes), dtype)
+            return _read_run(stack.layerings[row], start, stop, dtype, leaves[row])
 
-        def read_piece(runs: list[Run]) -> jax.Array:
-            return spread.dealt_out(jnp.concatenate([read_run(*run) for run in runs]))
+        def read_piece(runs: list[LayerRange]) -> jax.Array:
+            return dealer.dealt_out(jnp.concatenate([read_run(*run) for run in runs]))
 
         return _select(number, [functools.partial(read_piece, runs) for runs in pieces])
 
@@ -172,19 +174,21 @@ def _in_pieces(
             return jax.tree.map(functools.partial(jnp.where, is_present), new, old), finish(block)
 
         old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, len(present)), own)
-        new, directions = _over_layers(one_layer, math.prod(plan.form.axes), old, present, *piece)
+        new, directions = _over_layers(
+            one_layer, math.prod(plan.layering.axes), old, present, *piece
+        )
         return jax.tree.map(
             lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
         ), directions
 
     lengths = {tuple(run.stop - run.start for run in runs) for runs in pieces}
 
-    def write_piece(runs: list[Run], directions: Any, views: dict[int, jax.Array]) -> Any:
+    def write_piece(runs: list[LayerRange], directions: Any, views: dict[int, jax.Array]) -> Any:
         each = directions
         if len(lengths) > 1:
             each = lax.split(directions, [run.stop - run.start for run in runs])
         parts = [
-            Part(row, stack.forms[row].axis, start, _from_layers(stack.forms[row], layers))
+            Part(row, stack.layerings[row].axis, start, _from_layers(stack.layerings[row], layers))
             for (row, start, _), layers in zip(runs, each, strict=True)
             if row is not None
         ]
@@ -199,13 +203,13 @@ def _in_pieces(
             grads,
             keys[number],
         )
-        own, directions = spread.on_each_device(
+        own, directions = dealer.on_each_device(
             on_device, (jnp.asarray(starts)[number], context), own, *piece
         )
-        if any(len(form.layer_axes) > 1 for form in stack.forms.values()):
+        if any(len(layering.layer_axes) > 1 for layering in stack.layerings.values()):
             # XLA finds no direct way from one axis of layers to several that are sharded apart,
             # and would copy the whole piece to every device.
-            directions = spread.by_rows(directions)
+            directions = dealer.by_rows(directions)
         if len(lengths) == 1:  # one split then serves all pieces
             directions = lax.split(directions, next(iter(lengths)))
         writers = [
@@ -218,12 +222,12 @@ def _in_pieces(
         return _write_one_of(number, writers, views), own
 
     views = {
-        row: form.view(arrays.targets[row])
-        for row, form in stack.forms.items()
+        row: layering.view(arrays.targets[row])
+        for row, layering in stack.layerings.items()
         if row in arrays.targets
     }
-    views, own = _loop(len(pieces), turn, (views, spread.by_layer(own)))
-    return views, spread.at_rest(jax.tree.map(lambda x: x[: len(stack.layers)], own))
+    views, own = _loop(len(pieces), turn, (views, dealer.by_layer(own)))
+    return views, dealer.at_rest(jax.tree.map(lambda x: x[: len(stack.layers)], own))
 
 
 def in_blocks(
@@ -236,10 +240,11 @@ def in_blocks(
     write: Write,
     most_blocks: int,
 ) -> tuple[jax.Array, Any]:
-    """One large matrix."""
-    form, momentum = stack.forms[row], arrays.momenta[row]
-    axis = form.long_axis or 0
-    total = form.shape[axis]
+    """Steps one large matrix, a block at a time. Returns its new target and the method's new state
+    for it."""
+    layering, momentum = stack.layerings[row], arrays.momenta[row]
+    axis = layering.long_axis or 0
+    total = layering.shape[axis]
     length = -(-total // most_blocks)
     last = (total - 1) // length  # the number of the block that may be short
 
@@ -292,25 +297,23 @@ def run_stack(
     rows = [row for row in stack.rows if row in arrays.targets]
     if not rows:
         return {}, own
-    spread = Spread(([arrays.sharded.get(row) for row in rows], own), len(stack.layers))
-    are_long = all(form.long_axis is not None for form in stack.forms.values())
+    dealer = LayerDealer(([arrays.sharded.get(row) for row in rows], own), len(stack.layers))
+    are_long = all(layering.long_axis is not None for layering in stack.layerings.values())
     # Each such matrix is compiled by itself. Under a mesh, sharding has already made it small.
     if (
         are_long
         and len(stack.rows) <= 2
-        and spread.mesh is None
+        and dealer.mesh is None
         and method.takes_blocks(stack.plan)
     ):
         views, layers = {}, [jax.tree.map(lambda x, i=i: x[i], own) for i in range(len(stack.rows))]
         for row in rows:
             i = stack.rows.index(row)
-            blocks = min(
-                -(-math.prod(stack.forms[row].shape) // forms.PIECE_ELEMENTS), _MOST_BLOCKS
-            )
+            blocks = min(stack.layerings[row].piece_count, _MOST_BLOCKS)
             views[row], layers[i] = in_blocks(
                 method, context, stack, row, arrays, layers[i], write, blocks
             )
         own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
     else:
-        views, own = _in_pieces(method, context, stack, spread, arrays, own, write)
-    return {row: stack.forms[row].from_view(view) for row, view in views.items()}, own
+        views, own = _in_pieces(method, context, stack, dealer, arrays, own, write)
+    return {row: stack.layerings[row].from_view(view) for row, view in views.items()}, own

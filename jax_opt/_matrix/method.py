@@ -20,7 +20,7 @@ from kernels_pallas.rules.rule import Hyper
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What is the same for all layers."""
+    """The values of a step that are the same for all layers."""
 
     selection: Selection = dataclasses.field(metadata={"static": True})
     hyper: Hyper

@@ -16,9 +16,9 @@ from jax_opt._core.elementwise import algorithm_type_of, make_state, state_type_
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.transform import StepCall, check_state, is_optimizer_state, transformation
 from jax_opt._matrix import spreading
-from jax_opt._matrix.forms import LeafPlan, stacks
+from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.method import Method
-from jax_opt._matrix.step import Outline, matrix_step
+from jax_opt._matrix.step import StepSpec, matrix_step
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from kernels_pallas.rules.rule import Hyper, Rule
 
@@ -61,7 +61,7 @@ def _check_own_state(method: Method, holders: Leaves, plans: Sequence[Any], own:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _step(
-    outline: Outline,
+    spec: StepSpec,
     is_matrix: tuple[bool, ...],
     companion: tuple[Rule, bool] | None,  # with whether it decays
     call: StepCall,
@@ -72,9 +72,9 @@ def _step(
     own: Any,
 ) -> Any:
     verdict, (count, skipped) = call.verdict(), counts
-    flat = [tuple(jax.tree.leaves(each)) for each in own] or [() for _ in stacks(outline.plans)]
+    flat = [tuple(jax.tree.leaves(each)) for each in own] or [() for _ in stacks(spec.plans)]
     values, momenta, flat = matrix_step(
-        outline, call.only(is_matrix), hypers[0], verdict, count, positions, held[0], flat
+        spec, call.only(is_matrix), hypers[0], verdict, count, positions, held[0], flat
     )
     own = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(flat))
     new, results = [momenta], {True: iter(values)}
@@ -145,7 +145,7 @@ def matrix_optimizer(
             plans, own = list(make_plans(holders)), getattr(state, field)
             _check_own_state(method, holders, plans, own)
         decays = not is_zero(hyper["weight_decay"])
-        outline = Outline(
+        spec = StepSpec(
             method,
             tuple(plans),
             tuple(map(holders.positions.index, parts[0].positions)),
@@ -159,7 +159,7 @@ def matrix_optimizer(
             second = companion.rule, not is_zero(companion.hyper["weight_decay"])
         counts, positions = (state.count, state.skipped), np.array(holders.positions, np.uint32)
         results, held, own, counts = _step(
-            outline, is_matrix, second, call, hypers, counts, positions, held, own
+            spec, is_matrix, second, call, hypers, counts, positions, held, own
         )
         fields = {field: own or getattr(state, field)} if field else {}
         for rule, part, new in zip(rules, parts, held, strict=True):

@@ -11,8 +11,8 @@ from jax_opt._backends.sharding import automatic_mesh, mesh_of
 
 
 def own_sharding(mesh: Any, shape: tuple[int, ...]) -> jax.NamedSharding:
-    """For state with a first axis of layers. JAX shards evenly or not at all, so if the devices do
-    not divide the layers, it rests sharded by rows."""
+    """The sharding of a method's state, whose first axis counts layers. JAX shards evenly or not at
+    all, so if the devices do not divide the layers, the state is sharded by rows."""
     axis = next((i for i, n in enumerate(shape[:2]) if n % mesh.size == 0), None)
     return jax.NamedSharding(
         mesh, jax.P() if axis is None else jax.P(*[None] * axis, mesh.axis_names)
@@ -32,7 +32,7 @@ def allocate(make: Callable[[], Any], params: list[Any]) -> Any:
     return (lax.with_sharding_constraint if mesh.are_all_axes_auto else jax.reshard)(make(), wanted)
 
 
-class Spread:
+class LayerDealer:
     """The devices among which a stack's layers are dealt out.
 
     With few layers, as of an embedding, the compiler shares out each one's products instead.
@@ -49,7 +49,7 @@ class Spread:
         return piece if self.devices == 1 else self.at_rest(piece)
 
     def by_rows(self, piece: jax.Array) -> jax.Array:
-        """With every layer's rows spread over the devices, if those divide them."""
+        """Shards every layer of the piece by rows, if the devices divide the rows."""
         if self.devices == 1 or piece.shape[1] % self.devices:
             return piece
         rows = jax.NamedSharding(self.mesh, jax.P(None, self.mesh.axis_names))

@@ -16,7 +16,7 @@ from jax_opt._core import guard
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars
 from jax_opt._core.transform import StepCall
-from jax_opt._matrix.forms import LeafPlan, stacks
+from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part, run_stack
 from jax_opt._matrix.method import Context, Method
 from kernels_pallas.elementwise.body import Operands
@@ -32,7 +32,7 @@ DECAY_METHODS = {"decoupled": 1, "independent": 0, "palm": 2, "l2": 0}
 """The power of the learning rate that multiplies the weight decay."""
 
 
-class Outline(NamedTuple):
+class StepSpec(NamedTuple):
     """The part of a step that is fixed at compile time."""
 
     method: Method
@@ -53,7 +53,7 @@ def _origin(start: Any, stride: int) -> Index:
 
 
 def _move(
-    outline: Outline,
+    spec: StepSpec,
     call: StepCall,
     scalars_in: Callable[[np.dtype], jax.Array],
     keys: jax.Array,
@@ -62,24 +62,24 @@ def _move(
     targets: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """Steps each part with the noise of its place in the whole leaf."""
-    bodies = call.bodies(MOVE, [on and outline.decay_method != "l2" for on in outline.decaying])
-    numbers = [outline.rows.index(part.row) for part in parts]
+    bodies = call.bodies(MOVE, [on and spec.decay_method != "l2" for on in spec.decaying])
+    numbers = [spec.rows.index(part.row) for part in parts]
     leaves, wholes, origins = [], [], []
     for part, target, number in zip(parts, targets, numbers, strict=True):
-        view = outline.plans[part.row].form.view(weights[number])
+        view = spec.plans[part.row].layering.view(weights[number])
         leaves.append(
             Operands(part.direction, part.of(view) if call.emits_update[number] else target)
         )
         wholes.append(view.shape)
         origins.append(_origin(part.start, strides(view.shape)[part.axis]))
     keys = starting_at(keys[np.array(numbers)], Index(*map(jnp.array, zip(*origins, strict=True))))
-    scalars, own = scalars_in(outline.plans[parts[0].row].dtype), tuple(bodies[i] for i in numbers)
+    scalars, own = scalars_in(spec.plans[parts[0].row].dtype), tuple(bodies[i] for i in numbers)
     results = _run(call.selection, own, scalars, keys, leaves, tuple(wholes))
     return [each.value for each in results]
 
 
 def matrix_step(
-    outline: Outline,
+    spec: StepSpec,
     call: StepCall,
     hyper: Hyper,
     verdict: Verdict,
@@ -95,7 +95,7 @@ def matrix_step(
     """
     if not call.params:
         return [], [], owns
-    step = letting_xla_shard(functools.partial(_step, outline), (call.params, momenta, owns))
+    step = letting_xla_shard(functools.partial(_step, spec), (call.params, momenta, owns))
     results, new, owns = step(call, hyper, verdict, count, positions, momenta, owns)
     # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
     # Whoever names "xla" is promised a program without custom calls.
@@ -105,7 +105,7 @@ def matrix_step(
 
 
 def _step(
-    outline: Outline,
+    spec: StepSpec,
     call: StepCall,
     hyper: Hyper,
     verdict: Verdict,
@@ -114,7 +114,7 @@ def _step(
     momenta: list[list[Any]],
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
-    l2 = [on and outline.decay_method == "l2" for on in outline.decaying]
+    l2 = [on and spec.decay_method == "l2" for on in spec.decaying]
     in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
     momentum_hyper = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
     # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
@@ -124,7 +124,7 @@ def _step(
 
     def scalars_in(dtype: np.dtype) -> jax.Array:
         rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
-        decay = decay * rate ** DECAY_METHODS[outline.decay_method]
+        decay = decay * rate ** DECAY_METHODS[spec.decay_method]
         return move_scalars(rate, decay, Verdict(1.0, verdict.active), dtype)
 
     def keep(parts: Sequence[Part], targets: Sequence[jax.Array]) -> list[jax.Array]:
@@ -133,16 +133,16 @@ def _step(
 
     write: Any = keep
     targets = list(map(jnp.zeros_like, call.grads))
-    if outline.writes_weights:
+    if spec.writes_weights:
         # Without the barrier, XLA hashes every leaf's key again for each piece.
         keys = lax.optimization_barrier(leaf_keys(call.seed, count, call.positions))
-        scalars = {x: scalars_in(x) for x in {plan.dtype for plan in outline.plans}}
-        write = functools.partial(_move, outline, call, scalars.__getitem__, keys, weights)
+        scalars = {x: scalars_in(x) for x in {plan.dtype for plan in spec.plans}}
+        write = functools.partial(_move, spec, call, scalars.__getitem__, keys, weights)
         pairs = zip(weights, call.emits_update, strict=True)
         targets = [jnp.zeros_like(x) if emits_update else x for x, emits_update in pairs]
 
     def by_row(each: Sequence[Any]) -> dict[int, Any]:
-        return dict(zip(outline.rows, each, strict=True))
+        return dict(zip(spec.rows, each, strict=True))
 
     own_keys = leaf_keys(call.seed, count, positions, METHOD_STREAM)
     arrays = Arrays(
@@ -152,11 +152,11 @@ def _step(
         own_keys,
         by_row(call.params),
     )
-    due = outline.method.is_due(hyper, count)
+    due = spec.method.is_due(hyper, count)
     context = Context(call.selection, hyper, count, verdict.grad_factor, due, verdict.active)
     results, new_owns = dict(arrays.targets), []
-    for stack, own in zip(stacks(outline.plans), owns, strict=True):
-        written, new_own = run_stack(outline.method, context, stack, arrays, own, write)
+    for stack, own in zip(stacks(spec.plans), owns, strict=True):
+        written, new_own = run_stack(spec.method, context, stack, arrays, own, write)
         results |= written
         new_owns.append(new_own)
-    return [results[row] for row in outline.rows], momenta, new_owns
+    return [results[row] for row in spec.rows], momenta, new_owns

@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_opt._core import guard
 from jax_opt._matrix import products
-from jax_opt._matrix.forms import Form
+from jax_opt._matrix.layers import Layering
 from jax_opt._matrix.method import Block, Context, Layer, Method, norm
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.powers import one_minus_power
@@ -50,13 +50,13 @@ def coefficients_for(names: tuple[str, str], given: Any, steps: Any) -> Coeffici
 class Matrices:
     """A leaf as matrices, and what their directions are multiplied by."""
 
-    form: Form
+    layering: Layering
     scale: float
     dtype: np.dtype
 
     @property
     def kind(self) -> Any:
-        return self.form.axes, self.scale, self.dtype
+        return self.layering.axes, self.scale, self.dtype
 
     def buffers(self) -> tuple[Buffer, ...]:
         return ()
@@ -72,7 +72,7 @@ def plan_matrices(
     """Axes that are neither inputs nor outputs count layers."""
     fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in (inputs, outputs))
     if 0 in shape:
-        return Matrices(Form(shape, ()), 1.0, dtype)
+        return Matrices(Layering(shape, ()), 1.0, dtype)
     scale = math.sqrt(max(fan_in, fan_out) if fixes_rms else max(1, fan_out / fan_in))
     # Transposing a matrix only transposes its direction, so the order that moves less is taken.
     first, second = (
@@ -82,12 +82,12 @@ def plan_matrices(
     layer_axes = tuple(axis for axis in range(len(shape)) if axis not in used)
     axes = tuple(math.prod(shape[axis] for axis in each) for each in (first, second))
     return Matrices(
-        Form(shape, axes, layer_axes, tuple(map(used.index, first + second))), scale, dtype
+        Layering(shape, axes, layer_axes, tuple(map(used.index, first + second))), scale, dtype
     )
 
 
 def _first_scale(preconditioning: str, gram: jax.Array, eps: jax.Array) -> jax.Array:
-    """For each row: what brings the largest singular value nearer to 1, from below."""
+    """A factor for each row that brings the largest singular value nearer to 1, from below."""
     if preconditioning == "aol":
         bound = jnp.abs(gram).sum(axis=1, keepdims=True)
     else:
@@ -112,7 +112,7 @@ class Muon(Method):
         return self.nesterov
 
     def _shares(self, context: Context, dtype: np.dtype) -> tuple[Any, Any]:
-        """Of the momentum and of the gradient, in what is orthogonalised."""
+        """The weights of the momentum and of the gradient in the matrix that is orthogonalised."""
         beta, steps = (
             guard.opaque(context.hyper["momentum"], dtype),
             context.count.astype(dtype) + 1,
@@ -142,11 +142,14 @@ class Muon(Method):
     def direction(
         self, context: Context, plan: Matrices, layer: Layer, own: Any, key: jax.Array
     ) -> tuple[Any, Callable[[Block], jax.Array]]:
-        is_tall, shares = plan.form.axes[0] > plan.form.axes[1], self._shares(context, plan.dtype)
+        is_tall, shares = (
+            plan.layering.axes[0] > plan.layering.axes[1],
+            self._shares(context, plan.dtype),
+        )
         eps, scale = guard.opaque((context.hyper["eps"], context.hyper["scale"]), plan.dtype)
 
         def as_wide(block: Block) -> jax.Array:
-            """With no more rows than columns."""
+            """The matrix to orthogonalise, transposed if it has more rows than columns."""
             x = shares[0] * block.momentum
             x = x + shares[1] * block.grad.astype(x.dtype) if self.nesterov else x
             return x.T if is_tall else x

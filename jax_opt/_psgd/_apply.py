@@ -12,7 +12,7 @@ _RMS_FLOOR = 1e-7
 
 
 def for_block(factors: Sequence[jax.Array], layer: Layer, block: Block) -> list[jax.Array]:
-    """With the block's own stretch of the long axis's diagonal factor."""
+    """The factors for one block: the long axis's diagonal factor is cut to the block's stretch."""
     factors = list(factors)
     if layer.axis is not None:
         q, length = factors[layer.axis], block.momentum.shape[layer.axis]
@@ -44,6 +44,6 @@ def precondition(factors: Sequence[jax.Array], x: jax.Array, times: products.Pro
 
 
 def clip_factor(update_rms: jax.Array, max_update_rms: jax.Array) -> jax.Array:
-    """What brings an update's RMS down to the limit. A limit of 0 is no limit."""
+    """The factor that brings an update's RMS down to the limit. A limit of 0 is no limit."""
     factor = jnp.minimum(max_update_rms / jnp.maximum(update_rms, _RMS_FLOOR), 1)
     return jnp.where(max_update_rms > 0, factor, 1)

@@ -41,7 +41,7 @@ def draw_noise(key: jax.Array, factors: Sequence[jax.Array]) -> Noise:
     return Noise(normal(key, shape, dtype), normal(derive_key(list(key)), (PROBES, longest), dtype))
 
 
-class _Spread(NamedTuple):
+class _Covariances(NamedTuple):
     """What a fit needs of the whitened momentum Y, which is first divided by its RMS."""
 
     rms: jax.Array
@@ -54,14 +54,14 @@ def _keeps_samples(layer: Layer, q: jax.Array, count: int) -> bool:
     return q.ndim == 2 and len(q) ** 2 > count and layer.blocks == 1
 
 
-def _spread_of(
+def _covariances_of(
     selection: Selection,
     layer: Layer,
     key: jax.Array,
     damping: jax.Array,
     factors: Sequence[jax.Array],
     block: Block,
-) -> _Spread:
+) -> _Covariances:
     count, momentum = math.prod(map(len, factors)), block.momentum
     own = for_block(factors, layer, block)
     if layer.blocks > 1:
@@ -82,15 +82,15 @@ def _spread_of(
         whole = jnp.zeros((layer.blocks, len(diagonal)), diagonal.dtype)
         return lax.dynamic_update_index_in_dim(whole, diagonal, block.number, 0).ravel()[: len(q)]
 
-    return _Spread(rms, [along(axis, q) for axis, q in enumerate(factors)])
+    return _Covariances(rms, [along(axis, q) for axis, q in enumerate(factors)])
 
 
-def _joined(first: _Spread, second: _Spread) -> _Spread:
+def _joined(first: _Covariances, second: _Covariances) -> _Covariances:
     rms = jnp.hypot(first.rms, second.rms)
     a, b = (
         jnp.square(x.rms / jnp.maximum(rms, jnp.finfo(rms.dtype).tiny)) for x in (first, second)
     )
-    return _Spread(rms, [a * x + b * y for x, y in zip(first.axes, second.axes, strict=True)])
+    return _Covariances(rms, [a * x + b * y for x, y in zip(first.axes, second.axes, strict=True)])
 
 
 def _fit_axis(
@@ -134,17 +134,18 @@ def fit(
     settings: FitSettings,
     old: Preconditioner,
 ) -> Preconditioner:
-    """If it `rescales`, factors that are new or far too large are first scaled to fit."""
+    """Moves one layer's factors a step toward whitening its momentum. With `rescales`, factors that
+    are new or far too large are first scaled to the momentum's size."""
     (factors, lipschitz), count = old, math.prod(map(len, old.factors))
-    measure = functools.partial(_spread_of, selection, layer, key, settings.damping, factors)
-    rms, spreads = layer.total(measure, _joined)
+    measure = functools.partial(_covariances_of, selection, layer, key, settings.damping, factors)
+    rms, covariances = layer.total(measure, _joined)
     if rescales:
         restart = (lipschitz[0] == 0) | (rms > _RESCALE_ABOVE)
         shrink = jnp.where(restart, rms, 1) ** (-0.5 / len(factors))
         factors, lipschitz = tuple(q * shrink for q in factors), jnp.where(restart, 0, lipschitz)
         rms = jnp.where(restart, 1, rms)
     probes, fitted = draw_noise(key, factors).probes, []
-    for axis, (q, x) in enumerate(zip(factors, spreads, strict=True)):
+    for axis, (q, x) in enumerate(zip(factors, covariances, strict=True)):
         gram = (rms * x, rms * x.T) if _keeps_samples(layer, q, count) else rms * rms * x
         fitted.append(_fit_axis(settings, q, lipschitz[axis], count // len(q), probes, gram))
     new_factors, bounds = zip(*fitted, strict=True)

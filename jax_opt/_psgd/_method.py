@@ -41,7 +41,7 @@ class Whitening(Method):
         return self.scale_free
 
     def takes_blocks(self, plan: Factoring) -> bool:
-        return plan.form.long_axis is not None and not plan.dense[plan.form.long_axis]
+        return plan.layering.long_axis is not None and not plan.dense[plan.layering.long_axis]
 
     def changed_buffers(self, plan: Factoring, due: bool) -> Sequence[int]:
         return range(0 if due else len(plan.dense), len(plan.dense) + 1)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_opt._matrix.forms import Form
+from jax_opt._matrix.layers import Layering
 from kernels_pallas.formats.buffer import Buffer
 
 _SMALL_AXIS = 64
@@ -30,13 +30,13 @@ class Preconditioner(NamedTuple):
 class Factoring:
     """A leaf is preconditioned as an array of shape `layers + axes`."""
 
-    form: Form
+    layering: Layering
     dense: tuple[bool, ...]
     dtype: np.dtype  # of the factors
 
     @property
     def axes(self) -> tuple[int, ...]:
-        return self.form.axes
+        return self.layering.axes
 
     @property
     def kind(self) -> Any:
@@ -59,7 +59,7 @@ class Factoring:
         pairs = enumerate(zip(self.axes, self.dense, strict=True))
         shapes = {f"factor_{axis}": (n, n) if dense else (n,) for axis, (n, dense) in pairs}
         return tuple(
-            Buffer("preconditioners", name, own_shape=self.form.layers + shape)
+            Buffer("preconditioners", name, own_shape=self.layering.layers + shape)
             for name, shape in {**shapes, "lipschitz": (len(self.axes),)}.items()
         )
 
@@ -72,8 +72,8 @@ class Factoring:
         factors = (
             ", ".join(f"{'dense' if dense else 'diagonal'} {n}" for n, dense in pairs) or "none"
         )
-        if self.form.layers:
-            factors = f"{' x '.join(map(str, self.form.layers))} x ({factors})"
+        if self.layering.layers:
+            factors = f"{' x '.join(map(str, self.layering.layers))} x ({factors})"
         return f"{factors}; {self.factor_bytes():,} bytes"
 
 
@@ -117,14 +117,14 @@ def plan_kron(
     max_skew: float | None,
 ) -> Factoring:
     if 0 in shape:
-        return Factoring(Form(shape, ()), (), dtype)
+        return Factoring(Layering(shape, ()), (), dtype)
     axes = _merge_small_axes(tuple(n for i, n in enumerate(shape) if i not in layer_axes))
 
     def is_dense(n: int) -> bool:
         skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
         return 1 < n <= max_size and n * n <= skew * math.prod(axes)
 
-    return Factoring(Form(shape, axes, layer_axes), tuple(map(is_dense, axes)), dtype)
+    return Factoring(Layering(shape, axes, layer_axes), tuple(map(is_dense, axes)), dtype)
 
 
 def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Factoring:
@@ -135,4 +135,4 @@ def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size:
             f"{longest**2 * dtype.itemsize:,} bytes. Use psgd_kron, which gives such an axis a "
             f"diagonal factor, or raise max_dense_size from {max_size:,}."
         )
-    return Factoring(Form(shape, axes), (True,) * len(axes), dtype)
+    return Factoring(Layering(shape, axes), (True,) * len(axes), dtype)

@@ -33,7 +33,8 @@ def check_psgd_hyper(hyper: Hyper, weight_decay_method: str) -> None:
 
 
 def shape_limit(name: str, value: Any, default: float | None = None) -> Any:
-    """These default to None so that `optax.inject_hyperparams` leaves them alone."""
+    """Checks a limit on the factors' sizes. Such arguments default to None so that
+    `optax.inject_hyperparams` leaves them alone."""
     if value is None:
         return default
     if not isinstance(value, numbers.Real) or not float(value) >= 0:

@@ -30,7 +30,8 @@ def table(runs: Sequence[Run]) -> str:
 
 
 def plot_gaps(axes: Axes, curves: Mapping[str, Mapping[int, float]]) -> None:
-    """Each loss against the first. The losses themselves would lie on top of one another."""
+    """Plots each run's loss as its difference from the first run's. The losses themselves would lie
+    on top of one another."""
     (baseline_name, baseline), *others = curves.items()
     axes.axhline(0, color="gray", linewidth=1, linestyle="--")
     for (name, curve), marker in zip(others, itertools.cycle("xo^sDv"), strict=False):

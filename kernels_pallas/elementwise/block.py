@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas.elementwise.body import Body, Operands, Results, Step
-from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, spread
+from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, shard_indices
 from kernels_pallas.elementwise.noise import Key, element_hash
 from kernels_pallas.formats.coded import GROUP
 
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
     huge: bool = False  # whether indices need their high word
 
     def indices(self, key: Key, positions: jax.Array) -> Index:
-        return spread(key.origin(self.huge), positions, in_words(self.gaps))
+        return shard_indices(key.origin(self.huge), positions, in_words(self.gaps))
 
 
 class Refs(NamedTuple):

@@ -40,16 +40,17 @@ class Operands(NamedTuple):
 
     @property
     def kept(self) -> "Results":
-        """All that a step replaces."""
+        """The arrays that a step replaces: all but the source."""
         return Results(self.model, self.moments, self.scales)
 
     @property
     def spans(self) -> tuple[int, ...]:
-        """For each of `flat`, how many of the parameter's elements one of its own stands for."""
+        """For each array in `flat`, how many of the parameter's elements one value covers: 1, or a
+        whole group for a scale."""
         return (1,) * (len(self.flat) - len(self.scales)) + (coded.GROUP,) * len(self.scales)
 
     def in_groups(self) -> "Operands":
-        """With an axis for the elements of each scale."""
+        """The same arrays, reshaped so that the last axis is one group of codes."""
         return self._replace(scales=()).map(coded.in_groups)._replace(scales=self.scales)
 
     def part(self, begin: Any, end: Any = None) -> "Operands":
@@ -88,7 +89,8 @@ class Results(NamedTuple):
 
 
 class SharedScalars(NamedTuple):
-    """What every rule's step needs. Kernels get one vector: these, then the rule's own."""
+    """The scalars that every rule's step needs. Kernels get one vector: these, then the rule's
+    own."""
 
     rate: ArrayLike  # multiplies the direction
     decay: ArrayLike = 0.0  # multiplies the weight, in the gradient or in the change
@@ -126,7 +128,7 @@ class Step:
 
     @property
     def writes_value(self) -> bool:
-        """If not, a kernel need store nothing but the moments."""
+        """False if a kernel has to store nothing but the moments."""
         return self.rule.moves_weight or self.emits_update
 
     @property
@@ -143,7 +145,8 @@ class Step:
     def scalars(
         self, hyper: Hyper, count: jax.Array, grad_factor: Any, active: Any, times: Product
     ) -> list[Any]:
-        """All that is the same for every element, in the step after `count` others."""
+        """The scalars of the step that follows `count` others, in the order in which kernels take
+        them."""
         rate, own = self.rule.scalars(hyper, count, times)
         return [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
 
@@ -185,7 +188,8 @@ class Step:
         times: Product | None = None,
         largest_of_group: Callable[[jax.Array], jax.Array] = coded.largest_in_last_axis,
     ) -> Results:
-        """With coded moments, each array's last axis is one group, and a scale's has length 1."""
+        """Steps stored values. If the moments are coded, the last axis of every array is one group,
+        and that of a scale has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
         wide = compute_dtype(stored.weight.dtype)
@@ -265,7 +269,8 @@ def result_dtypes(body: Body, operands: Operands) -> Results:
 
 
 def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> dict[int, int]:
-    """From flattened operands, numbered from `first`, to the flattened results that take them."""
+    """Maps each operand that is updated in place to the result that reuses its memory. Both are
+    numbered in flattened order, the operands from `first` on."""
     numbers = iter(range(first, first + sum(len(leaf.flat) for leaf in leaves)))
     taken: list[int | None] = []
     for body, leaf in zip(bodies, leaves, strict=True):

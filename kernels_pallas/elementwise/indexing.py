@@ -38,7 +38,7 @@ class Index(NamedTuple):
         return Index(low, jnp.where(low < other.low, high + np.uint32(1), high))
 
     def plus_multiple(self, count: Any, stride: "Index") -> "Index":
-        """This index plus `count`, one word, times `stride`."""
+        """Returns self + count * stride, where `count` is a single word."""
         if self.high is None:
             return Index(self.low + count * stride.low)
         high = _high_word_of_product(count, stride.low) + count * stride.high
@@ -91,7 +91,7 @@ def in_words(gaps: Gaps) -> list[tuple[np.uint32, Index]]:
     return [(np.uint32(run), Index.of(gap)) for run, gap in gaps]
 
 
-def spread(origin: Index, position: Any, gaps: Sequence[tuple[Any, Index]]) -> Index:
+def shard_indices(origin: Index, position: Any, gaps: Sequence[tuple[Any, Index]]) -> Index:
     """The indices at uint32 positions in a flattened shard that starts at `origin`."""
     index = origin.plus(Index(position))
     for run, gap in gaps:

@@ -66,7 +66,8 @@ def derive_key(words: Iterable[jax.typing.ArrayLike]) -> jax.Array:
 
 
 def step_words(seed: Any, count: Any, position: Any, stream: Any) -> list[Any]:
-    """What a leaf's key at one step is made of. `stream` tells apart several uses for a leaf."""
+    """The words that are hashed to a leaf's key at one step. A leaf that needs noise for several
+    purposes uses another `stream` for each."""
     return [seed[0], seed[1], count, stream, position]
 
 

@@ -129,8 +129,8 @@ def _inline(closed: Any, inputs: Sequence[Value], operations: list[Operation]) -
 
 
 def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    """Its jaxpr and the shapes of its results. Whatever the caller is tracing or has set does not
-    reach them."""
+    """Returns the function's jaxpr and the shapes of its results. The caller's mesh, precision and
+    promotion settings are kept out of the trace."""
     with (
         jax.enable_x64(any(x.dtype == np.float64 for x in jax.tree.leaves(arguments))),
         jax.numpy_dtype_promotion("standard"),
@@ -150,7 +150,8 @@ def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
 
 @dataclasses.dataclass(frozen=True)
 class Language:
-    """Its compiler must not fuse a product into a sum, so that a `Product` is a plain one."""
+    """How a target language spells a program. The language's compiler must be told not to fuse a
+    product into a sum, since a `Product` is printed as a plain multiplication."""
 
     constant: Callable[[Value], str]
     # A template with a field for each operand, for the operations in `SPELLED_OUT`.
@@ -227,7 +228,7 @@ def trace_element(body: Body, dtypes: Operands, huge: bool = False) -> Program:
 
 
 def trace_codec(codec: Codec) -> dict[str, Program]:
-    """Each of its methods, with the arguments that it has there."""
+    """Traces each method of a codec, by name. A program's inputs are that method's arguments."""
     number, word = jnp.float32, jnp.uint32
     return {
         "decode": trace(codec.decode, jnp.int32, number, number),
@@ -240,7 +241,8 @@ def trace_codec(codec: Codec) -> dict[str, Program]:
 
 @functools.cache
 def trace_conversions(format: Format) -> tuple[Program, Program]:
-    """From codes and scales to float32 moments, and back to the nearest codes."""
+    """Two programs: one decodes codes and scales to float32 moments, and the other encodes those to
+    the nearest codes."""
     count = len(format.codecs)
 
     def encode(values: Any) -> Any:
@@ -251,7 +253,7 @@ def trace_conversions(format: Format) -> tuple[Program, Program]:
 
 
 def trace_key() -> Program:
-    """From the two words of a rounding's seed to the two of its key."""
+    """The program that hashes the two words of a rounding's seed to the two words of its key."""
     return trace(lambda *words: (key_word(words, 0), key_word(words, 1)), jnp.uint32, jnp.uint32)
 
 

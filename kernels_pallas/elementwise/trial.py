@@ -40,7 +40,8 @@ class Sample(NamedTuple):
 
     @property
     def hyperparameters(self) -> list[float]:
-        """All differ, so that a kernel cannot take one for another."""
+        """The sample's hyperparameters. No two are equal, so that a kernel which mixes them up
+        fails."""
         assert isinstance(self.body, Step)
         return [RATE, *(0.9**i for i in range(1, len(self.body.hyperparameters)))]
 

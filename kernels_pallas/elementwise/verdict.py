@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 def norm_unit(limits: Limits, xp: Any = jnp) -> Any:
-    """What to multiply gradients by before summing their squares for `judge`."""
+    """The factor to apply to the gradients before their squares are summed for `judge`."""
     if limits.max_grad_norm is None:
         # The sum is then 0, or NaN if a gradient is not finite.
         return xp.zeros_like(limits.grad_scale)

@@ -103,7 +103,7 @@ class Format(abc.ABC):
         return sorted(range(len(self.codecs)), key=lambda i: not self.codecs[i].leads)
 
     def decode(self, codes: Sequence[Any], scales: Sequence[Any]) -> tuple[jax.Array, ...]:
-        """Each group's scale is broadcast over its codes."""
+        """Returns the float32 moments. Each group's scale is broadcast over its codes."""
         values: dict[int, jax.Array] = {}
         for i in self.order:
             wide = codes[i].astype(jnp.int32), scales[i].astype(jnp.float32)

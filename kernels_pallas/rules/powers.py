@@ -28,7 +28,8 @@ def _series(x: jax.Array, coefficients: list[float], times: Product) -> jax.Arra
 
 
 def _log(x: jax.Array, times: Product) -> jax.Array:
-    """For x in [0, 1). It is doubled until it is near 1, where the series of atanh is quick."""
+    """The logarithm of x in [0, 1). x is doubled until it is near 1, where the series of atanh
+    converges quickly."""
     bits = lax.bitcast_convert_type(jnp.abs(x), jnp.uint32)
     doublings = (_ROOT_TWO_BITS - bits) >> _MANTISSA_BITS
     scale = lax.bitcast_convert_type((doublings + _EXPONENT_BIAS) << _MANTISSA_BITS, jnp.float32)

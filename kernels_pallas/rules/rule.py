@@ -67,12 +67,14 @@ class Rule(abc.ABC):
         """The direction of ascent, and the new moments."""
 
     def decay_rate(self, hyper: Hyper) -> Any:
-        """What multiplies the weight: in the gradient for "l2", and otherwise in the change."""
+        """The factor of the weight decay: the weight times this is added to the gradient for "l2"
+        decay, and otherwise taken from the weight."""
         decay = hyper["weight_decay"]
         return decay * hyper["learning_rate"] if self.decay == "decoupled" else decay
 
     def conflict(self, known: Mapping[str, float]) -> str | None:
-        """What is wrong with these hyperparameters together. Traced ones are left out."""
+        """An error message if these hyperparameters cannot go together. Traced ones are not
+        given."""
         return None
 
     def why_not_coded(self) -> str | None:

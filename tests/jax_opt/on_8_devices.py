@@ -14,7 +14,6 @@ from jax.sharding import AxisType
 
 import jax_opt
 from jax_opt._backends.per_shard import per_shard
-from jax_opt._matrix import forms
 from kernels_pallas.elementwise.body import Operands, Results, Round
 from kernels_pallas.elementwise.noise import Key
 from tests import h100
@@ -187,7 +186,7 @@ def test_experts_that_are_sharded_apart_from_their_layers_are_never_whole_on_a_d
 @axis_types
 @pytest.mark.parametrize("layers", [16, 12])
 def test_psgd_shards_its_factors_and_never_gathers_them(axis_type, layers, monkeypatch):
-    monkeypatch.setattr(forms, "PIECE_ELEMENTS", 24 * 40)
+    monkeypatch.setattr(layers, "PIECE_ELEMENTS", 24 * 40)
     tx, mesh = jax_opt.psgd_kron(0.01, stacked=[True, False]), mesh_of(axis_type)
     whole = [normal(0, (layers - 1, 24, 40)), normal(1, (24, 40))]
     specs = P(None, ("x", "y")), P(("x", "y"))

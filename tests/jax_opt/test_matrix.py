@@ -12,7 +12,7 @@ import pytest
 
 import jax_opt
 from bench import matrix_memory
-from jax_opt._matrix import forms
+from jax_opt._matrix import layers
 from jax_opt._state_shardings import temporary_bytes
 from tests import h100
 from tests.helpers import assert_same_bits, bits, normal, repeat, update_then_apply
@@ -32,7 +32,7 @@ each_optimizer = pytest.mark.parametrize("name", MAKERS)
 @pytest.fixture
 def pieces_of(monkeypatch):
     def set_size(elements):
-        monkeypatch.setattr(forms, "PIECE_ELEMENTS", elements)
+        monkeypatch.setattr(layers, "PIECE_ELEMENTS", elements)
         jax.clear_caches()
 
     yield set_size
@@ -120,6 +120,17 @@ def test_auto_takes_the_gram_kernel_for_a_large_matrix_on_an_h100(name):
     args = params, jax.eval_shape(tx.init, params), params
     program = h100.compile_for_h100(lambda p, s, g: jax_opt.step(tx, g, s, p), *args, donate=(0, 1))
     assert any("halfstep_gram" in ptx for ptx in program.kernels)
+
+
+def test_bfloat16_muon_takes_the_gram_kernel_if_pallas_is_named():
+    def traced(backend):
+        tx, params = jax_opt.sr_muon(0.1, backend=backend), normal(0, (32, 64), "bfloat16")
+        step = jax.jit(lambda x: jax_opt.step(tx, x, tx.init(x), x)[0])
+        return "halfstep_gram" in str(step.trace(params).jaxpr), np.asarray(step(params), float)
+
+    (has_kernel, got), (has_none, expected) = traced("pallas"), traced("xla")
+    assert (has_kernel, has_none) == (True, False)
+    np.testing.assert_allclose(got, expected, rtol=2**-6, atol=2e-3)
 
 
 def test_a_profile_names_the_phases():

@@ -11,7 +11,7 @@ import pytest
 import jax_opt
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.stepping import leaf_keys
-from jax_opt._matrix.forms import stacks
+from jax_opt._matrix.layers import stacks
 from jax_opt._matrix.step import METHOD_STREAM
 from jax_opt._psgd._fit import draw_noise
 from tests.helpers import DATA, normal

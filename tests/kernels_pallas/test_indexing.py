@@ -11,7 +11,13 @@ import pytest
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.body import Operands, Round, Step
-from kernels_pallas.elementwise.indexing import Index, box_indices, in_words, shard_gaps, spread
+from kernels_pallas.elementwise.indexing import (
+    Index,
+    box_indices,
+    in_words,
+    shard_gaps,
+    shard_indices,
+)
 from kernels_pallas.elementwise.noise import Key
 from tests.helpers import assert_same_bits, normal
 from tests.jax_opt.test_known_faults import assert_uncorrelated
@@ -43,7 +49,7 @@ def test_both_ways_of_indexing_a_box(whole, corner, box):
     assert len(set(expected >> 32)) > 1
     np.testing.assert_array_equal(joined(box_indices(origin, box, whole)), expected)
     positions = jnp.arange(math.prod(box), dtype="uint32")
-    np.testing.assert_array_equal(joined(spread(origin, positions, gaps)), expected)
+    np.testing.assert_array_equal(joined(shard_indices(origin, positions, gaps)), expected)
 
 
 def test_one_axis_of_more_than_2_to_the_32():

@@ -14,7 +14,7 @@ import pytest
 import jax_opt
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.elementwise import state_of
-from jax_opt._matrix.forms import Form
+from jax_opt._matrix.layers import Layering
 from jax_opt._matrix.method import Method
 from jax_opt._matrix.optimizer import matrix_optimizer
 from kernels_pallas.formats.buffer import Buffer
@@ -30,19 +30,19 @@ HYPER, RATE, STEPS = {"weight_decay": 0.1, "momentum": 0.5, "start": 2.0}, 0.1, 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    form: Form
+    layering: Layering
     dtype = np.dtype(np.float32)
 
     @classmethod
     def of(cls, shape):
-        return cls(Form(tuple(shape), tuple(shape[-2:]), tuple(range(len(shape) - 2))))
+        return cls(Layering(tuple(shape), tuple(shape[-2:]), tuple(range(len(shape) - 2))))
 
     @property
     def kind(self):
-        return self.form.axes
+        return self.layering.axes
 
     def buffers(self):
-        return (Buffer("sums", "row_sums", own_shape=self.form.shape[:-1]),)
+        return (Buffer("sums", "row_sums", own_shape=self.layering.shape[:-1]),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class RowScaling(Method):
     name, state_field, reads_gradient = "row scaling", "sums", False
 
     def init(self, plan, layers, hyper):
-        return jnp.full((layers, plan.form.axes[0]), hyper["start"], plan.dtype)
+        return jnp.full((layers, plan.layering.axes[0]), hyper["start"], plan.dtype)
 
     def takes_blocks(self, plan):
         return False

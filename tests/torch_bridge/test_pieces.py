@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from jax_opt._matrix import forms
+from jax_opt._matrix import layers
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.graphs import Recorder
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
@@ -51,7 +51,7 @@ def test_a_large_stack_goes_through_some_layers_at_a_time(monkeypatch, stacked, 
 def test_a_large_embedding_goes_through_in_blocks(name, state_dtype, monkeypatch):
     options = {"shapes": [(601, 64)], "state_dtype": state_dtype}
     expected = weights(name, **options)
-    monkeypatch.setattr(forms, "PIECE_ELEMENTS", 10_000)
+    monkeypatch.setattr(layers, "PIECE_ELEMENTS", 10_000)
     monkeypatch.setitem(directions.PIECE_ELEMENTS, "cpu", 10_000)
     assert_near(weights(name, **options), expected)
 

@@ -20,7 +20,7 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def spread(tensor: Any) -> tuple[Any, ...] | None:
+def distribution(tensor: Any) -> tuple[Any, ...] | None:
     """How a tensor lies over its ranks; None for a plain one."""
     return (tensor.device_mesh, tensor.placements, tensor.shape) if is_sharded(tensor) else None
 
@@ -153,7 +153,7 @@ def replicas(tensor: Any) -> int:
 
 
 def meshes_of(tensors: Iterable[Any]) -> list[Any]:
-    """In an order on which all ranks agree."""
+    """The distinct meshes of these tensors, in an order on which all ranks agree."""
     return list(dict.fromkeys(x.device_mesh for x in tensors if is_sharded(x)))
 
 

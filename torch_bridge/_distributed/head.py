@@ -23,7 +23,8 @@ class LocalHead(NamedTuple):
 
 
 def _gathered(x: Any) -> Any:
-    """As FSDP2 would: each rank has its own tokens, and the gradient is the mean over ranks."""
+    """Gathers a sharded weight as FSDP2 would: each rank has its own tokens, and the gradient is
+    the mean over the ranks."""
     if not dtensor.is_sharded(x):
         return x
     from torch.distributed.tensor import Partial

@@ -87,7 +87,8 @@ def _swap(device_type: str, outgoing: Parcels, incoming: Parcels) -> None:
 
 
 def gather(sharded: Sequence[tuple[int, Any]]) -> list[Any]:
-    """From (owner, DTensor) pairs on one mesh to each whole tensor, or None on the other ranks."""
+    """Sends each DTensor to its owner, given (owner, DTensor) pairs on one mesh. Returns the whole
+    tensors that this rank owns, and None for the others."""
     rank, wholes = dist.get_rank(), []
     outgoing: Parcels = collections.defaultdict(list)
     incoming: Parcels = collections.defaultdict(list)

@@ -23,7 +23,8 @@ _hooked = WeakIdKeyDictionary()
 
 
 class SteppingInBackward:
-    """What `step_in_backward` returns."""
+    """The handle that `step_in_backward` returns. Its hooks collect gradients and step them in
+    batches."""
 
     def __init__(self, optimizer: ElementwiseOptimizer) -> None:
         self._optimizer = optimizer
@@ -94,7 +95,8 @@ class SteppingInBackward:
 
     @staticmethod
     def _elements(param: Any) -> int:
-        """On a usual rank. All ranks must gather alike, as a step may sum a gradient over them."""
+        """The elements that an average rank holds. All ranks must form the same batches, since a
+        step may sum a gradient over them."""
         ranks = param.device_mesh.size() if dtensor.is_sharded(param) else 1
         return param.numel() * dtensor.replicas(param) // ranks
 
@@ -177,7 +179,8 @@ class SteppingInBackward:
                 param.grad = None
 
     def _drop_step(self) -> None:
-        """On `optimizer.zero_grad()`, as after a pass that ran out of memory."""
+        """Forgets a step that was begun. `optimizer.zero_grad()` calls this, as after a pass that
+        ran out of memory."""
         if self._stepped:
             warnings.warn(
                 "halfstep has already taken this step during backward, so leaving out "

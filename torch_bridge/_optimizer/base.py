@@ -127,7 +127,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return layout.zeros(self._layout(group, param, name), param)
 
     def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:
-        """For the group's trained parameters that have taken no step and lack their buffers."""
+        """New state for those of the group's trained parameters that have taken no step and lack
+        their buffers."""
         return {
             param: self._new_state(self.param_groups[group_index], param, name)
             for param, name in self._named(group_index)
@@ -177,7 +178,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         """The state with the buffers of its layout, if it has them in another format."""
         return state
 
-    def _check_entry(self, group_index: int, index: int, grad: torch.Tensor) -> State:
+    def _checked_state(self, group_index: int, index: int, grad: torch.Tensor) -> State:
         """Checks all about a parameter and its settled gradient, and returns its state."""
         group = self.param_groups[group_index]
         param, name = group["params"][index], param_name(group, group_index, index)
@@ -238,7 +239,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
-        """That of the unscaled gradients. Every rank must call this."""
+        """The norm of the unscaled gradients. Every rank must call this."""
         prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
         squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
         return torch.as_tensor(squares).sqrt()
@@ -249,7 +250,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch.optim. It holds only tensors and plain values."""
+        """The state, as in torch.optim, with only tensors and plain values in it."""
         self._follow_swaps()
         strays = {param: self.state.pop(param) for param in self._strays()}
         try:

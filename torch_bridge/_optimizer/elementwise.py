@@ -33,7 +33,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     @staticmethod
     def _rule(group: Group) -> Rule:
-        """From the plain values of `_setting_names`."""
+        """Makes the rule from the plain values of `_setting_names`."""
         raise NotImplementedError
 
     @classmethod

@@ -57,7 +57,8 @@ class MatrixOptimizer(HalfstepOptimizer):
         return WeakIdKeyDictionary()
 
     def _owner(self, param: torch.Tensor) -> int:
-        """Of a DTensor. It follows from the shapes, and adding a group moves no earlier one's."""
+        """The rank that works out a DTensor's direction. Owners follow from the shapes alone, and
+        adding a group changes no earlier one."""
         if param not in self._owners:
             loads: dict[Any, dict[int, int]] = {}
             for group in self.param_groups:

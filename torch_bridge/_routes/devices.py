@@ -86,7 +86,7 @@ def kind_of(device: torch.device) -> DeviceKind:
 
 
 def selection_for(backend: str, device: torch.device) -> Selection:
-    """For a JAX program on the tensors of `device`."""
+    """The back ends for a JAX program that runs on the tensors of `device`."""
     kind = kind_of(device)
     # On a GPU, results need new memory here anyway, which leaves Pallas no advantage. Nor can
     # ranks then differ in whether it passes its check.

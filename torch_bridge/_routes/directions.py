@@ -19,7 +19,8 @@ from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.traced import DLPack, TracedRoute
 
 PIECE_ELEMENTS = {"cpu": 2**20, "other": 2**25}
-"""Unless a single layer has more. A step's temporaries are a few float32 copies of one piece."""
+"""The most elements in a piece, unless a single layer has more. A step's temporaries are a few
+float32 copies of one piece."""
 
 
 class Inputs(NamedTuple):
@@ -57,9 +58,9 @@ class MethodCall(NamedTuple):
         return PIECE_ELEMENTS.get(self.route.device.type, PIECE_ELEMENTS["other"])
 
     def empty_results(self, leaves: int) -> list[torch.Tensor]:
-        """Like those of `compute`."""
+        """Uninitialised tensors like the results of `compute` for a piece of so many leaves."""
         buffers = self.plan.buffers()
-        shapes = [self.plan.form.shape, *(buffers[i].own_shape for i in self.changed_buffers)]
+        shapes = [self.plan.layering.shape, *(buffers[i].own_shape for i in self.changed_buffers)]
         return [torch.empty(leaves, *x, dtype=self.dtype, device=self.route.device) for x in shapes]
 
 
@@ -75,7 +76,7 @@ def initialise(
 
 def in_pieces(call: MethodCall, items: list[Any]) -> Iterator[list[Any]]:
     """`items` has one for each of some parameters of the call's plan."""
-    most = max(call.most_elements // math.prod(call.plan.form.shape), 1)
+    most = max(call.most_elements // math.prod(call.plan.layering.shape), 1)
     if isinstance(call.route, DLPack):  # which compiles for each length
         return exchange.batches(items, most)
     return (items[start : start + most] for start in range(0, len(items), most))
@@ -100,20 +101,21 @@ def _run(
 
 
 def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> list[torch.Tensor]:
-    """For one parameter with more layers than fit a piece, as a stack of experts has."""
-    (momenta, grads, own), form, results = stacked, call.plan.form, call.empty_results(1)
-    axis, total = form.axis, form.shape[form.axis]
-    most = max(call.most_elements * total // math.prod(form.shape), 1)
+    """Computes the direction of one parameter that has more layers than fit a piece, as a stack of
+    experts does, some layers at a time."""
+    (momenta, grads, own), layering, results = stacked, call.plan.layering, call.empty_results(1)
+    axis, total = layering.axis, layering.shape[layering.axis]
+    most = max(call.most_elements * total // math.prod(layering.shape), 1)
     for start in range(0, total, most):
         length = min(most, total - start)
-        shape = (*form.shape[:axis], length, *form.shape[axis + 1 :])
-        plan = dataclasses.replace(call.plan, form=dataclasses.replace(form, shape=shape))
+        shape = (*layering.shape[:axis], length, *layering.shape[axis + 1 :])
+        plan = dataclasses.replace(call.plan, layering=dataclasses.replace(layering, shape=shape))
         # The method's own buffers have the layers' axes first.
         part = [
             [x.narrow(1 + along, start, length) for x in tensors]
             for tensors, along in ((momenta, axis), (grads, axis), (own, 0))
         ]
-        found = _run(call._replace(plan=plan), positions, part, start * form.count // total)
+        found = _run(call._replace(plan=plan), positions, part, start * layering.count // total)
         for i, (whole, new) in enumerate(zip(results, found, strict=True)):
             whole.narrow(1 if i else 1 + axis, start, length).copy_(new)
     return results
@@ -124,9 +126,9 @@ def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     """The directions, and then each buffer that changes, all with a first axis of parameters."""
     positions, *columns = map(list, zip(*piece, strict=True))
     stacked = [[exchange.stack(list(x)) for x in zip(*column, strict=True)] for column in columns]
-    form = call.plan.form
+    layering = call.plan.layering
     # Layers along the last axis could cut a group of codes in two.
-    can_cut = form.layer_axes and (form.axis < len(form.shape) - 1 or not call.format)
-    if can_cut and math.prod(form.shape) > call.most_elements:
+    can_cut = layering.layer_axes and (layering.axis < len(layering.shape) - 1 or not call.format)
+    if can_cut and math.prod(layering.shape) > call.most_elements:
         return _by_layers(call, positions, stacked)
     return _run(call, positions, stacked)

@@ -36,7 +36,7 @@ def _on_the_host(stretches: list[Stretch]) -> list[LaunchedParam]:
 
 
 class _Pipeline:
-    """One launch's way through its buckets."""
+    """Moves one launch's buckets to the host and back, overlapping the copies with the steps."""
 
     def __init__(self, work: Work, buckets: list[list[Stretch]], tensors: Tensors) -> None:
         length = max(stretches[-1].offset + stretches[-1].size for stretches in buckets)
@@ -50,7 +50,8 @@ class _Pipeline:
         self._left: list[Any] = [None] * _ROOMS  # when each room's weights have gone up
 
     def _pairs(self, number: int) -> Iterator[tuple[Any, list[torch.Tensor]]]:
-        """Each stretch's own operands, and the room for its gradient and weight."""
+        """For each stretch of a bucket: its views of the real tensors, and the host's staging
+        memory for its gradient and weight."""
         rooms = self._rooms[number % _ROOMS]
         for stretch in self._buckets[number]:
             yield (

@@ -105,4 +105,5 @@ class Route(abc.ABC):
     def prepare_squares(
         self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
     ) -> SumSquares | None:
-        """For gradients like `grads`, at `rows` of the tensors. None leaves it to the next."""
+        """Prepares the sum of squares of gradients like `grads`, which stand at `rows` of the
+        tensors. None leaves that to the next route."""

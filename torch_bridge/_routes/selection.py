@@ -12,7 +12,7 @@ from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
 from torch_bridge._routes.triton.route import Triton
 
 ROUTES: tuple[type[Route], ...] = (Triton, Cpu, TorchOperations, DLPack)
-"""In the order in which `auto` prefers them."""
+"""The routes, in the order in which `auto` prefers them."""
 
 
 @functools.cache
@@ -39,7 +39,8 @@ def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
 def prepare_squares(
     backend: str, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
 ) -> SumSquares:
-    """For gradients on one device."""
+    """The first route's sum of squares that supports these gradients, which are all on one
+    device."""
     offers = (
         route.prepare_squares(rows, grads, dtype) for route in routes(backend, grads[0].device)
     )

@@ -17,7 +17,8 @@ from torch_bridge._tensors import torch_dtype
 
 
 def _in_the_kernels_order(squares: torch.Tensor) -> torch.Tensor:
-    """Each column of a stretch is summed in float32, row after row, and the rest in float64."""
+    """Sums in the CPU kernel's order, to get its bits: each column of a stretch in float32, row
+    after row, and then the columns in float64."""
     if len(squares) <= BLOCK:
         return squares.sum(dtype=torch.float64)
     length = min(len(squares) + -len(squares) % BLOCK, NORM_STRETCH)

@@ -76,7 +76,8 @@ def _check_rounding(route: Any, device: torch.device, body: Round, given: torch.
 
 
 def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
-    """With ones, every order of adding gives the same sum, and one lost element changes it."""
+    """Sums the squares of ones: every order of adding gives the same sum, and one lost element
+    changes it."""
     size = 4 * trial.LENGTH
     ones = (np.ones(size, jax_dtype(dtype)) for dtype in dtypes)
     grads = [_placed(x, device, past) for x in ones for past in (0, 1)]
@@ -130,7 +131,7 @@ def _passes(
 
 
 def steps_right(route: Route, backend: str, work: Work, places: Sequence[Place]) -> bool:
-    """Of the kernel for tensors at these places in their whole arrays."""
+    """Whether the route's kernel for this work, on shards at these places, passes its check."""
     indices = any(x.huge for x in places), max((len(x.gaps) for x in places), default=0)
     return _passes(route.name, backend, work.device, _check_step, route, work, *indices)
 

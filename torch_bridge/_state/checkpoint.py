@@ -18,7 +18,7 @@ _LOCAL_KEYS = ("params", "backend", "capturable", "offload")
 
 
 class Reader(Protocol):
-    """What an optimizer says about the checkpoints that it loads."""
+    """The methods through which an optimizer checks and converts the checkpoint that it loads."""
 
     _kind: str
     param_groups: list[Group]

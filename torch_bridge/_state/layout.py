@@ -24,7 +24,7 @@ State = dict[str, Any]
 _HOST = torch.device("cpu")
 
 
-class Stored(NamedTuple):
+class BufferLayout(NamedTuple):
     """One buffer of one parameter."""
 
     shape: tuple[int, ...]
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
     is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
 
 
-Layout = dict[str, Stored]
+Layout = dict[str, BufferLayout]
 
 
 def plain_layout(
@@ -43,7 +43,7 @@ def plain_layout(
     """The layout of floating-point buffers, in `dtype` or, if that is None, in their defaults."""
     weight = _tensors.jax_dtype(param.dtype)
     return {
-        x.torch_name: Stored(
+        x.torch_name: BufferLayout(
             x.shape(tuple(param.shape)),
             _tensors.torch_dtype(x.dtype(weight, dtype)),
             x.follows_parameter,
@@ -72,7 +72,7 @@ def coded_layout(
     forms = [(tuple(shape), codec.dtype) for codec in format.codecs]
     forms += [(coded.scales_shape(shape), coded.SCALE_DTYPE)] * len(forms)
     return {
-        name: Stored(its_shape, _tensors.torch_dtype(dtype), True, on_host, is_coded=True)
+        name: BufferLayout(its_shape, _tensors.torch_dtype(dtype), True, on_host, is_coded=True)
         for name, (its_shape, dtype) in zip(names_of(buffers, format), forms, strict=True)
     }
 
@@ -102,7 +102,7 @@ def _without_memory(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape, device="meta")
 
 
-def _model_of(stored: Stored, param: torch.Tensor) -> torch.Tensor:
+def _model_of(stored: BufferLayout, param: torch.Tensor) -> torch.Tensor:
     """A tensor with the buffer's shape and sharding, which may have no memory."""
     if not stored.follows_parameter:
         return _without_memory(stored.shape)
@@ -111,7 +111,7 @@ def _model_of(stored: Stored, param: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _allocate(stored: Stored, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _allocate(stored: BufferLayout, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(
         _model_of(stored, param),
         dtype=dtype,
@@ -148,11 +148,11 @@ def step_count(name: str, state: State) -> int:
     raise ValueError(f"the state 'step' of {name} is {step!r}; set it to the steps taken so far")
 
 
-def _may_differ(found: torch.Tensor, stored: Stored) -> bool:
+def _may_differ(found: torch.Tensor, stored: BufferLayout) -> bool:
     return not stored.is_coded and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
 
 
-def check_buffer(name: str, key: str, found: Any, stored: Stored) -> None:
+def check_buffer(name: str, key: str, found: Any, stored: BufferLayout) -> None:
     label = f"the state {key!r} of {name}"
     if not isinstance(found, torch.Tensor) or found.shape != stored.shape:
         is_tensor = isinstance(found, torch.Tensor)
@@ -173,7 +173,7 @@ def check_buffer(name: str, key: str, found: Any, stored: Stored) -> None:
 def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> bool:
     """Whether a kernel can step these buffers as they are, after `count` steps."""
 
-    def fits(found: Any, stored: Stored) -> bool:
+    def fits(found: Any, stored: BufferLayout) -> bool:
         if not isinstance(found, torch.Tensor) or found.layout != torch.strided:
             return False
         local = dtensor.local(found)
@@ -184,7 +184,7 @@ def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> b
             found.shape == stored.shape
             and (kept or found.dtype == stored.dtype)
             and found.device == (_HOST if stored.on_host else param.device)
-            and dtensor.spread(found) == dtensor.spread(like)
+            and dtensor.distribution(found) == dtensor.distribution(like)
             and local.shape == dtensor.local(like).shape
             and _tensors.is_addressable(local)
             and _tensors.fits_its_storage(local)

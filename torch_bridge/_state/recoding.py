@@ -24,7 +24,8 @@ _GROUPS_AT_ONCE = 1024
 def _run(
     program: printer.Program, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
 ) -> None:
-    """Each tensor has one element, or one group of them, for each group of the first."""
+    """Runs a conversion over whole groups. Every tensor has either a group of elements or a single
+    scale for each group of the first source."""
     groups = dtensor.local(sources[0]).numel() // coded.GROUP
     if not groups:
         return

@@ -83,7 +83,7 @@ def constructor_arguments(constructor_locals: dict[str, Any]) -> Group:
 
 
 class Algorithm(NamedTuple):
-    """What an optimizer makes of the settings that are its own."""
+    """The result of parsing the settings that are particular to one optimizer."""
 
     hyper: dict[str, Any]  # checked, under their names in `jax_opt`
     rule: Rule | None = None

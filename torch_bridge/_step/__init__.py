@@ -2,7 +2,7 @@
 
 prepared     what every kind of step offers its optimizer
 checks       what a parameter and its gradient must be
-watch        tells cheaply whether checked tensors have changed
+changes      tells cheaply whether checked tensors have changed
 plan         which tensors go in which launch, and `overlap`, those that share memory
 elementwise  a rule's step, by such a plan
 whole        what the steps on whole tensors share

@@ -34,7 +34,7 @@ def settled(grad: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
 
 
 def check_gradient(grad: torch.Tensor, param: torch.Tensor, name: str) -> None:
-    """For a settled gradient of a checked parameter."""
+    """Raises unless the gradient fits its parameter. Call `check_param` and `settled` first."""
     if dtensor.is_sharded(grad) != dtensor.is_sharded(param):
         raise TypeError(f"only one of {name} and its gradient is a DTensor; shard both alike")
     shard, weight, label = dtensor.local(grad), dtensor.local(param), f"the gradient of {name}"

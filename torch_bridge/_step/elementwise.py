@@ -94,7 +94,7 @@ class _Checker:
     def _follow_swaps(self) -> None:
         """The states are made for each pass, under the parameters as they are now."""
 
-    def _check_entry(self, group: int, index: int, source: torch.Tensor) -> State:
+    def _checked_state(self, group: int, index: int, source: torch.Tensor) -> State:
         self.check(param := self.groups[group]["params"][index], source)
         return self.states[param]
 

@@ -19,6 +19,7 @@ from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import selection
 from torch_bridge._state.settings import Settings, plain
+from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing
 from torch_bridge._step.elementwise import run_pass, with_rule
 from torch_bridge._step.pieces import (
     Buffers,
@@ -27,10 +28,9 @@ from torch_bridge._step.pieces import (
     find_sharded,
     find_whole,
     inputs_of,
-    rounds,
+    waves,
 )
 from torch_bridge._step.plan import Planner
-from torch_bridge._step.watch import UNUSUAL, Listing, Watch
 from torch_bridge._step.whole import ActiveParam, GroupStep, WholeStep, active_params
 
 
@@ -52,7 +52,9 @@ class MatrixStepper:
 
     def __init__(self) -> None:
         self._for_momenta, self._for_weights = Planner(), Planner()
-        self._checked: tuple[Any, Watch, list[Buffers]] | None = None  # with what the checks read
+        self._checked: tuple[Any, ChangeDetector, list[Buffers]] | None = (
+            None  # with what the checks read
+        )
         self._has_met_replicas = False
         # By position: each gradient that a failed step has used, and its version then.
         self._used: dict[int, tuple[weakref.ref[Any], int]] = {}
@@ -89,12 +91,12 @@ class MatrixStepper:
                 if are_counts and self._checked[1].if_unchanged(grads, params, states):
                     buffers = self._checked[2]
         if buffers is None and active:
-            states = [optimizer._check_entry(x.group, x.number, x.grad) for x in active]
+            states = [optimizer._checked_state(x.group, x.number, x.grad) for x in active]
             buffers = [_buffers(optimizer, settings[x.group], x) for x in active]
-            listing = Listing(
+            listing = TensorListing(
                 [x.momentum + x.own for x in buffers], any(map(dtensor.is_sharded, params))
             )
-            self._checked = outline, Watch(listing, grads, params, states), buffers
+            self._checked = outline, ChangeDetector(listing, grads, params, states), buffers
         return list(
             map(CheckedParam, (x.position for x in active), params, grads, states, buffers or ())
         )
@@ -120,15 +122,15 @@ class MatrixStepper:
                 stepped = [y for x in step.active if not self._is_used(y := entries[x.position])]
                 for entry in stepped:
                     entry.state["step"] += not entry.param.numel()
-                for by_rank in rounds(optimizer, step, [x for x in stepped if x.param.numel()]):
-                    self._step_round(optimizer, step, by_rank)
+                for by_rank in waves(optimizer, step, [x for x in stepped if x.param.numel()]):
+                    self._step_wave(optimizer, step, by_rank)
         except BaseException:
             grads: Any = {x.position: x.param.grad for x, n in counts if x.state["step"] > n}
             self._used |= {k: (weakref.ref(x), x._version) for k, x in grads.items()}
             raise
         self._used = {}
 
-    def _step_round(self, optimizer: Any, step: GroupStep, by_rank: PiecesByRank) -> None:
+    def _step_wave(self, optimizer: Any, step: GroupStep, by_rank: PiecesByRank) -> None:
         entries = [entry for _, piece in by_rank.values() for entry in piece]
         inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
         momenta = [list(map(dtensor.local, x.momentum)) for piece in inputs.values() for x in piece]

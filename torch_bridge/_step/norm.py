@@ -21,7 +21,7 @@ from torch_bridge._tensors import torch_dtype
 
 
 def _total(values: Sequence[Number]) -> Number:
-    """On the first device among them."""
+    """Sums numbers and tensors, on the device of the first tensor."""
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     numbers = [x for x in values if not isinstance(x, torch.Tensor)]
     moved = [x.to(tensors[0].device) for x in tensors]
@@ -63,7 +63,8 @@ class Norm:
 
 
 def reach_verdict(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | None) -> Verdict:
-    """Without `tensors` the norm is not needed. The loss scale may be a tensor."""
+    """Decides the gradients' factor and whether to skip. `tensors` is None if the norm is not
+    needed. The loss scale may be a tensor."""
     number, dtype = norm.dtype.type, torch_dtype(norm.dtype)
     scale, limit = limits
     with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from torch_bridge._tensors import span
 
 
 def turns(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each plain tensor's turn: 0, unless an earlier one may share its memory."""
+    """Numbers the tensors that may share memory 0, 1, 2 and so on. All others get 0."""
     clusters: list[list[int]] = []
     reach = 0
     for start, row in sorted((x.data_ptr(), row) for row, x in enumerate(tensors) if x.numel()):

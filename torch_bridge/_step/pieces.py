@@ -1,6 +1,6 @@
 """Cuts a group's matrices into pieces, deals those out to the ranks, and collects their directions.
 
-Where ranks share the work, each takes one piece in every round. A DTensor's factors are kept by its
+Where ranks share the work, each takes one piece in every wave. A DTensor's factors are kept by its
 owner alone. Replicas all keep theirs, so that any can save.
 """
 
@@ -67,7 +67,7 @@ def _pieces_by_mesh(
     return lists
 
 
-def rounds(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Iterator[PiecesByRank]:
+def waves(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Iterator[PiecesByRank]:
     """Every rank finds the same ones."""
     for mesh, lists in _pieces_by_mesh(optimizer, step, stepped).items():
         entries = [entry for _, same in lists for entry in same]
@@ -96,7 +96,8 @@ def inputs_of(call: MethodCall, entry: CheckedParam) -> Inputs:
 
 
 _Found = tuple[list[torch.Tensor], list[tuple[list[torch.Tensor], torch.Tensor]]]
-"""Each entry's direction; and buffers to overwrite, each list with the stack of its new values."""
+"""Each parameter's direction, and the method's buffers to overwrite: pairs of a list of buffers and
+the stack of their new values."""
 
 
 def _changes(call: MethodCall, piece: list[Inputs], changed: list[torch.Tensor]) -> list[Any]:

@@ -1,8 +1,8 @@
 """A plan: which tensors go by which route in which launch.
 
 Checking a parameter fully takes longer than stepping a small one. So each step only asks the plan's
-`Watch` whether anything has changed. If so, the parameters that did are checked, and the launches
-are rebuilt.
+`ChangeDetector` whether anything has changed. If so, the parameters that did are checked, and the
+launches are rebuilt.
 
 A plan holds no tensor, so whatever the user frees or offloads is really gone.
 """
@@ -27,8 +27,8 @@ from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensor
 from torch_bridge._state.layout import Group, State, is_device_count
 from torch_bridge._state.settings import Settings
 from torch_bridge._step import checks, overlap
+from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing, every_fact
 from torch_bridge._step.norm import Norm
-from torch_bridge._step.watch import UNUSUAL, Listing, Watch, every_fact
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 
@@ -38,7 +38,7 @@ _PLAIN = {torch.Tensor}
 
 
 class _Checked(NamedTuple):
-    """What is known of one parameter, for as long as `facts` hold."""
+    """The result of one parameter's full check. It holds until `facts` change."""
 
     facts: Any
     launch: tuple[str, bool, Work]  # the `backend`, `offload` and the work
@@ -104,7 +104,7 @@ def _launches(
     return launches, set() if None in devices else devices
 
 
-class _Outline(NamedTuple):
+class _PlanKey(NamedTuple):
     positions: Sequence[int] | None  # of the parameters that take this step, unless all do
     layout: list[tuple[int, Any]]  # where each group ends, and the structure of its settings
     sharded: bool
@@ -112,10 +112,11 @@ class _Outline(NamedTuple):
 
 @dataclasses.dataclass
 class LaunchPlan:
-    """For one set of parameters with gradients, which are its rows."""
+    """The launches for one set of parameters with gradients. A parameter's number in that set is
+    its row."""
 
-    outline: _Outline
-    watch: Watch
+    key: _PlanKey
+    detector: ChangeDetector
     launches: list[Launch]
     distinct_rows: list[int]  # a parameter that is listed twice takes one step
     copied_grads: list[int]
@@ -140,13 +141,14 @@ Rows = tuple[
 
 
 class Checker(Protocol):
-    """What a planner asks of its optimizer when the facts have changed."""
+    """The methods through which a planner has an optimizer check a parameter that is new or has
+    changed."""
 
     def _is_capturable(self) -> bool: ...
 
     def _follow_swaps(self) -> None: ...
 
-    def _check_entry(self, group: int, index: int, grad: torch.Tensor, /) -> State: ...
+    def _checked_state(self, group: int, index: int, grad: torch.Tensor, /) -> State: ...
 
 
 def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bool) -> None:
@@ -197,16 +199,16 @@ class Planner:
             if sharded := not _PLAIN.issuperset(map(type, grads)):
                 grads = list(map(checks.settled, grads, params))
 
-        plan, outline = self._plans.get(subset), (taken, layout, sharded)
-        if plan is not None and plan.outline == outline:
+        plan, key = self._plans.get(subset), (taken, layout, sharded)
+        if plan is not None and plan.key == key:
             try:
                 states: list[Any] = list(map(state.get, params))
-                if tensors := plan.watch.if_unchanged(grads, params, states):
+                if tensors := plan.detector.if_unchanged(grads, params, states):
                     return plan, params, grads, states, plan.counts(states), tensors
             except UNUSUAL:
                 pass
         self._plans.pop(subset, None)
-        rows = self._replan(_Outline(*outline), groups, settings, state, checker, params, grads)
+        rows = self._replan(_PlanKey(*key), groups, settings, state, checker, params, grads)
         self._plans[subset] = rows[0]
         return rows
 
@@ -217,21 +219,21 @@ class Planner:
         grad: torch.Tensor,
         param: torch.Tensor,
         states: dict[Any, State],
-        check_entry: Callable[[], State],
+        checked_state: Callable[[], State],
     ) -> _Checked:
         names = [setting.moment_names(param)]
 
         def look(state: Any) -> tuple[list[torch.Tensor], Any]:
-            listing = Listing(names, type(grad) is not torch.Tensor)
-            flat, spreads = listing.gather([grad], [param], [state])
-            return flat, (setting.structure, every_fact(flat, spreads))
+            listing = TensorListing(names, type(grad) is not torch.Tensor)
+            flat, distributions = listing.gather([grad], [param], [state])
+            return flat, (setting.structure, every_fact(flat, distributions))
 
         with contextlib.suppress(*UNUSUAL):
             step, known = (state := states.get(param, {}))["step"], self._checked[position]
             is_count = step >= 0 if type(step) is int else is_device_count(step, param)
             if is_count and known.facts == look(state)[1]:
                 return known
-        (shard, weight, *kept), facts = look(check_entry())
+        (shard, weight, *kept), facts = look(checked_state())
         count = len(setting.rule.buffers)
         dtypes = dtypes_of(Operands(shard, weight, tuple(kept[:count]), tuple(kept[count:])))
         body = Step(setting.rule, format=setting.format_for(param))
@@ -246,7 +248,7 @@ class Planner:
 
     def _replan(
         self,
-        outline: _Outline,
+        key: _PlanKey,
         groups: Sequence[Group],
         settings: Sequence[Settings],
         state: dict[Any, State],
@@ -256,14 +258,14 @@ class Planner:
     ) -> Rows:
         checker._follow_swaps()
         places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
-        positions = range(len(params)) if outline.positions is None else outline.positions
+        positions = range(len(params)) if key.positions is None else key.positions
         checked, names, members = [], [], []
         distinct: dict[int, int] = {}
         moments_at = 2 * len(params)
         for row, (position, param, grad) in enumerate(zip(positions, params, grads, strict=True)):
             group, index = places[position]
-            check_entry = functools.partial(checker._check_entry, group, index, grad)
-            known = self._check(position, settings[group], grad, param, state, check_entry)
+            checked_state = functools.partial(checker._checked_state, group, index, grad)
+            known = self._check(position, settings[group], grad, param, state, checked_state)
             checked.append(known)
             names.append(settings[group].moment_names(param))
             kept = range(moments_at, moments_at := moments_at + len(names[-1]))
@@ -283,10 +285,10 @@ class Planner:
             rows_by_device.clear()
         counts_on_device = checker._is_capturable() and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
-        listing = Listing(names, outline.sharded, counts_on_device)
+        listing = TensorListing(names, key.sharded, counts_on_device)
         plan = LaunchPlan(
-            outline,
-            Watch(listing, grads, params, states),
+            key,
+            ChangeDetector(listing, grads, params, states),
             launches,
             list(distinct.values()),
             [row for row, known in enumerate(checked) if known.needs_copy[0]],

@@ -36,7 +36,8 @@ class GroupStep(NamedTuple):
 
 
 def active_params(groups: list[Group]) -> list[ActiveParam]:
-    """Each once, with its gradient sharded as it is. Every rank must call this."""
+    """The parameters that have gradients, each listed once, with its gradient sharded as the
+    parameter is. Every rank must call this."""
     places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
     params = [param for group in groups for param in group["params"]]
     if (position := owners.disputed_gradient(params)) is not None:

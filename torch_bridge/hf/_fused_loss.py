@@ -37,7 +37,8 @@ class _Shape(NamedTuple):
 
     @classmethod
     def announced(cls, model: Any) -> "_Shape":
-        """By its configuration. The loss is computed before the model shows what it does."""
+        """The scale and cap that the model's configuration names. The loss has to be computed
+        before the model's code shows what it really does."""
         config = model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
@@ -256,7 +257,8 @@ def _fused(model: Any, forward: Callable[[], Any], given: dict[str, Any]) -> Any
 
 
 def _try_on_two_tokens(model: Any) -> None:
-    """So that a refusal comes now. A model that cannot run yet is refused at its first batch."""
+    """Runs the fused loss once, so that a model which it cannot serve is refused now. A model that
+    cannot run yet is refused at its first batch."""
     params = list(model.parameters())
     needs_a_gpu = "flash" in str(model.config._attn_implementation) and params[0].is_cpu
     if needs_a_gpu or any(x.is_meta or dtensor.is_sharded(x) for x in params):

@@ -23,7 +23,8 @@ def _trained(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
 
 @contextlib.contextmanager
 def _frozen(model: torch.nn.Module, names: set[str]) -> Iterator[None]:
-    """By name, since the block may replace the parameters."""
+    """Freezes some parameters inside the block. They are given by name, since the block may replace
+    them."""
 
     def set_trained(flag: bool) -> None:
         for name, param in model.named_parameters():
@@ -123,7 +124,8 @@ def _clip_in_the_step(
 
 
 def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-    """For FSDP2 with mixed precision, Accelerate widens every weight that is not frozen."""
+    """Accelerate's `prepare`, but 16-bit weights stay so. For FSDP2 with mixed precision it would
+    widen every weight that is not frozen."""
     with contextlib.ExitStack() as stack:
         for model in objects if accelerator.is_fsdp2 else ():
             if isinstance(model, torch.nn.Module):

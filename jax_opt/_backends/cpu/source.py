@@ -12,7 +12,7 @@ DTYPES = tuple(
     jnp.dtype(name)
     for name in ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 )
-"""In the order of `Dtype` in vectors.h."""
+"""The dtypes that the kernel takes, in the order of `Dtype` in vectors.h."""
 
 _TYPES = {"float32": "FloatPair", "uint32": "WordPair", "int32": "IntPair", "bool": "IntPair"}
 _TEMPLATES = {

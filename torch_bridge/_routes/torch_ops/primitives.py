@@ -15,7 +15,8 @@ from torch import Tensor
 from torch_bridge._routes.torch_ops.graph import HOST, Graph, Node, stays_on_host, storage_dtype
 
 Lowering = Callable[..., Node | Sequence[Node]]
-"""It takes the graph, the traced equation, and a node for each operand."""
+"""Adds one primitive's torch calls to a graph, given the graph, the traced equation and a node for
+each operand."""
 
 _Lowering = TypeVar("_Lowering", bound=Lowering)
 
@@ -60,7 +61,7 @@ def _shape(equation: Any) -> tuple[int, ...]:
 
 
 def _whole(graph: Graph, equation: Any, operands: Sequence[Node]) -> list[Node]:
-    """With the shapes that they were traced with."""
+    """Expands the operands to the shapes that they were traced with."""
     return [
         graph.expanded(x, y.aval.shape) for x, y in zip(operands, equation.invars, strict=False)
     ]
@@ -93,7 +94,7 @@ def _widened(graph: Graph, x: Node) -> Node:
 
 
 def _by_value(graph: Graph, equation: Any, operands: Sequence[Node]) -> Sequence[Node]:
-    """For an operation whose result depends on whether the highest bit is a sign."""
+    """Widens unsigned operands, for operations that would take their highest bit for a sign."""
     return [_widened(graph, x) for x in operands] if _is_unsigned(equation) else operands
 
 
@@ -118,7 +119,8 @@ def _flushed(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _as_the_cpu_kernel(graph: Graph, equation: Any, *operands: Node) -> Node:
-    """That flushes subnormals to zero, and its root is exact where torch's may be 1 ulp off."""
+    """Matches the CPU kernel, which flushes subnormals to zero and has an exact root where torch's
+    may be 1 ulp off."""
     if operands[0].dtype != torch.float32:
         return _elementwise(graph, equation, *operands)
     if equation.primitive.name == "sqrt":

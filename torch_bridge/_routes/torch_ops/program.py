@@ -84,8 +84,8 @@ class _Translation:
         return int(condition.constant)
 
     def _turn(self, closed: Any, inputs: Sequence[Node]) -> list[Node]:
-        """What a branch or a turn of a loop computes is not kept for later calls of the same. A
-        method uses those to work on a large matrix a block at a time."""
+        """Inlines a branch or one turn of a loop. Its values are not reused by later calls, which
+        would keep them all alive while a method works through a large matrix block by block."""
         before = dict(self.graph.known)
         results = self.inline(closed, inputs)
         self.graph.known = before

@@ -70,8 +70,9 @@ def high(x):
 
 @triton.jit
 def divide(x, y):
-    """To 2 ulp, for a divisor between 2⁻¹²⁶ and 2¹²⁶. Triton's `/` spends five more instructions
-    on divisors outside that range, which no rule has. The interpreter has no libdevice."""
+    """Divides to within 2 ulp, for a divisor between 2⁻¹²⁶ and 2¹²⁶. Triton's `/` spends five more
+    instructions on divisors outside that range, which no rule has. The interpreter has no
+    libdevice."""
     return x / y if IS_INTERPRETED else libdevice.fast_dividef(x, y)
 
 
@@ -105,8 +106,8 @@ def runs_ended(positions, divider):
 
 @triton.jit
 def offsets(at, LANES: tl.constexpr, SPAN: tl.constexpr):
-    """Of the values in the block that starts `at` an element of the stretch. Each value stands for
-    `SPAN` elements, and a row is one group of codes."""
+    """The offsets of the values in the block that starts at element `at` of the stretch. Each value
+    stands for `SPAN` elements, and a row is one group of codes."""
     WIDTH: tl.constexpr = GROUP // SPAN
     rows = low(at) // GROUP + tl.arange(0, LANES // GROUP)
     return rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]

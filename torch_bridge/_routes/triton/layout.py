@@ -15,13 +15,15 @@ BLOCK = 128 * THREAD_SHARE
 """The elements that a program takes at once."""
 
 MASKED_BLOCK = 256
-"""For ragged or unaligned stretches. A whole block of masked accesses takes twice the registers."""
+"""The block size for ragged or unaligned stretches. A whole block of masked accesses would take
+twice the registers."""
 
 STEP_STRETCH = 8 * BLOCK
 """The elements of one program, enough that deriving its scalars is a small part of its work."""
 
 NORM_STRETCH = 32 * BLOCK
-"""As in the CPU kernel's squares.h, whose sums this kernel repeats."""
+"""The elements that one program of the norm sums. It must match the CPU kernel's squares.h, to give
+the same bits."""
 
 NORM_UNROLLED = 4
 """The blocks that the norm loads at once, so that enough loads are under way to fill the bus."""

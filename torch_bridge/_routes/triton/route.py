@@ -87,7 +87,8 @@ def _program_ends(sizes: Sequence[int], stretch: int) -> np.ndarray:
 
 
 def _address(value: torch.Tensor | None, device: torch.device, held: list[torch.Tensor]) -> int:
-    """Of a value on `device`, or 0. A copy from another device is kept in `held`."""
+    """The address of the value on `device`, or 0 for None. If it had to be copied there, `held`
+    keeps the copy alive."""
     if value is None:
         return 0
     held.append(value.to(device))

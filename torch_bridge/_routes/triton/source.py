@@ -168,7 +168,8 @@ def halfstep_kernel(table):
 
 
 def round_source(body: Round, dtype: np.dtype) -> str:
-    """Its table has the size, the two addresses, and that of the seed's two int64 words."""
+    """The source of a rounding's kernel. Its table has the size, the addresses of the source and
+    the target, and the address of the seed's two int64 words."""
     return f"""{_block(body, Operands(dtype), True, 0)}
 {_function("prepare", printer.trace_key(), _EXACT)}
 

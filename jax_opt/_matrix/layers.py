@@ -17,13 +17,14 @@ from kernels_pallas.formats.buffer import Buffer
 PIECE_ELEMENTS = 2**24
 
 MOST_PIECES = 8
-"""Each piece is a branch to compile, so those of a huge stack are larger instead of more."""
+"""Each piece of a stack is a branch that XLA must compile, so a huge stack gets larger pieces and
+not more of them."""
 
 _LONG = 8  # times as long as wide, as an embedding is
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Layering:
     """A leaf of shape `shape`, as layers of shape `axes`."""
 
     shape: tuple[int, ...]
@@ -45,17 +46,20 @@ class Form:
 
     @property
     def axis(self) -> int:
-        """That of the layers in a `view`, if it has one."""
+        """The axis that counts layers in a `view`."""
         return self.layer_axes[0] if self.layer_axes else 0
+
+    @property
+    def piece_count(self) -> int:
+        """How many pieces the leaf's elements would fill."""
+        return -(-math.prod(self.shape) // PIECE_ELEMENTS)
 
     @property
     def long_axis(self) -> int | None:
         """The one along which a very large matrix may be taken in blocks."""
         if len(self.shape) != 2 or self.axes != self.shape or self.order not in (None, (0, 1)):
             return None
-        is_long = math.prod(self.shape) > 2 * PIECE_ELEMENTS and max(self.shape) >= _LONG * min(
-            self.shape
-        )
+        is_long = self.piece_count > 2 and max(self.shape) >= _LONG * min(self.shape)
         return int(np.argmax(self.shape)) if is_long else None
 
     @property
@@ -68,7 +72,8 @@ class Form:
         return bool(self.shape) and not self.layer_axes
 
     def view(self, x: jax.Array) -> jax.Array:
-        """With one axis for all layers. It moves no data if their axes are neighbours."""
+        """The leaf with its layer axes merged into one. No data moves if those axes are
+        neighbours."""
         if self._is_own_view:
             return x
         x = jnp.moveaxis(x, self.layer_axes, self._together)
@@ -94,7 +99,7 @@ class Form:
         )
 
     def from_layers(self, layers: jax.Array) -> jax.Array:
-        """As a stretch of the view."""
+        """The inverse of `to_layers`: the stretch of the leaf's `view` that holds these layers."""
         shape, order = (len(layers), *self._others), self._permutation()
         layers = layers.reshape([shape[axis] for axis in order]).transpose(
             np.argsort(order).tolist()
@@ -106,7 +111,7 @@ class LeafPlan(Protocol):
     """How a method treats one leaf. A method's own plans are frozen dataclasses."""
 
     @property
-    def form(self) -> Form: ...
+    def layering(self) -> Layering: ...
 
     @property
     def kind(self) -> Hashable:
@@ -117,10 +122,10 @@ class LeafPlan(Protocol):
         """The dtype of the arithmetic."""
 
     def buffers(self) -> tuple[Buffer, ...]:
-        """The method's own state for this leaf. Each shape starts with the form's `layers`."""
+        """The method's own state for this leaf. Each shape starts with the layering's `layers`."""
 
 
-class Run(NamedTuple):
+class LayerRange(NamedTuple):
     """Neighbouring layers of one leaf, or with a `row` of None, places that stay empty."""
 
     row: int | None
@@ -134,17 +139,17 @@ class Stack:
     def __init__(self, plans: Sequence[LeafPlan], rows: list[int]) -> None:
         self.rows = rows
         self.plan: Any = plans[rows[0]]  # with whatever else its optimizer has put there
-        self.forms = {row: plans[row].form for row in rows}
-        self.layers = [(row, n) for row in rows for n in range(self.forms[row].count)]
+        self.layerings = {row: plans[row].layering for row in rows}
+        self.layers = [(row, n) for row in rows for n in range(self.layerings[row].count)]
 
     def buffer_shapes(self) -> list[tuple[int, ...]]:
         """The shapes of the method's own state, with one axis for all of the stack's layers."""
-        skipped = len(self.plan.form.layers)
+        skipped = len(self.plan.layering.layers)
         return [(len(self.layers), *x.own_shape[skipped:]) for x in self.plan.buffers()]
 
     def spans(self) -> dict[int, slice]:
-        """Each leaf's layers."""
-        counts = (form.count for form in self.forms.values())
+        """Where each leaf's layers stand in the stack."""
+        counts = (layering.count for layering in self.layerings.values())
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         return {row: slice(*pair) for row, pair in zip(self.rows, bounds, strict=True)}
 
@@ -154,7 +159,7 @@ class Stack:
         Returns where each piece starts in a stretch, and the layer at each of its places. That is
         -1 past the end, for a leaf that is not `present`, and where the last piece overlaps.
         """
-        own, size = -(-len(self.layers) // devices), math.prod(self.plan.form.axes)
+        own, size = -(-len(self.layers) // devices), math.prod(self.plan.layering.axes)
         count = min(-(-own // max(PIECE_ELEMENTS // size, 1)), MOST_PIECES)
         length = -(-own // count)
         firsts = np.arange(0, own, length)
@@ -166,21 +171,21 @@ class Stack:
         layers = np.where(wanted & (within >= firsts[:, None, None]), layers, -1)
         return starts, layers.reshape(len(starts), -1)
 
-    def runs(self, places: np.ndarray) -> list[Run]:
-        runs: list[Run] = []
+    def runs(self, places: np.ndarray) -> list[LayerRange]:
+        runs: list[LayerRange] = []
         for place in places.tolist():
             row, layer = (None, 0) if place < 0 else self.layers[place]
             if runs and runs[-1].row == row and (row is None or runs[-1].stop == layer):
                 runs[-1] = runs[-1]._replace(stop=runs[-1].stop + 1)
             else:
-                runs.append(Run(row, layer, layer + 1))
+                runs.append(LayerRange(row, layer, layer + 1))
         return runs
 
 
 def stacks(plans: Sequence[Any]) -> list[Stack]:
-    """In the order of each one's first leaf. Empty leaves are in none."""
+    """Groups the leaves into stacks, ordered by their first leaves. Empty leaves are left out."""
     rows = collections.defaultdict(list)
     for row, plan in enumerate(plans):
-        if plan.form.axes:
+        if plan.layering.axes:
             rows[plan.kind].append(row)
     return [Stack(plans, alike) for alike in rows.values()]

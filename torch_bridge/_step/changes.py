@@ -23,10 +23,11 @@ _Tensor = torch.Tensor
 _ADDRESS = _Tensor.data_ptr
 
 UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
-"""What reading a fact raises if a state or tensor is not of the usual kind."""
+"""The exceptions that a quick look raises when a state or tensor is not of the usual kind. The full
+check then gives a proper error."""
 
 
-class Listing:
+class TensorListing:
     """Which tensors of some parameters a step touches. `names` are those of each one's moments."""
 
     def __init__(
@@ -45,14 +46,14 @@ class Listing:
         owners = map(states.__getitem__, self._rows)
         flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
         if self._sharded:
-            return list(map(dtensor.local, flat)), list(map(dtensor.spread, flat))
+            return list(map(dtensor.local, flat)), list(map(dtensor.distribution, flat))
         return flat, []
 
 
-def every_fact(flat: list[torch.Tensor], spreads: list[Any]) -> list[Any]:
-    """All that one parameter's full check rests on, but where its gradient lies."""
+def every_fact(flat: list[torch.Tensor], distributions: list[Any]) -> list[Any]:
+    """The properties that one parameter's full check depends on, except its gradient's address."""
     return [
-        spreads,
+        distributions,
         list(map(_ADDRESS, flat[1:])),
         *(
             (x.dtype, x.shape, x.device, _tensors.is_addressable(x), _tensors.fits_its_storage(x))
@@ -61,14 +62,14 @@ def every_fact(flat: list[torch.Tensor], spreads: list[Any]) -> list[Any]:
     ]
 
 
-class Watch:
+class ChangeDetector:
     """Notices changes in tensors that have just been checked, without keeping any of them alive."""
 
     def __init__(
-        self, listing: Listing, grads: list[Any], params: list[Any], states: list[State]
+        self, listing: TensorListing, grads: list[Any], params: list[Any], states: list[State]
     ) -> None:
         self._listing, self._rows = listing, len(grads)
-        flat, self._spreads = listing.gather(grads, params, states)
+        flat, self._distributions = listing.gather(grads, params, states)
         grads, kept = flat[: self._rows], flat[self._rows :]
         self._addresses = tuple(map(_ADDRESS, flat))
         self._kept_addresses = self._addresses[self._rows :]
@@ -88,9 +89,9 @@ class Watch:
     def if_unchanged(
         self, grads: list[Any], params: list[Any], states: list[Any]
     ) -> Tensors | None:
-        """Their tensors, unless more has changed than where the gradients lie."""
-        flat, spreads = self._listing.gather(grads, params, states)
-        if self._freed or spreads != self._spreads or not self._guards.check(*flat):
+        """The step's tensors, or None if anything has changed but the gradients' addresses."""
+        flat, distributions = self._listing.gather(grads, params, states)
+        if self._freed or distributions != self._distributions or not self._guards.check(*flat):
             return None
         addresses, rows = tuple(map(_ADDRESS, flat)), self._rows
         if addresses != self._addresses:
