@@ -8,6 +8,8 @@ import pytest
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# torch's idle threads would spin, and take the cores of the tests that run beside them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Most of the time goes to compiling. Set here, the cache also reaches tests in subprocesses.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")

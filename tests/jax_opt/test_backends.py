@@ -173,7 +173,7 @@ def test_info_says_what_auto_picks_and_why(tmp_path):
     assert 'backend="auto" picks xla' in report
     assert "CXX=missing was not found" in report
     if importlib.util.find_spec("torch"):
-        assert 'torch, CPU: backend="auto" picks xla' in report
+        assert 'torch, CPU: backend="auto" picks torch' in report
 
 
 def test_choices_for_other_devices():

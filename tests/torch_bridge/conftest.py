@@ -47,6 +47,12 @@ def route(request):
     yield from on_its_device(*request.param)
 
 
+@pytest.fixture(params=[ROUTES[0], *ROUTES[3:]], ids="-".join)
+def one_route_a_device(request):
+    """For runs of many steps. Other tests show that all routes of a CPU give the same bits."""
+    yield from on_its_device(*request.param)
+
+
 @pytest.fixture(params=[*ROUTES, ("cpu", "triton")], ids="-".join)
 def any_route(request):
     """The same with the stand-in, for tests of few steps on small tensors."""

@@ -25,18 +25,20 @@ def repeat(optimizer, grad, steps):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_small_updates_do_not_vanish(route, dtype):
-    repeat(SRAdam([param := ones(dtype)], lr=1e-4, backend=route), 1, 200)
+def test_small_updates_do_not_vanish(one_route_a_device, dtype):
+    repeat(SRAdam([param := ones(dtype)], lr=1e-4, backend=one_route_a_device), 1, 200)
     assert param.float().mean().item() == pytest.approx(0.98, abs=1e-3)
 
 
-def test_decay_does_not_vanish(route):
-    repeat(SRAdamW([param := ones()], lr=1e-3, weight_decay=0.1, backend=route), 0, 1000)
+def test_decay_does_not_vanish(one_route_a_device):
+    repeat(
+        SRAdamW([param := ones()], lr=1e-3, weight_decay=0.1, backend=one_route_a_device), 0, 1000
+    )
     assert param.float().mean().item() == pytest.approx(0.905, abs=2e-3)
 
 
-def test_the_second_moment_does_not_stall(route):
-    optimizer = SRAdam([ones()], backend=route)
+def test_the_second_moment_does_not_stall(one_route_a_device):
+    optimizer = SRAdam([ones()], backend=one_route_a_device)
     for grad, expected in [(1, 0.632), (0, 0.233)]:
         repeat(optimizer, grad, 1000)
         second = optimizer.torch_state_dict()["state"][0]["exp_avg_sq"]

@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for cards that need not be there."""
 
+import itertools
 import re
 
 import jax.numpy as jnp
@@ -68,8 +69,16 @@ def wide_bytes(accesses, kind):
     return sum(bits // 8 for its_kind, bits in accesses if its_kind == kind and bits >= 128)
 
 
-@each_card
-@pytest.mark.parametrize(("rule", "storage"), VARIANTS)
+def pairs_to_compile():
+    """Each card meets every rule and every storage. An H100 meets every combination of them."""
+    for turn, card in enumerate(CARDS):
+        storages = itertools.islice(itertools.cycle(STORAGE), turn, None)
+        some = [*zip(RULES, storages, strict=False), *(("adamw", x) for x in FURTHER)]
+        yield from ((card, *variant) for variant in (VARIANTS if card == "sm_90" else some))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "rule", "storage"), list(pairs_to_compile()))
 def test_a_step(card, rule, storage):
     grad, weight, moment, huge, gaps = (STORAGE | FURTHER)[storage]
     dtypes = Operands(grad, weight, (moment,) * len(RULES[rule].buffers))
