@@ -50,6 +50,7 @@ def test_the_visit_cannot_end_before_what_matters_most():
 
 
 @pytest.mark.parametrize("stage", [1, 3], ids=["a suite", "tests"])
+@pytest.mark.slow
 def test_the_visit_fails_where_torch_sees_no_gpu(tmp_path, monkeypatch, stage):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     section = gpu._stages(tmp_path, small=False)[stage].jobs[0](300)

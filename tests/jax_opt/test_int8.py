@@ -43,6 +43,7 @@ def test_against_the_reference(name, backend):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("take_step", [jax_opt.step, update_then_apply])
+@pytest.mark.slow
 def test_the_cpu_kernel_and_xla_agree(name, take_step):
     shapes = [((2, 65, 576), "bfloat16"), ((64, 64), "float16"), ((7, 640), "float32")]
     params, grads = ([normal([i, n], *x) for n, x in enumerate(shapes)] for i in range(2))
@@ -96,6 +97,7 @@ def test_a_weight_with_no_gradient_never_moves(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_an_inf_or_nan_spoils_no_neighbour(name, backend):
     tx, poison = make(name, backend=backend), jnp.array([jnp.inf, jnp.nan, -jnp.inf])
     grad = GRAD.at[:3, 0].set(poison.astype(GRAD.dtype))

@@ -112,6 +112,7 @@ def test_each_step(x64, kron, method, leaves):
     check_steps(kron, method, leaves)
 
 
+@pytest.mark.slow
 def test_each_back_end(backend):
     uses_tf32 = backend == "pallas" and (
         jax.default_backend() == "gpu" or jax.__version_info__ >= (0, 11, 2)

@@ -12,11 +12,16 @@ from jax_opt._backends import trial
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import launch
 from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
 
 BF16, F16, F32, I8, U8 = map(jnp.dtype, ("bfloat16", "float16", "float32", "int8", "uint8"))
-INT8_ADAMW = Step(Adam("decoupled")), Operands(BF16, BF16, (I8, U8), (BF16, BF16))
+ADAMW = Adam("decoupled")
+INT8_ADAMW = (
+    Step(ADAMW, format=Int8.of(ADAMW.buffers)),
+    Operands(BF16, BF16, (I8, U8), (BF16, BF16)),
+)
 FP16_LION = Step(Lion("decoupled"), emits_update=True, skippable=True), Operands(F16, F16, (BF16,))
 
 

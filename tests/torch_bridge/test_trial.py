@@ -53,6 +53,7 @@ def test_the_sample_has_several_programs_and_blocks():
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_broken_kernel_is_refused_before_any_change(card, breaking, fault):
     breaking(fault)
     optimizer = MAKERS["adamw"](
@@ -70,6 +71,7 @@ def test_a_broken_kernel_is_refused_before_any_change(card, breaking, fault):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("adamw", "float16"), ("lion", "bfloat16"), ("sgd", "bfloat16")]
 )
+@pytest.mark.slow
 def test_it_is_the_kernel_that_will_run_that_is_checked(breaking, name, dtype):
     def is_not_bf16_adamw(body, dtypes, *_):
         return len(dtypes.moments) == 1 or dtypes.weight != "bfloat16"
@@ -112,6 +114,7 @@ def test_a_broken_norm_is_refused(card, monkeypatch):
         ("lion", "bfloat16", "int8"),
     ],
 )
+@pytest.mark.slow
 def test_a_good_kernel_passes_with_division_and_roots_2_ulp_off(
     monkeypatch, name, dtype, state_dtype
 ):

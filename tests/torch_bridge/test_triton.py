@@ -61,6 +61,7 @@ def test_each_rule_and_format(card, name, dtype):
         ("adamw", "bfloat16", "float32"),
     ],
 )
+@pytest.mark.slow
 def test_each_format_of_state(card, name, dtype, state_dtype):
     def run(backend):
         params = parameters([(65, 64), (9, 576)], dtype)
@@ -118,6 +119,7 @@ def shard(box, is_int8):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_shard_gets_the_noise_of_its_place(card, whole, corner, box, is_int8):
     def run(backend):
         leaves = shard(box, is_int8), shard((1, 128), is_int8)

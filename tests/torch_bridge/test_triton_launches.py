@@ -169,6 +169,7 @@ def test_where_triton_cannot_be_named(monkeypatch):
         torch_bridge.PSGDKron(parameters(), backend="triton")
 
 
+@pytest.mark.slow
 def test_the_interpreter_runs_it_with_no_jax_client_and_no_cpp_compiler(tmp_path):
     pytest.importorskip("triton")
     program = """
