@@ -13,15 +13,14 @@ from jax.typing import DTypeLike
 from jax_opt._core import guard, moments
 from jax_opt._core.arguments import SharedOptions, parse_dtype
 from jax_opt._core.leaves import Leaves
+from jax_opt._core.pending import StepCall, optimizer_state, widen
 from jax_opt._core.stepping import AVERAGE, in_place_if, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
-    StepCall,
+    FAST_GRADIENTS_ONLY,
     Update,
     check_state,
     check_transformation,
-    optimizer_state,
     transformation,
-    widen,
 )
 from jax_opt._step import step
 from kernels_pallas.elementwise.body import Operands
@@ -99,13 +98,15 @@ def accumulate(
         check_state(state, AccumulationState)
 
         means = _add(call, state.count, state.mini_step, leaves.state_buffer("mean", state.mean))
+        mean_tree = leaves.unflatten(means)
+        mean_tree = mean_tree.fast if extra.pop(FAST_GRADIENTS_ONLY, False) else mean_tree
 
         def take_step(before: tuple[list[jax.Array], Any]) -> Any:
             """From what each leaf would give, and the state, if `tx` did not run."""
             held = zip(before[0], call.params, call.emits_update, strict=True)
             weights = [weight if emits_update else x for x, weight, emits_update in held]
-            arguments = leaves.unflatten(means), before[1], leaves.unflatten(weights)
-            if all(call.emits_update):
+            arguments = mean_tree, before[1], leaves.unflatten(weights)
+            if all(call.emits_update) and isinstance(inner.update, Update):
                 tree, inner_state = inner.update(*arguments, **extra)
                 results = leaves.matching("the updates of tx", tree, "")
             else:

@@ -51,9 +51,6 @@ def sr_adamw(
         u <- m / (1 - b1**t) / (sqrt(v / (1 - b2**t) + eps_root) + eps)
         p <- p - learning_rate * (u + weight_decay * p)
 
-    An update is the distance to a weight that is already rounded. If a later link of a chain
-    changes it, step with `jax_opt.step`: `optax.apply_updates` would undo the rounding.
-
     `update` and `step` take `grad_scale`, the loss scale, and divide the gradients by it.
 
     Args:
@@ -64,8 +61,8 @@ def sr_adamw(
       weight_decay: decoupled decay: a number or a schedule.
       mask: which leaves decay: a tree of booleans (or a prefix), or a function of the
         parameters that returns one. By default, all.
-      amsgrad: whether to divide by the largest `v` so far. It needs float32 moments to be
-        exact, and warns otherwise.
+      amsgrad: whether to divide by the largest `v` so far. Both are then kept in float32,
+        unless `state_dtype` says otherwise.
       eps_root: added under the square root.
       mu_dtype: optax's name for the first moment's dtype. It overrides `state_dtype`.
       nesterov: whether to look ahead along the momentum, as `optax.adamw` does.

@@ -11,7 +11,7 @@ from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
 from jax_opt._core import moments
 from jax_opt._core.leaves import Leaves, flatten_state, owners, shape_of
-from jax_opt._core.transform import is_optimizer_state, widen
+from jax_opt._core.pending import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
 from jax_opt._muon.optimizer import SRMuonState
 from jax_opt._psgd._optimizer import PSGDState

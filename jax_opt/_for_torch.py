@@ -1,5 +1,6 @@
 """All that `torch_bridge` may use of this package besides its public names."""
 
+from jax_opt import _foreign_state as foreign_state
 from jax_opt import _loss_checks as loss_checks
 from jax_opt._backends import dispatch
 from jax_opt._backends.backend import DeviceKind
@@ -28,6 +29,7 @@ __all__ = [
     "classes_per_chunk",
     "cpu_kernel",
     "dispatch",
+    "foreign_state",
     "leaf_keys",
     "loss_checks",
     "make_state",

@@ -1,17 +1,16 @@
 """`step`: the fused step, also for an optimizer that optax's wrappers have hidden.
 
 A chain is traced once with stand-ins for halfstep's updates, to see what becomes of each. One that
-comes out untouched is replaced, in the real call, by the new weight itself. One that a later link
-reads is given to it unrounded, and what comes out is added with stochastic rounding.
+comes out untouched is replaced, in the real call, by the new weight itself. For any other 16-bit
+weight the chain runs in float32, and what comes out is added with stochastic rounding.
 
-Inside `lax.cond` or a `jit` of its own, an optimizer gives its usual update, since such traces are
-cached and must keep their dtypes. That update is unbiased, and stays so through any linear link.
+Inside `lax.cond` or a `jit` of its own, an optimizer cannot be asked for a weight, since such
+traces are cached and must keep their dtypes. It gives its usual update there.
 """
 
 import collections
 import dataclasses
-import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,27 +19,14 @@ import numpy as np
 import optax
 from jax.extend.core import get_opaque_trace_state
 
-from jax_opt._backends.selection import ONLY_XLA
+from jax_opt import _foreign_state as foreign
 from jax_opt._core.arguments import seed_words
 from jax_opt._core.flow import Flow, mark, try_to_trace
-from jax_opt._core.leaves import is_absent, is_trainable
-from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
-from jax_opt._core.transform import (
-    Output,
-    PendingStep,
-    Update,
-    intercepted_by,
-    is_optimizer_state,
-    widen,
-)
+from jax_opt._core.leaves import is_absent, is_narrow
+from jax_opt._core.pending import Output, PendingStep, intercepted_by, is_optimizer_state, widen
+from jax_opt._core.stepping import add_stochastically
+from jax_opt._core.transform import Update
 from kernels_pallas.elementwise.body import Operands
-from kernels_pallas.elementwise.verdict import Verdict
-
-_ADDITION_STREAM = 2**31  # far from those of any optimizer, which may have rounded this update
-
-
-def _is_narrow(leaf: Any) -> bool:
-    return is_trainable(leaf) and jax.typeof(leaf).dtype.itemsize < 4
 
 
 @dataclasses.dataclass
@@ -49,37 +35,26 @@ class _Findings:
 
     # For each call that is not nested in a trace of its own. Later calls give `Output.UPDATE`.
     outputs: list[list[Output]] = dataclasses.field(default_factory=list)
-    fused: set[int] = dataclasses.field(default_factory=set)
-    frozen: set[int] = dataclasses.field(default_factory=set)
+    fused: set[int] = dataclasses.field(default_factory=set)  # the update is the new weight
+    frozen: set[int] = dataclasses.field(default_factory=set)  # the update is zero
+    rounded: set[int] = dataclasses.field(default_factory=set)  # it is a nested optimizer's own
+    # The ids of the gradients that halfstep's optimizers get as they are, and of those whose
+    # weights such an optimizer steps in the outermost trace.
+    untouched_grads: set[int] = dataclasses.field(default_factory=set)
+    direct_weights: set[int] = dataclasses.field(default_factory=set)
 
 
-def _warn(cause: str) -> None:
-    warnings.warn(
-        f"halfstep cannot keep this step as exact as float32: {cause}. Build the whole "
-        "transformation from optax's own optimizers, and wrap it in with_stochastic_rounding.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-
-
-def _foreign_leaves(state: Any) -> dict[str, Any]:
-    entries = jax.tree.leaves_with_path(state, is_leaf=is_optimizer_state)
-    return {jax.tree_util.keystr(path): x for path, x in entries if not is_optimizer_state(x)}
-
-
-def _examine(update: Any, state: Any, params: Any) -> _Findings:
+def _examine(update: Callable[[], Any], params: Any) -> _Findings:
     treedef: Any
     weights, treedef = jax.tree.flatten(params)
-    seen: list[list[Any]] = []  # the weights of each direct call
-    nested = False
+    findings, seen = _Findings(), []
 
     def rehearse() -> Any:
         level, stand_ins = get_opaque_trace_state(), []
 
         def stand_in(pending: PendingStep) -> tuple[list[jax.Array], Any]:
-            nonlocal nested
+            findings.untouched_grads.update(map(id, jax.tree.leaves(pending.grads)))
             if get_opaque_trace_state() != level:
-                nested = True
                 results, new_state = pending.take(Output.UPDATE)
                 return list(map(mark, results)), new_state
             leaves = pending.leaves
@@ -90,31 +65,19 @@ def _examine(update: Any, state: Any, params: Any) -> _Findings:
         with intercepted_by(stand_in):
             updates, new_state = update()
         changes = [None if is_absent(x) else x for x in treedef.flatten_up_to(updates)]
-        return changes, _foreign_leaves(new_state), stand_ins
+        return changes, foreign.foreign_leaves(new_state), stand_ins
 
     # Without jit, a call that is nested in this trace would be direct in the real one.
     if jax.config.values["jax_disable_jit"] or not (trace := try_to_trace(rehearse)):
         return _Findings()
-    flows, state_flows, _ = trace.flows
-    findings = _Findings(frozen={i for i, flow in enumerate(flows) if flow is Flow.ZERO})
-
-    foreign = _foreign_leaves(state)
-    fed = [x for path, x in foreign.items() if state_flows.get(path, Flow.ZERO) >= Flow.LINEAR]
-    # Exact updates are float32, and would change the dtype of such state.
-    must_round = any(map(_is_narrow, fed))
-    if any(map(_is_narrow, weights)):
-        if any(map(np.ndim, fed)) and any(map(_is_narrow, foreign.values())):
-            _warn("a link gathers the updates in its state, and keeps state in 16 bits")
-        elif (nested or must_round) and Flow.CURVED in flows:
-            _warn("a link that is not linear changes updates that are already rounded")
-    if must_round:
-        return findings
-
-    names, _, stand_in_names = trace.names
+    (flows, _, _), (names, _, stand_in_names) = trace.flows, trace.names
+    findings.frozen = {i for i, flow in enumerate(flows) if flow is Flow.ZERO}
+    findings.rounded = {i for i, flow in enumerate(flows) if flow in (Flow.KEPT, Flow.MOVED)}
     uses = collections.Counter(jax.tree.leaves(trace.names))
     # One use is the stand-in's own place in the result.
     untouched = {name: i for i, name in enumerate(names) if name != -1 and uses[name] == 2}
     for its_weights, its_names in zip(seen, stand_in_names, strict=True):
+        findings.direct_weights.update(map(id, its_weights))
         outputs = []
         for weight, name in zip(its_weights, its_names, strict=True):
             if name in untouched and weights[untouched[name]] is weight:
@@ -126,16 +89,36 @@ def _examine(update: Any, state: Any, params: Any) -> _Findings:
     return findings
 
 
-@jax.jit
-def _add_stochastically(
-    seed: Any, counts: list[jax.Array], positions: Any, leaves: list[Operands]
-) -> list[jax.Array]:
-    # XLA fuses this with the last link's own arithmetic.
-    scalars_in = functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, True))
-    keys = leaf_keys(seed, sum(counts[1:], counts[0]), positions, np.uint32(_ADDITION_STREAM))
-    body = dataclasses.replace(MOVE, decays=False)
-    results = run_steps(ONLY_XLA, [body] * len(leaves), scalars_in, keys, leaves)
-    return [each.value for each in results]
+def _widened_inputs(findings: _Findings, grads: Any, params: Any) -> tuple[Any, Any]:
+    """The gradients and weights, in float32 wherever optax's own links compute with them."""
+    treedef: Any
+    weights, treedef = jax.tree.flatten(params)
+    if isinstance(params, optax.LookaheadParams):
+        return foreign.widened((grads, params))
+    changes = treedef.flatten_up_to(grads)
+    for i, (weight, grad) in enumerate(zip(weights, changes, strict=True)):
+        if not is_narrow(weight) or is_absent(grad) or i in findings.frozen:
+            continue
+        # An earlier link may take the norm of a float16 gradient, which would overflow.
+        lacks_range = weight.dtype == jnp.float16 and id(grad) not in findings.untouched_grads
+        is_direct = id(weight) in findings.direct_weights
+        is_settled = i in findings.fused or (i in findings.rounded and not lacks_range)
+        if lacks_range or not (is_direct or is_settled):
+            changes[i] = foreign.widened(grad)
+        if not is_settled:
+            weights[i] = widen(weight)
+    return treedef.unflatten(changes), treedef.unflatten(weights)
+
+
+def _noise_count(state: Any, weights: list[Any]) -> jax.Array:
+    """A number that differs from step to step. optax's own states need not count their steps, so
+    there the weights' bits serve too: they change as long as any one element moves."""
+    nodes = jax.tree.leaves(state, is_leaf=is_optimizer_state)
+    if not (terms := [node.count for node in nodes if is_optimizer_state(node)]):
+        terms = [x for x in nodes if getattr(x, "dtype", None) == jnp.int32 and not x.ndim]
+        bits = (jax.lax.bitcast_convert_type(x, jnp.uint16) for x in weights if is_narrow(x))
+        terms += [jnp.sum(x, dtype=jnp.uint32) for x in bits]
+    return sum((jnp.asarray(x).astype(jnp.uint32) for x in terms), jnp.uint32(0))
 
 
 def step(
@@ -144,9 +127,9 @@ def step(
     """Takes one optimizer step and returns `(params, state)`.
 
     For halfstep's optimizers this is one pass over memory, in place when `state` and `params` are
-    donated. That holds inside `chain`, `partition`, `masked` and `inject_hyperparams` too. If a
-    later link changes an update, the result is added with stochastic rounding. For a
-    transformation that holds none of them, this is `tx.update` and `optax.apply_updates`.
+    donated. That holds inside `chain`, `partition`, `masked` and `inject_hyperparams` too. optax's
+    own optimizers and links run in float32, and their 16-bit weights and state are rounded
+    stochastically.
 
     Have the jitted function take `params` and `state` in the order in which it returns them.
     JAX pairs donated arrays with results by order, and copies them all if the orders differ.
@@ -173,10 +156,16 @@ def step(
         results, state = pending.take(Output.WEIGHT)
         return pending.leaves.unflatten(results, frozen=params), state
 
-    update = functools.partial(tx.update, grads, state, params, **extra)
-    nodes = jax.tree.leaves(state, is_leaf=is_optimizer_state)
-    counts = [node.count for node in nodes if is_optimizer_state(node)]
-    findings = _examine(update, state, params) if counts else _Findings()
+    treedef: Any
+    weights, treedef = jax.tree.flatten(params)
+    narrow = foreign.narrow_leaves(tx, state, params) if any(map(is_narrow, weights)) else {}
+    wide_state = foreign.replaced(state, foreign.widened(narrow))
+
+    def update(grads: Any, params: Any) -> Any:
+        return tx.update(grads, wide_state, params, **extra)
+
+    foreign.check_range(narrow, grads, lambda x: update(x, foreign.widened(params))[1])
+    findings = _examine(lambda: update(grads, params), params)
     level, planned, seeds = get_opaque_trace_state(), iter(findings.outputs), []
 
     def take_planned(pending: PendingStep) -> tuple[list[jax.Array], Any]:
@@ -185,25 +174,24 @@ def step(
         seeds.append(pending.options.seed)
         return pending.take(next(planned, Output.UPDATE))
 
+    count = _noise_count(state, weights)
     with intercepted_by(take_planned):
-        updates, state = update()
+        updates, state = update(*_widened_inputs(findings, grads, params))
 
-    treedef: Any
-    weights, treedef = jax.tree.flatten(params)
-    to_round = {}
+    seed, to_round = seed_words(seeds[0] if seeds else 0), {}
     for i, (weight, change) in enumerate(zip(weights, treedef.flatten_up_to(updates), strict=True)):
         if i in findings.fused:
             weights[i] = change
         elif i in findings.frozen or is_absent(change):
             continue
-        elif counts and _is_narrow(weight):
-            change = jnp.broadcast_to(change, weight.shape)
-            to_round[i] = Operands(change, jnp.asarray(weight))
+        elif is_narrow(weight):
+            to_round[i] = Operands(jnp.broadcast_to(change, weight.shape), jnp.asarray(weight))
         else:
             weights[i] = optax.apply_updates(weight, change)
     if to_round:
-        seed, positions = seed_words(seeds[0] if seeds else 0), np.array([*to_round], np.uint32)
-        rounded = _add_stochastically(seed, counts, positions, [*to_round.values()])
+        positions = np.array([*to_round], np.uint32)
+        rounded = add_stochastically(False, seed, count, positions, [*to_round.values()])
         for i, weight in zip(to_round, rounded, strict=True):
             weights[i] = weight
+    state = foreign.with_sums_cleared(foreign.rounded_back(state, narrow, seed, count))
     return jax.tree.unflatten(treedef, weights), state

@@ -15,14 +15,13 @@ from jax_opt._core import guard
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.flow import Flow, try_to_trace
 from jax_opt._core.leaves import Leaves, flatten_state, owners, shape_of
+from jax_opt._core.pending import StepCall, optimizer_state, widen
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
-    StepCall,
+    FAST_GRADIENTS_ONLY,
     check_state,
     check_transformation,
-    optimizer_state,
     transformation,
-    widen,
 )
 from jax_opt._round import round_leaves
 from kernels_pallas.elementwise.body import Operands
@@ -162,10 +161,12 @@ def with_stochastic_rounding(
         old, treedef = flatten_state(live_state)
         moments = _find_moments(leaves, live_state) if narrows else {}
         grads, active = _unscale(call)
+        tree = leaves.unflatten(grads)
+        tree = tree.fast if extra.pop(FAST_GRADIENTS_ONLY, False) else tree
 
         def update_inside() -> tuple[list[jax.Array], Any]:
             updates, new_state = inner.update(
-                leaves.unflatten(grads),
+                tree,
                 jax.tree.unflatten(
                     treedef, [widen(x) if i in moments else x for i, x in enumerate(old)]
                 ),

@@ -13,7 +13,7 @@ from torch_bridge._adam import SRAdam, SRAdamW
 from torch_bridge._average import get_ema_multi_avg_fn
 from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
-from torch_bridge._gradients.backward import step_in_backward
+from torch_bridge._in_backward import step_in_backward
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._muon import SRMuon

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.rules.sgd import Sgd
-from torch_bridge._state.layout import Group
-from torch_bridge._state.settings import Algorithm, SettingsReader, plain
+from torch_bridge._distributed import dtensor
+from torch_bridge._state.settings import pass_settings, plain
 from torch_bridge._step import checks
 from torch_bridge._step.elementwise import run_pass
 from torch_bridge._step.interrupts import DeferredInterrupt
@@ -18,11 +19,20 @@ from torch_bridge._step.plan import Planner
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
+_STRIDE = 0x9E3779B1
+
+# For each average, by its storage and its place there: the last count that it was given, and how
+# often that has been repeated. It is not kept in the function, which callers may make anew.
+_repeats: weakref.WeakKeyDictionary[Any, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
 
-def _as_sgd(_: Group) -> Algorithm:
-    """Descent along the model's negated weight, with an L2 decay of 1, is a move toward it."""
-    return Algorithm({"weight_decay": 1.0, "momentum": 0.0, "dampening": 0.0}, Sgd("l2"))
+def _noise_count(average: torch.Tensor, count: int) -> int:
+    """torch's own function ignores the count, so callers may pass None or one that is fixed."""
+    shard = dtensor.local(average)
+    known = _repeats.setdefault(shard.untyped_storage(), {})
+    last, repeats = known.get(offset := int(shard.storage_offset()), (None, 0))
+    known[offset] = count, repeats + 1 if count == last else 0
+    return (count + _STRIDE * known[offset][1]) % 2**31
 
 
 def _check_pair(averages: list[torch.Tensor], average: torch.Tensor, weight: torch.Tensor) -> None:
@@ -41,39 +51,24 @@ class _Averaging:
 
     def __init__(self, decay: float, seed: int) -> None:
         self._decay, self._seed = decay, seed
-        self._reader = SettingsReader((), _as_sgd)
+        # Descent along the model's negated weight, with an L2 decay of 1, is a move toward it.
+        hyper = {"weight_decay": 1.0, "momentum": 0.0, "dampening": 0.0}
+        self._settings = pass_settings(Sgd("l2"), hyper, seed=(seed + _SALT) % 2**64)
         self._planners: dict[Any, Planner] = collections.defaultdict(Planner)
-        self._last: dict[Any, tuple[int, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Averaging, (self._decay, self._seed)
 
-    def _count_and_repeats(self, kind: Any, n_averaged: Any) -> tuple[int, int]:
-        """torch's own function ignores the count, so callers may pass None or one that is fixed."""
-        count = 0 if n_averaged is None else int(n_averaged)
-        last_count, repeats = self._last.get(kind, (None, 0))
-        self._last[kind] = count, repeats + 1 if count == last_count else 0
-        return self._last[kind]
-
     def _move(self, averages: list[Any], weights: list[Any], n_averaged: Any) -> None:
         kind = averages[0].device, averages[0].dtype
-        count, repeats = self._count_and_repeats(kind, n_averaged)
-        group = {
-            "params": averages,
-            "maximize": False,
-            "backend": "auto",
-            "state_dtype": None,
-            "max_grad_norm": None,
-            "skip_nonfinite": False,
-            "seed": (self._seed + _SALT * (1 + repeats)) % 2**64,
-        }
-        states, positions = {x: {"step": count} for x in averages}, list(range(len(averages)))
+        count, positions = 0 if n_averaged is None else int(n_averaged), list(range(len(averages)))
+        states = {x: {"step": _noise_count(x, count)} for x in averages}
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
             run_pass(
                 self._planners[kind],
-                [group],
-                self._reader.read(group),
+                [{"params": averages}],
+                self._settings,
                 positions,
                 weights,
                 states,

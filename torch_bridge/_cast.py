@@ -18,6 +18,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 # spectral norm. Masks are exact in any dtype, and would only widen what they are added to.
 _WEIGHT_LIKE = re.compile(r"^(weight|pos_weight|bias|(weight)?_[uv])$|mask")
 _FREQUENCIES = re.compile(r"(^|_)(inv_freq|freqs)$")
+_ROUTER = re.compile(r"gate|rout|expert|balanc|correction", re.IGNORECASE)
 _ROTARY = re.compile(r"cos|sin|rope|rot|freq")
 _PRODUCTS = (
     nn.functional.scaled_dot_product_attention,
@@ -60,13 +61,23 @@ def _is_wide(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.dtype == torch.float32
 
 
+def _narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A finite constant stays finite: a mask's -1e9 as -inf would make a masked row NaN. An
+    activation may overflow, for a `GradScaler` to see."""
+    narrow = x.to(dtype)
+    if dtype not in _NARROW or x.requires_grad or nn.parameter.is_lazy(x):
+        return narrow
+    largest = torch.finfo(dtype).max
+    return torch.where(x.isinf(), narrow, narrow.clamp(-largest, largest))
+
+
 class _MatchedProducts(torch.overrides.TorchFunctionMode):
     """Narrows a product's float32 operands if another has 16 bits, where torch would raise."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS:
             dtypes = [x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in _NARROW]
-            args = [x.to(dtypes[0]) if dtypes and _is_wide(x) else x for x in args]
+            args = [_narrowed(x, dtypes[0]) if dtypes and _is_wide(x) else x for x in args]
         return func(*args, **kwargs or {})
 
 
@@ -84,8 +95,8 @@ def _stop_matching(*_: Any) -> None:
 
 def _narrow_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     dtype = next((p.dtype for p in layer.parameters() if p.dtype in _NARROW), torch.float32)
-    narrowed = {name: x.to(dtype) if _is_wide(x) else x for name, x in kwargs.items()}
-    return tuple(x.to(dtype) if _is_wide(x) else x for x in args), narrowed
+    narrowed = {name: _narrowed(x, dtype) if _is_wide(x) else x for name, x in kwargs.items()}
+    return tuple(_narrowed(x, dtype) if _is_wide(x) else x for x in args), narrowed
 
 
 def _narrow_outputs(_: nn.Module, args: Any, output: Any) -> Any:
@@ -116,10 +127,26 @@ def _is_quantised(module: nn.Module) -> bool:
     )
 
 
-def _float32_paths(model: nn.Module, dtype: torch.dtype) -> list[str]:
+def _float32_paths(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
     """What a Hugging Face model itself keeps in float32 when it is loaded in `dtype`."""
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
-    return [x for each in model.modules() for name in lists for x in getattr(each, name, ()) or ()]
+    for module in model.modules():
+        yield from getattr(module, "_keep_in_fp32_modules_strict", ()) or ()
+        # transformers heeds this list only in float16, and diffusers in any dtype.
+        if dtype == torch.float16 or not hasattr(module, "_keep_in_fp32_modules_strict"):
+            yield from getattr(module, "_keep_in_fp32_modules", ()) or ()
+
+
+def _is_constant(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+    """Whether a parameter is really a buffer: a frozen vector that a router keeps for its
+    balancing, or whose values lie so close together that 16 bits would blur them."""
+    is_torchs = any(x.__module__.startswith("torch.") for x in type(module).__mro__[:-2])
+    if tensor.requires_grad or tensor.ndim > 1 or is_torchs or name.endswith("weight"):
+        return False
+    if _ROUTER.search(f"{type(module).__name__} {name}"):
+        return True
+    if _WEIGHT_LIKE.search(name) or not _has_values(tensor) or tensor.numel() < 2:
+        return False
+    return bool((tensor - tensor.bfloat16()).std() > tensor.std() / 32)
 
 
 def _choose(model: nn.Module, dtype: torch.dtype) -> dict[torch.Tensor, tuple[str, torch.dtype]]:
@@ -133,7 +160,9 @@ def _choose(model: nn.Module, dtype: torch.dtype) -> dict[torch.Tensor, tuple[st
                 continue
             if _keeps_statistics(module) or any(kept in f".{path}." for kept in kept_paths):
                 chosen[tensor] = path, torch.float32
-            elif _FREQUENCIES.search(name):
+            elif _FREQUENCIES.search(name) or (
+                isinstance(tensor, nn.Parameter) and _is_constant(module, name, tensor)
+            ):
                 continue
             elif isinstance(tensor, nn.Parameter) or _WEIGHT_LIKE.search(name):
                 chosen.setdefault(tensor, (path, dtype))
@@ -147,7 +176,13 @@ def _has_values(tensor: torch.Tensor) -> bool:
 def _check(tensor: torch.Tensor, path: str, dtype: torch.dtype) -> None:
     if dtensor.is_sharded(tensor):
         raise ValueError(f"{path} is already sharded; call cast_model before sharding the model")
-    if dtype == torch.float16 and isinstance(tensor, nn.Parameter) and _has_values(tensor):
+    is_mask = not tensor.requires_grad and "mask" in path.rpartition(".")[2]
+    if (
+        dtype == torch.float16
+        and isinstance(tensor, nn.Parameter)
+        and _has_values(tensor)
+        and not is_mask
+    ):
         largest = torch.linalg.vector_norm(tensor.detach(), torch.inf)
         if largest.isfinite() and largest.to(dtype).isinf():
             raise ValueError(f"{path} holds {largest:.3g}, beyond float16; use torch.bfloat16")
@@ -156,9 +191,9 @@ def _check(tensor: torch.Tensor, path: str, dtype: torch.dtype) -> None:
 def _cast_together(tensors: list[torch.Tensor], dtype: torch.dtype) -> None:
     """Tensors that share memory go on sharing it, and each remains the same object."""
     if len(tensors) == 1:
-        tensors[0].data = tensors[0].data.to(dtype)
+        tensors[0].data = _narrowed(tensors[0].data, dtype)
     else:
-        whole = tensors[0].new_empty(0).set_(tensors[0].untyped_storage()).to(dtype)
+        whole = _narrowed(tensors[0].new_empty(0).set_(tensors[0].untyped_storage()), dtype)
         for x in tensors:
             x.data = whole.as_strided(x.shape, x.stride(), x.storage_offset())
     for x in tensors:
@@ -173,7 +208,11 @@ def _wide_tables(module: nn.Module) -> list[str]:
         name
         for name, x in (() if _keeps_statistics(module) else _own_tensors(module))
         if _is_wide(x)
-        and (not is_ready if _FREQUENCIES.search(name) else not isinstance(x, nn.Parameter))
+        and (
+            not is_ready
+            if _FREQUENCIES.search(name)
+            else not isinstance(x, nn.Parameter) or _is_constant(module, name, x)
+        )
     ]
 
 
@@ -195,6 +234,17 @@ def _narrow_activations(model: nn.Module) -> None:
         else:
             continue
         vars(module)["_halfstep_narrows"] = True
+
+
+def accept_wide_inputs(model: nn.Module) -> None:
+    """Lets a 16-bit model take a data loader's float32 images or sounds, unless it is known to take
+    token ids alone. Only the layers that would raise narrow them, so labels stay as they are."""
+    names = {getattr(module, "main_input_name", None) for module in model.modules()} - {None}
+    for module in model.modules() if names != {"input_ids"} else ():
+        is_new = isinstance(module, _STRICT_LAYERS) and not vars(module).get("_halfstep_narrows")
+        if is_new and any(p.dtype in _NARROW for p in module.parameters()):
+            module.register_forward_pre_hook(_narrow_inputs, with_kwargs=True)
+            vars(module)["_halfstep_narrows"] = True
 
 
 @torch.no_grad()
@@ -232,4 +282,6 @@ def cast_model(model: _Model, dtype: torch.dtype = torch.bfloat16) -> _Model:
     for (*_, new), tensors in sharing.items():
         _cast_together(tensors, new)
     _narrow_activations(model)
+    if any(hasattr(module, "main_input_name") for module in model.modules()):  # from transformers
+        accept_wide_inputs(model)
     return model

@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 import jax_opt
+from jax_opt._for_torch import foreign_state
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
 from torch_bridge._optimizer.base import HalfstepOptimizer
@@ -35,6 +36,13 @@ def _is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _with_enough_range(state: Any) -> Any:
+    """optax gives float16 weights float16 moments, in which the squares of gradients underflow."""
+    leaves = foreign_state.foreign_leaves(state).items()
+    narrow = {path: x for path, x in leaves if getattr(x, "dtype", None) == jnp.float16}
+    return foreign_state.replaced(state, foreign_state.widened(narrow))
+
+
 def _plain_leaves(state: Any) -> list[jax.Array]:
     return [
         jax.random.key_data(x) if _is_key(x) else x
@@ -44,7 +52,7 @@ def _plain_leaves(state: Any) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _init(make_tx: MakeTx, slots: _Slots, rate: Any, params: list[jax.Array]) -> list[jax.Array]:
-    return _plain_leaves(make_tx(rate).init(_as_tree(slots, params)))
+    return _plain_leaves(_with_enough_range(make_tx(rate).init(_as_tree(slots, params))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -65,7 +73,7 @@ def _step(
     if grad_factor is not None:
         grads = [g.astype(compute_dtype(g.dtype)) * grad_factor for g in grads]
     tree, state = jax_opt.step(
-        tx, _as_tree(slots, grads), jax.tree.unflatten(treedef, leaves), tree
+        tx, _as_tree(slots, grads), _with_enough_range(jax.tree.unflatten(treedef, leaves)), tree
     )
 
     new_buffers = _plain_leaves(state)
@@ -80,9 +88,10 @@ def _step(
 class OptaxOptimizer(HalfstepOptimizer):
     """Runs an optax transformation on each parameter group as a whole.
 
-    It rounds as the transformation does: for 16-bit weights, have `make_tx` wrap it in
-    `jax_opt.with_stochastic_rounding`. A parameter without a gradient keeps its weight and
-    moments, but the transformation sees zeros for it and counts the step.
+    It steps as `jax_opt.step` does, so 16-bit weights and state are rounded stochastically. For
+    float32 state, have `make_tx` wrap it in `jax_opt.with_stochastic_rounding`. A parameter without
+    a gradient keeps its weight and moments, but the transformation sees zeros for it and counts the
+    step.
 
     Args:
       params: as in torch.optim. Frozen parameters are left out for good.
@@ -92,10 +101,9 @@ class OptaxOptimizer(HalfstepOptimizer):
       maximize, max_grad_norm, skip_nonfinite: as in `SRAdamW`.
 
     Example:
-      >>> import jax_opt, optax, torch, torch_bridge
+      >>> import optax, torch, torch_bridge
       >>> model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
-      >>> lion = lambda lr: jax_opt.with_stochastic_rounding(optax.lion(lr))
-      >>> optimizer = torch_bridge.OptaxOptimizer(model.parameters(), lion, lr=1e-4)
+      >>> optimizer = torch_bridge.OptaxOptimizer(model.parameters(), optax.lion, lr=1e-4)
     """
 
     _kind = "OptaxOptimizer"
@@ -121,6 +129,15 @@ class OptaxOptimizer(HalfstepOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_make_tx": self._make_tx}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group and creates its state."""
+        if isinstance(param_group, dict) and (decay := param_group.get("weight_decay")):
+            raise ValueError(
+                f"a group has weight_decay={decay}, which make_tx never sees; set it to 0, and "
+                "give it to the transformation: lambda lr: optax.adamw(lr, weight_decay=0.1)"
+            )
+        super().add_param_group(param_group)
 
     def _check_param(self, param: torch.Tensor, name: str) -> None:
         _tensors.check_plain(name, param)  # the transformation may couple a tensor's elements
@@ -213,5 +230,5 @@ class OptaxOptimizer(HalfstepOptimizer):
                     param.copy_(weight)
                     self.state[param]["step"] += 1
             for name, buffer in zip(names, buffers, strict=True):
-                state[name].copy_(buffer)
+                state[name] = state[name].to(buffer.dtype).copy_(buffer)
             finish_copies(device)

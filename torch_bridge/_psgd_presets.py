@@ -3,7 +3,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._for_torch import psgd
+from jax_opt._for_torch import arguments, psgd
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
 from torch_bridge._state.layout import Group
@@ -21,6 +21,7 @@ _SHARED = (
 
 def _algorithm(group: Group, names: tuple[str, ...]) -> Algorithm:
     hyper = {name: group[name] for name in names if name != "weight_decay_method"}
+    arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
     psgd.check_psgd_hyper(hyper, group["weight_decay_method"])
     return Algorithm(hyper, MOMENTUM_RULE, ("torch",))
 

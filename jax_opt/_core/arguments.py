@@ -15,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt._backends.selection import BACKEND_NAMES
+from jax_opt._core import callers
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import FORMATS, Format
 from kernels_pallas.formats.plain import DTYPES
@@ -104,14 +105,12 @@ def _injection_hint(name: str) -> str:
     return f"optax.inject_hyperparams calls it as a schedule unless given static_args=({name!r},)"
 
 
-def check_mask(mask: Mask, hyper: Hyper, name: str = "mask") -> None:
+def check_mask(mask: Mask, name: str = "mask") -> None:
     if isinstance(mask, np.dtype | str | type):
         raise TypeError(f"{name} is {mask!r}; pass a dtype by name, as in mu_dtype={mask!r}")
-    # Injection makes arrays of the numbers, and of a mask's function the one boolean that it
-    # returns for the count of steps.
-    injected = sum(isinstance(x, jax.Array) for x in hyper.values()) > len(hyper) // 2
+    # Injection calls a mask's function on the count of steps, which may return one boolean.
     is_flag = isinstance(mask, bool | np.bool_)
-    if isinstance(mask, np.ndarray | jax.Array) or (is_flag and injected):
+    if isinstance(mask, np.ndarray | jax.Array) or (is_flag and callers.is_scheduled(name)):
         raise TypeError(
             f"{name} must be a tree of booleans like the parameters, or a function that returns "
             f"one, got {mask!r}. If you passed a function: {_injection_hint(name)}."

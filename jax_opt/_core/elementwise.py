@@ -21,8 +21,9 @@ from jax_opt._core.arguments import (
     warn_of_formats,
 )
 from jax_opt._core.leaves import Leaves
+from jax_opt._core.pending import StepCall, optimizer_state
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
-from jax_opt._core.transform import StepCall, check_state, optimizer_state, transformation
+from jax_opt._core.transform import check_state, transformation
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.coded import format_in
@@ -110,7 +111,7 @@ def elementwise_optimizer(
     decay = hyper["weight_decay"]
     check_hyper(rule, hyper)
     check_rate(learning_rate)
-    check_mask(mask, hyper)
+    check_mask(mask)
     options.check_format(rule)
     state_type, names = state_type_of(rule), [buffer.jax_name for buffer in rule.buffers]
 

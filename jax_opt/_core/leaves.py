@@ -12,7 +12,7 @@ import optax
 from jax.tree_util import keystr
 
 from jax_opt._core.arguments import Mask
-from kernels_pallas.formats.coded import is_coded
+from kernels_pallas.formats.coded import from_fields, is_coded
 from kernels_pallas.formats.plain import DTYPES
 
 STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
@@ -31,6 +31,11 @@ def _dtype_or_type(leaf: Any) -> Any:
 
 def is_trainable(leaf: Any) -> bool:
     return not isinstance(dtype := _dtype_or_type(leaf), str) and dtype in DTYPES
+
+
+def is_narrow(leaf: Any) -> bool:
+    """Whether the leaf is a 16-bit floating-point array."""
+    return is_trainable(leaf) and jax.typeof(leaf).dtype.itemsize < 4
 
 
 def is_absent(change: Any) -> bool:
@@ -152,7 +157,7 @@ class Leaves:
         for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
             if not jax.tree.leaves(nodes[position]):
                 raise ValueError(f"{self.name(row, name)} is {nodes[position]}. {cure}")
-            if not is_coded(array := nodes[position]):
+            if not is_coded(array := from_fields(nodes[position])):
                 array = _as_float_array(self.name(row, name), array)
             if shape_of(array) != param.shape:
                 raise ValueError(
@@ -175,9 +180,12 @@ class Leaves:
         never count: they could as well be hyperparameters.
         """
         flat, _ = flatten_state(state)
+        paths = self.paths
+        if isinstance(self._params, optax.LookaheadParams):  # its state is of the fast weights
+            paths = [path[1:] if path[0].name == "fast" else path for path in paths]
         return {
             i: row
-            for i, row in owners(self.paths, state).items()
+            for i, row in owners(paths, state).items()
             if shape_of(flat[i]) and shape_of(flat[i]) == self.arrays[row].shape
         }
 

@@ -21,6 +21,7 @@ from kernels_pallas.elementwise.body import Operands, Results
 from kernels_pallas.formats import coded
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import Format, format_in
+from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.formats.rounding import HALFWAY
 from kernels_pallas.rules.rule import Rule
 
@@ -110,7 +111,10 @@ def _checked(
     if format := format_in(held, rule.buffers):
         _check_codes(rule, format, leaves, row, held)
     shape = leaves.arrays[row].shape
-    if options.state_dtype is None or format == options.format_for(rule.buffers, shape):
+    if options.state_dtype is None:
+        pairs = zip(rule.buffers, held, strict=True)
+        return [x.astype(compute_dtype(x.dtype)) if of.wants_float32 else x for of, x in pairs]
+    if format == options.format_for(rule.buffers, shape):
         return held
     return converted(rule.buffers, held, jax.eval_shape(lambda: _new(rule, options, leaves, row)))
 

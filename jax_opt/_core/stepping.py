@@ -1,5 +1,7 @@
 """From a step's numbers to the kernels: its scalars, its keys, and the call."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_opt._backends import dispatch
-from jax_opt._backends.selection import Selection
+from jax_opt._backends.selection import ONLY_XLA, Selection
 from jax_opt._core.guard import opaque
 from kernels_pallas.elementwise.body import Operands, Results, SharedScalars, Step, guarded_product
 from kernels_pallas.elementwise.noise import derive_key, step_words
@@ -25,6 +27,9 @@ MOVE = Step(Sgd("decoupled"))
 AVERAGE = Step(Sgd("l2"))
 """A running average. Given a decay of 1 and a negated source, it computes weight - rate * (weight -
 source)."""
+
+# Far from the streams of any optimizer, which may have rounded the update that is being added.
+_ADDITION_STREAM = np.uint32(2**31)
 
 
 def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> jax.Array:
@@ -93,3 +98,16 @@ def run_steps(
         )
         results.update(zip(rows, stepped, strict=True))
     return [results[row] for row in range(len(leaves))]
+
+
+@jax.jit(static_argnums=0)
+def add_stochastically(
+    emits_update: bool, seed: Any, count: jax.Array, positions: Any, leaves: list[Operands]
+) -> list[jax.Array]:
+    """Each weight plus its source, rounded; or with `emits_update` the distance to that."""
+    scalars_in = functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, True))
+    keys = leaf_keys(seed, count, positions, _ADDITION_STREAM)
+    body = dataclasses.replace(MOVE, decays=False, emits_update=emits_update)
+    # XLA fuses this with the arithmetic that made the sources, which a kernel could not.
+    results = run_steps(ONLY_XLA, [body] * len(leaves), scalars_in, keys, leaves)
+    return [each.value for each in results]

@@ -1,148 +1,19 @@
 """Makes an optax transformation of an optimizer that can also write the weights itself."""
 
-import contextlib
-import contextvars
-import dataclasses
-import enum
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
-from jax_opt._backends.selection import Selection, device_kind, select
-from jax_opt._core.arguments import SharedOptions, check_number, seed_words
-from jax_opt._core.guard import reach_verdict
+from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.later_links import update_for_apply_updates
 from jax_opt._core.leaves import Leaves
-from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.verdict import Limits, Verdict
-from kernels_pallas.formats.plain import compute_dtype
+from jax_opt._core.pending import INTERCEPTOR, Advance, Output, PendingStep
 
-_State = TypeVar("_State", bound=type)
-_STATE_TYPES: list[type] = []
-
-
-def optimizer_state(state_type: _State) -> _State:
-    """Marks the state of one of these optimizers: a NamedTuple with a `count` of steps."""
-    _STATE_TYPES.append(state_type)
-    return state_type
-
-
-def is_optimizer_state(node: Any) -> bool:
-    return type(node) in _STATE_TYPES
-
-
-def widen(x: jax.Array) -> jax.Array:
-    return x.astype(compute_dtype(x.dtype))
-
-
-class Output(enum.Enum):
-    """What an optimizer gives for one leaf."""
-
-    WEIGHT = enum.auto()  # the new one, rounded
-    UPDATE = enum.auto()  # the distance to that, which is what `update` returns
-    EXACT_UPDATE = enum.auto()  # the change before any rounding, in float32
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StepCall:
-    """One call's checked arguments, as a pytree for the optimizer's jitted part."""
-
-    grads: list[jax.Array]
-    params: list[jax.Array]
-    seed: jax.Array
-    limits: Limits
-    positions: np.ndarray
-    selection: Selection = dataclasses.field(metadata={"static": True})
-    skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
-    emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
-
-    def only(self, chosen: Sequence[bool]) -> "StepCall":
-        """The same call for only the chosen leaves."""
-        columns: list[Any] = [self.grads, self.params, self.emits_update]
-        grads, params, emits_update = (list(itertools.compress(x, chosen)) for x in columns)
-        positions = self.positions[np.flatnonzero(np.array(chosen, bool))]
-        return dataclasses.replace(
-            self, grads=grads, params=params, positions=positions, emits_update=tuple(emits_update)
-        )
-
-    def bodies(self, body: Step, decaying: Sequence[bool]) -> list[Step]:
-        """`body`, as each leaf's weight needs it."""
-        return [
-            Step(body.rule, decays, emits_update, self.skip_nonfinite)
-            for decays, emits_update in zip(decaying, self.emits_update, strict=True)
-        ]
-
-    def verdict(self) -> Verdict:
-        """How to scale these gradients, and whether to take the step."""
-        dtypes = (compute_dtype(p.dtype) for p in self.params)
-        widest = max(dtypes, default=jnp.dtype(jnp.float32))
-        return reach_verdict(self.selection, self.limits, self.skip_nonfinite, self.grads, widest)
-
-    def unscaled(self, verdict: Verdict) -> list[jax.Array]:
-        """The gradients unscaled and clipped, in the precision of each parameter's step."""
-        pairs = zip(self.grads, (compute_dtype(p.dtype) for p in self.params), strict=True)
-        return [g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs]
-
-
-class Advance(Protocol):
-    """Returns each leaf's update or new value, as `call.emits_update` says; and the state."""
-
-    def __call__(
-        self, leaves: Leaves, call: StepCall, state: Any, extra: dict[str, Any], /
-    ) -> tuple[list[jax.Array], Any]: ...
-
-
-class PendingStep(NamedTuple):
-    """A call of an optimizer's `update` whose step has not been taken yet."""
-
-    options: SharedOptions
-    advance: Advance
-    leaves: Leaves
-    grads: Any
-    state: Any
-    extra: dict[str, Any]
-
-    def take(self, outputs: Output | Sequence[Output]) -> tuple[list[jax.Array], Any]:
-        """Takes the step. Returns what was asked for each trained leaf, and the new state."""
-        options, leaves, extra = self.options, self.leaves, dict(self.extra)
-        each = [outputs] * len(leaves.arrays) if isinstance(outputs, Output) else outputs
-        call = StepCall(
-            grads=leaves.gradients(self.grads),
-            params=[
-                widen(p) if output is Output.EXACT_UPDATE else p
-                for p, output in zip(leaves.arrays, each, strict=True)
-            ],
-            seed=seed_words(options.seed),
-            limits=Limits(_checked_scale(extra.pop("grad_scale", 1.0)), options.max_grad_norm),
-            positions=np.array(leaves.positions, np.uint32),
-            selection=select(options.backend, device_kind(*leaves.arrays[:1])),
-            skip_nonfinite=bool(options.skip_nonfinite),
-            emits_update=tuple(output is not Output.WEIGHT for output in each),
-        )
-        with intercepted_by(None):  # a wrapped optimizer's update is for its wrapper to round
-            return self.advance(leaves, call, self.state, extra)
-
-
-Interceptor = Callable[[PendingStep], tuple[list[jax.Array], Any]]
-_INTERCEPTOR: contextvars.ContextVar[Interceptor | None] = contextvars.ContextVar(
-    "interceptor", default=None
-)
-
-
-@contextlib.contextmanager
-def intercepted_by(interceptor: Interceptor | None) -> Iterator[None]:
-    """Lets `jax_opt.step` reach these optimizers inside transformations that hide them."""
-    token = _INTERCEPTOR.set(interceptor)
-    try:
-        yield
-    finally:
-        _INTERCEPTOR.reset(token)
+FAST_GRADIENTS_ONLY = "halfstep: only the fast weights have gradients"
 
 
 # The fused step is a method of `update` and not an attribute of it, so that replacing or
@@ -153,8 +24,10 @@ class Update:
 
     def __call__(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         pending = self.pending(updates, state, params, extra)
-        interceptor = _INTERCEPTOR.get() if self._moves_weights else None
-        results, state = interceptor(pending) if interceptor else pending.take(Output.UPDATE)
+        if self._moves_weights:
+            results, state = (INTERCEPTOR.get() or update_for_apply_updates)(pending)
+        else:
+            results, state = pending.take(Output.UPDATE)
         return pending.leaves.as_updates(results), state
 
     def pending(self, grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> PendingStep:
@@ -163,14 +36,11 @@ class Update:
                 "params is missing: stochastic rounding needs the weights. "
                 "Call update(grads, state, params)."
             )
+        if isinstance(params, optax.LookaheadParams) and type(grads) is not type(params):
+            # The slow weights have no gradient, and yet they move.
+            grads = optax.LookaheadParams(grads, jax.tree.map(jnp.zeros_like, grads))
+            extra = {**extra, FAST_GRADIENTS_ONLY: True}
         return PendingStep(self.options, self._advance, Leaves(params, grads), grads, state, extra)
-
-
-def _checked_scale(grad_scale: Any) -> ArrayLike:
-    if isinstance(grad_scale, jax.Array | np.ndarray | np.generic) and grad_scale.itemsize < 4:
-        grad_scale = grad_scale.astype("float32")  # a loss scale is exact in 16 bits
-    check_number("grad_scale", grad_scale, positive=True)
-    return float(grad_scale) if isinstance(grad_scale, int) else grad_scale
 
 
 def transformation(
@@ -193,9 +63,14 @@ def check_transformation(tx: Any) -> None:
         raise TypeError(f"tx must be an optax transformation, such as optax.lion(1e-4), got {tx!r}")
 
 
-def check_state(state: Any, expected: type) -> None:
+def check_state(state: Any, expected: Any) -> None:
     if not isinstance(state, expected):
         raise TypeError(
             f"state is a {type(state).__name__}, not the {expected.__name__} that this optimizer's "
             "init returns. The order of arguments is (grads, state, params)."
         )
+    for name in {"count", "skipped"}.intersection(state._fields):
+        value = getattr(state, name)
+        dtype = getattr(value, "dtype", np.dtype(int if type(value) is int else object))
+        if not jnp.issubdtype(dtype, jnp.integer) or np.ndim(value):
+            raise TypeError(f"state.{name} is {value!r}; set it to an int32 number of steps")

@@ -14,7 +14,8 @@ from jax_opt._core import guard, moments
 from jax_opt._core.arguments import Mask, Rate, SharedOptions, is_zero, rate_at
 from jax_opt._core.elementwise import algorithm_type_of, make_state, state_type_of, step_rule
 from jax_opt._core.leaves import Leaves
-from jax_opt._core.transform import StepCall, check_state, is_optimizer_state, transformation
+from jax_opt._core.pending import StepCall, is_optimizer_state
+from jax_opt._core.transform import check_state, transformation
 from jax_opt._matrix import spreading
 from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.method import Method

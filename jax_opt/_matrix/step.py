@@ -14,8 +14,8 @@ from jax_opt._backends import dispatch
 from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard
 from jax_opt._core import guard
 from jax_opt._core.elementwise import step_rule
+from jax_opt._core.pending import StepCall
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars
-from jax_opt._core.transform import StepCall
 from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part, run_stack
 from jax_opt._matrix.method import Context, Method

@@ -146,7 +146,7 @@ def sr_muon(
     check_number("consistent_rms", scale)
     check_rate(learning_rate)
     check_rate(adam_rate)
-    check_mask(weight_decay_mask, adam_hyper, "weight_decay_mask")
+    check_mask(weight_decay_mask, "weight_decay_mask")
     check_hyper(MOMENTUM_RULE, hyper, {"momentum": "beta"})
     spelled = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
     check_hyper(adam, adam_hyper := {**adam_hyper, "weight_decay": adam_weight_decay}, spelled)

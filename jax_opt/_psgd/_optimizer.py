@@ -49,7 +49,7 @@ def psgd_optimizer(
     writes_weights: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     check_rate(learning_rate)
-    check_mask(mask, hyper)
+    check_mask(mask)
     check_psgd_hyper(hyper, decay_method)
     arguments = method, make_plans, learning_rate, hyper, mask, options
     tx = matrix_optimizer(*arguments, decay_method=decay_method, writes_weights=writes_weights)

@@ -11,15 +11,14 @@ from jax_opt._psgd import _plan, _settings
 from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import MakeFactorings, psgd_optimizer
 from kernels_pallas.formats.plain import compute_dtype
-from kernels_pallas.rules.rule import Hyper
 
 _KRON, _PRO = Whitening(scale_free=True), Whitening(scale_free=False)
 
 
 def _kron_plans(
-    hyper: Hyper, max_dense_size: int | None, max_dense_skew: float | None, stacked: Mask
+    max_dense_size: int | None, max_dense_skew: float | None, stacked: Mask
 ) -> MakeFactorings:
-    check_mask(stacked, hyper, "stacked")
+    check_mask(stacked, "stacked")
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
 
@@ -43,7 +42,7 @@ def psgd_kron(
     learning_rate: Rate,
     *,
     momentum: ArrayLike = 0.9,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: Rate = 0.0,
     mask: Mask = None,
     weight_decay_method: str = "decoupled",
     precond_lr: ArrayLike = 0.5,
@@ -72,7 +71,7 @@ def psgd_kron(
     Args:
       learning_rate: a number or a schedule. Its best is usually below AdamW's.
       momentum: in [0, 1).
-      weight_decay: its strength.
+      weight_decay: its strength: a number or a schedule.
       weight_decay_method: each step takes from the weight "decoupled" (lr * wd * p),
         "independent" (wd * p) or "palm" (lr**2 * wd * p); "l2" adds wd * p to the gradient.
       precond_lr: the step size of the factors, in [0, 1).
@@ -107,7 +106,7 @@ def psgd_kron(
         "precond_ramp_steps": precond_ramp_steps,
     }
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    plans = _kron_plans(hyper, max_dense_size, max_dense_skew, stacked)
+    plans = _kron_plans(max_dense_size, max_dense_skew, stacked)
     return psgd_optimizer(_KRON, plans, learning_rate, hyper, mask, options, weight_decay_method)
 
 
@@ -150,7 +149,7 @@ def scale_by_psgd_kron(
         "precond_ramp_steps": precond_ramp_steps,
     }
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
-    plans = _kron_plans(hyper, max_dense_size, max_dense_skew, stacked)
+    plans = _kron_plans(max_dense_size, max_dense_skew, stacked)
     tx = psgd_optimizer(_KRON, plans, 0.0, hyper, None, options, writes_weights=False)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
@@ -161,7 +160,7 @@ def scale_by_psgd_kron(
 
 def psgd_pro(
     learning_rate: Rate = 3e-3,
-    weight_decay: ArrayLike = 0.01,
+    weight_decay: Rate = 0.01,
     momentum: ArrayLike = 0.9,
     *,
     mask: Mask = None,

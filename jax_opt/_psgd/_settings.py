@@ -20,6 +20,8 @@ _STEP_COUNTS = ("precond_interval", "precond_ramp_steps")
 
 def check_psgd_hyper(hyper: Hyper, weight_decay_method: str) -> None:
     for name, value in hyper.items():
+        if name == "weight_decay" and callable(value):
+            continue
         # A step of 1 can zero a factor, from which it never recovers.
         below = 1 if name in _BELOW_ONE else 2**31 if name in _STEP_COUNTS else math.inf
         check_number(name, value, below=below, positive=name in _POSITIVE + _STEP_COUNTS)

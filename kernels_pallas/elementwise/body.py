@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from kernels_pallas.elementwise.noise import buffer_noise
+from kernels_pallas.elementwise.noise import buffer_noise, with_source
 from kernels_pallas.formats import coded, rounding
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.formats.plain import Plain, compute_dtype
@@ -192,7 +192,7 @@ class Step:
         and that of a scale has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
-        wide = compute_dtype(stored.weight.dtype)
+        wide, hashed = compute_dtype(stored.weight.dtype), with_source(hashed, stored.source)
         formats = stored.map(lambda x: Plain(x.dtype, differentiable))
         plain = stored
         if self.format:

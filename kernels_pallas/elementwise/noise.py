@@ -1,4 +1,4 @@
-"""Random bits as a stateless hash of a key, an element's index and a buffer's number.
+"""Random bits as a stateless hash of a key, an element's index and gradient, and a buffer's number.
 
 A key is derived once per leaf and step, so it can afford a thorough hash; the per-element hash has
 to fit in the time that memory leaves free. The CPU kernel's `noise.h` repeats the per-element part.
@@ -99,6 +99,17 @@ def element_hash(key: Key, index: Index) -> jax.Array:
     # The second word enters here so that two keys never give shifted copies of one stream.
     word = (word ^ (word >> 16)) * _MIXER + second
     return word ^ (word >> 15)
+
+
+def with_source(hashed: jax.Array, source: jax.Array) -> jax.Array:
+    """Mixes the bits of an element's gradient into its hash, which stays exactly uniform.
+
+    An optimizer that is built anew counts its steps from zero again. With the same noise, the same
+    elements would always round up and the others never. Only the top 16 bits are taken, so that
+    back ends whose directions differ in the last bit still agree.
+    """
+    bits = jax.lax.bitcast_convert_type(source.astype(jnp.float32), jnp.uint32)
+    return hashed ^ (bits if source.dtype == jnp.bfloat16 else bits & np.uint32(0xFFFF0000))
 
 
 def buffer_noise(hashed: jax.Array, buffer: int) -> jax.Array:

@@ -18,6 +18,7 @@ class Buffer:
       torch_name: its key in a torch parameter's state.
       torch_optim_name: its key in the state of the counterpart in torch.optim, if there is one.
       is_root: whether it holds the square root of what that counterpart keeps.
+      wants_float32: whether it is kept in at least float32 unless another dtype is asked for.
       own_shape: None for a moment, which has its parameter's shape and is sharded as that is.
         A buffer with a shape of its own is whole on every device, and is never narrowed.
     """
@@ -26,6 +27,7 @@ class Buffer:
     torch_name: str
     torch_optim_name: str | None = None
     is_root: bool = False
+    wants_float32: bool = False
     own_shape: tuple[int, ...] | None = None
 
     @property
@@ -37,7 +39,7 @@ class Buffer:
 
     def dtype(self, weight_dtype: np.dtype, asked: DTypeLike | None) -> np.dtype:
         """The dtype in which a new buffer starts, unless it is coded."""
-        if not self.follows_parameter:
+        if not self.follows_parameter or (self.wants_float32 and asked is None):
             return compute_dtype(weight_dtype)
         if asked is not None:
             return jnp.dtype(asked)

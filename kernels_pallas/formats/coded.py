@@ -8,7 +8,7 @@ and checkpoints are written against these two, so a new format is one file that 
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -134,6 +134,14 @@ class Format(abc.ABC):
 def is_coded(node: Any) -> bool:
     """Whether a node of an optax state is a moment's codes and scales."""
     return any(type(node) is each.Arrays for each in FORMATS.values())
+
+
+def from_fields(node: Any) -> Any:
+    """Gives a moment's codes and scales their type back, if they have become a mapping. Flax's NNX
+    does that to them at every step."""
+    fields = set(node) if isinstance(node, Mapping) else None
+    types = (each.Arrays for each in FORMATS.values() if set(each.Arrays._fields) == fields)
+    return next((arrays(**node) for arrays in types), node)
 
 
 def format_in(moments: Iterable[Any], buffers: Sequence[Buffer]) -> Format | None:

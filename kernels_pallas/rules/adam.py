@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,31 @@ from kernels_pallas.rules.rule import Hyper, Moments, Product, Range, Rule
 _MEAN = Buffer("mu", "exp_avg", "exp_avg")
 # A root needs half the exponent range of the second moment itself.
 _RMS = Buffer("nu_sqrt", "exp_avg_sq_sqrt", "exp_avg_sq", is_root=True)
-_PEAK_RMS = Buffer("max_nu_sqrt", "max_exp_avg_sq_sqrt", "max_exp_avg_sq", is_root=True)
+# AMSGrad's maximum would keep the largest noise of rounding the RMS, and so shrink every step.
+_AMSGRAD_ROOTS = (
+    dataclasses.replace(_RMS, wants_float32=True),
+    Buffer(
+        "max_nu_sqrt", "max_exp_avg_sq_sqrt", "max_exp_avg_sq", is_root=True, wants_float32=True
+    ),
+)
 
 NO_EPS_ROOT = np.float32(0)
 """optax.inject_hyperparams would put a Python float in its state, where checkpoints have none."""
 
 # Up to this b2, the RMS itself varies far more than the noise of rounding it does.
 _NOISE_MATTERS_ABOVE = 0.951
+
+
+@jax.custom_jvp
+def _root(square: jax.Array) -> jax.Array:
+    return jnp.sqrt(square)
+
+
+@_root.defjvp
+def _slope_of_root(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    # At a zero gradient the true slope is infinite, and would make every derivative NaN.
+    root = _root(*primals)
+    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +66,7 @@ class Adam(Rule):
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return (_MEAN, _RMS, _PEAK_RMS) if self.amsgrad else (_MEAN, _RMS)
+        return (_MEAN, *_AMSGRAD_ROOTS) if self.amsgrad else (_MEAN, _RMS)
 
     def scalars(self, hyper: Hyper, count: jax.Array, times: Product) -> tuple[ArrayLike, Scalars]:
         b1, b2 = hyper["b1"], hyper["b2"]
@@ -70,12 +88,12 @@ class Adam(Rule):
     ) -> tuple[jax.Array, Moments]:
         mean, rms, *peak = moments
         mean = times(mean, s.b1) + times(grad, s.one_minus_b1)
-        rms = jnp.sqrt(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
+        rms = _root(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
         peak = [jnp.maximum(old, rms) for old in peak]
         spread = times(peak[0] if self.amsgrad else rms, s.rms_correction)
         if self.has_eps_root:
             # A traced zero must give the bits of a plain one.
-            padded = jnp.sqrt(times(spread, spread) + s.eps_root)
+            padded = _root(times(spread, spread) + s.eps_root)
             spread = jnp.where(jnp.full_like(spread, s.eps_root) != 0, padded, spread)
         numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
         return numerator / (spread + s.eps), (mean, rms, *peak)
@@ -85,11 +103,11 @@ class Adam(Rule):
         return reason if self.amsgrad else None
 
     def caution(self, known: Mapping[str, float], dtypes: Sequence[np.dtype]) -> str | None:
-        rms = dtypes[self.buffers.index(_RMS)]
+        rms = dtypes[1]
         if self.amsgrad and rms.itemsize < 4 and known.get("b2", 1) > _NOISE_MATTERS_ABOVE:
             return (
                 f"AMSGrad keeps the largest second moment so far, and so the largest noise of "
                 f"rounding it to {rms}: in a long run steps become several percent too "
-                "small. Pass state_dtype='float32'."
+                "small. Leave state_dtype out."
             )
         return None

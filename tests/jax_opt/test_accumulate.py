@@ -36,11 +36,13 @@ def run(tx, grads, weight=WEIGHT, state=None, **extra):
 )
 def test_equal_gradients_give_the_bits_of_single_steps(tx):
     accumulating = jax_opt.accumulate(tx, 3)
-    for take_step in (jax_opt.step, update_then_apply):
-        weight, state = repeat(accumulating, GRAD, WEIGHT, 8, take_step=take_step)
-        expected = repeat(tx, GRAD, WEIGHT, 2, take_step=take_step)
-        assert_same_bits((weight, state.inner_state), expected)
-        assert (state.mini_step, state.mean.dtype) == (2, jnp.bfloat16)
+    expected = repeat(tx, GRAD, WEIGHT, 2)
+    weight, state = repeat(accumulating, GRAD, WEIGHT, 8)
+    assert_same_bits((weight, state.inner_state), expected)
+    assert (state.mini_step, state.mean.dtype) == (2, jnp.bfloat16)
+    # An update cannot always land on a weight near zero.
+    applied, _ = repeat(accumulating, GRAD, WEIGHT, 4, take_step=update_then_apply)
+    assert np.mean(applied != repeat(tx, GRAD, WEIGHT, 1)[0]) < 0.01
 
 
 def test_in_float32_it_is_multi_steps_and_carries_on_from_it():

@@ -58,7 +58,8 @@ def usual_weights(make):
 
 def test_last_in_a_chain_with_a_loss_scale(make):
     chained = weights_after(optax.chain(optax.scale(2.0), make(0.01)), grad_scale=2.0)
-    assert_same_bits(chained, usual_weights(make))
+    doubled = optax.tree.scale(2.0, GRADS)
+    assert_same_bits(chained, weights_after(make(0.01), grads=doubled, grad_scale=2.0))
 
 
 def test_partition_and_masked_keep_each_leafs_noise(make):

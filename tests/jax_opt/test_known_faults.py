@@ -87,7 +87,8 @@ def test_noise_is_not_shared(backend):
     params = {"a": ones, "b": ones}
     samples = []
     for seed, count in [(0, 0), (0, 1), (1, 0), (2**32, 0)]:
-        tx = jax_opt.sr_adam(2e-3, b1=0.3, amsgrad=True, seed=seed, backend=backend)
+        narrow = {"amsgrad": True, "state_dtype": "bfloat16"}
+        tx = jax_opt.sr_adam(2e-3, b1=0.3, seed=seed, backend=backend, **narrow)
         state = tx.init(params)._replace(count=jnp.int32(count))
         new, state = jax_opt.step(tx, params, state, params)
         samples += jax.tree.leaves((new, state[2:]))
@@ -157,11 +158,47 @@ def test_the_noise_goes_on_past_the_last_count():
 
 
 @pytest.mark.filterwarnings("error")
+def test_amsgrads_steps_do_not_shrink_in_a_long_run():
+    def peak(dtype):
+        tx, params = jax_opt.sr_adam(0.0, amsgrad=True), jnp.zeros(256, dtype)
+
+        def body(state, grad):
+            return jax_opt.step(tx, grad.astype(dtype), state, params)[1], None
+
+        state, _ = jax.lax.scan(body, tx.init(params), normal(0, (20_000, 256), "bfloat16"))
+        return wide(state.max_nu_sqrt).mean()
+
+    assert peak("bfloat16") == pytest.approx(peak("float32"), rel=1e-3)
+
+
+@pytest.mark.parametrize("make", [jax_opt.sr_sgd, jax_opt.sr_lion, optax.sgd])
+def test_noise_does_not_replay_when_the_state_is_made_anew(make):
+    tx, start = make(1e-5), jnp.full(4096, 0.75, "bfloat16")
+
+    def five_steps(weight, grads):
+        carry = weight, tx.init(weight)
+        return jax.lax.scan(lambda x, g: (jax_opt.step(tx, g, x[1], x[0]), None), carry, grads)[0]
+
+    grads = 1 + normal(0, (200, 5, 4096), "bfloat16", 0.3)
+    moved = 0.75 - wide(jax.lax.scan(lambda *x: (five_steps(*x)[0], None), start, grads)[0])
+    assert moved.mean() == pytest.approx(0.01, rel=0.05)
+    assert np.mean(moved == 0) < 0.2  # 0.08 in an unbroken run
+    assert moved.max() < 0.08
+
+
+def test_a_derivative_through_steps_with_a_zero_gradient():
+    def after_two_steps(rate, make):
+        tx, grads = make(rate, eps_root=1e-16), jnp.array([1.0, 0.0])
+        return repeat(tx, grads, jnp.ones(2), 2)[0].sum()
+
+    slopes = [jax.grad(after_two_steps)(0.1, make) for make in (jax_opt.sr_adam, optax.adam)]
+    assert slopes == pytest.approx([-2, -2], abs=1e-4)
+
+
 def test_amsgrad_warns_of_narrow_moments_where_their_noise_matters():
     params = jnp.zeros(4096, "bfloat16")
-    with pytest.warns(UserWarning, match="Pass state_dtype='float32'"):
-        jax_opt.sr_adam(1.0, amsgrad=True).init(params)
-    jax_opt.sr_adam(1.0, amsgrad=True, state_dtype="float32").init(params)
+    with pytest.warns(UserWarning, match="Leave state_dtype out"):
+        jax_opt.sr_adam(1.0, amsgrad=True, state_dtype="bfloat16").init(params)
 
     def peak(state_dtype):
         tx = jax_opt.sr_adam(0.0, b2=0.95, amsgrad=True, state_dtype=state_dtype)

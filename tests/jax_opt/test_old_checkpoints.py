@@ -22,6 +22,16 @@ PARAMS = {"a": normal(0, (2, 9), "bfloat16"), "b": normal(1, (2, 9), "float32")}
 GRADS = {"a": normal(2, (2, 9), "bfloat16"), "b": normal(3, (2, 9), "float32")}
 
 
+def assert_has_todays_form(tx, params, state):
+    """AMSGrad's roots were bfloat16. A step widens them, and so does `adopt_state`."""
+    blank = PARAMS, tx.init(PARAMS)
+    if getattr(state, "max_nu_sqrt", None) is not None:
+        chex.assert_trees_all_equal_dtypes(jax_opt.step(tx, GRADS, state, params), blank)
+        old, state = state, jax_opt.adopt_state(tx, state, params)
+        chex.assert_trees_all_equal(state, old)
+    chex.assert_trees_all_equal_shapes_and_dtypes((params, state), blank)
+
+
 def assert_continues(tx, params, state, expected):
     assert_takes_the_saved_step(params, jax_opt.step(tx, GRADS, state, params)[0], expected)
 
@@ -31,7 +41,7 @@ def test_format_1(name):
     tx, file = OPTIMIZERS[name], (DATA / "checkpoints_jax_1.msgpack").read_bytes()
     stored, blank = serialization.msgpack_restore(file)[name], (PARAMS, tx.init(PARAMS))
     params, state = serialization.from_state_dict(blank, stored["saved"])
-    chex.assert_trees_all_equal_shapes_and_dtypes((params, state), blank)
+    assert_has_todays_form(tx, params, state)
     assert_same_bits(serialization.to_state_dict((params, state)), stored["saved"])
     assert_continues(tx, params, state, stored["next"])
 
@@ -39,7 +49,7 @@ def test_format_1(name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_pickles_of_format_1(name):
     tx, stored = OPTIMIZERS[name], pickle.loads((DATA / "pickles_jax_1.pkl").read_bytes())[name]
-    chex.assert_trees_all_equal_shapes_and_dtypes(stored["saved"], (PARAMS, tx.init(PARAMS)))
+    assert_has_todays_form(tx, *stored["saved"])
     assert_continues(tx, *stored["saved"], stored["next"])
 
 

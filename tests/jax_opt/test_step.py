@@ -1,7 +1,5 @@
 """`jax_opt.step` on transformations that hold halfstep's optimizers among others."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,31 +98,79 @@ def test_after_reduce_on_plateau():
     assert mean_after(tx, value=jnp.bfloat16(1)) == pytest.approx(1.249, abs=0.003)
 
 
-def test_lookahead_gives_float32s_result():
-    def slow_mean(adamw, dtype):
-        tx = optax.lookahead(adamw(1e-3), 5, 0.5)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optax.lookahead(jax_opt.sr_adamw(1e-3), 5, 0.5),
+        lambda: optax.lookahead(optax.adamw(1e-3), 5, 0.5),
+        lambda: jax_opt.with_stochastic_rounding(
+            optax.lookahead(optax.adamw(1e-3), 5, 0.5), state_dtype="bfloat16"
+        ),
+    ],
+)
+def test_lookahead_gives_float32s_result(make):
+    def slow_mean(tx, dtype):
         params = optax.LookaheadParams.init_synced(START.astype(dtype))
         return float(repeat(tx, ONES.astype(dtype), params, 500)[0].slow.mean(dtype="float32"))
 
-    expected = slow_mean(optax.adamw, "float32")
-    assert slow_mean(jax_opt.sr_adamw, "bfloat16") == pytest.approx(expected, abs=0.003)
+    expected = slow_mean(optax.lookahead(optax.adamw(1e-3), 5, 0.5), "float32")
+    assert slow_mean(make(), "bfloat16") == pytest.approx(expected, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda tx: optax.contrib.schedule_free(tx, 1e-4),
+        lambda tx: optax.contrib.schedule_free(tx, 1e-4, state_dtype=jnp.float32),
+        lambda tx: optax.chain(tx, optax.ema(0.999)),
+        lambda tx: optax.chain(optax.scale_by_rms(0.999), tx),
+        lambda tx: optax.apply_if_finite(optax.chain(tx, optax.clip(5e-5)), 1),
+    ],
+)
+def test_links_with_state_or_in_a_branch_give_float32s_result(around):
+    expected = mean_after(around(optax.sgd(1e-4)), start=START.astype("float32"))
+    assert mean_after(around(jax_opt.sr_sgd(1e-4))) == pytest.approx(expected, abs=0.004)
 
 
 @pytest.mark.parametrize(
     "tx",
     [
-        optax.contrib.schedule_free(ADAMW, 0.01),
-        optax.contrib.schedule_free(ADAMW, 0.01, state_dtype=jnp.float32),
-        optax.chain(ADAMW, optax.ema(0.999)),
-        optax.apply_if_finite(optax.chain(ADAMW, optax.clip(1e-4)), 1),
+        optax.adam(1e-4),
+        optax.sgd(1e-4),  # whose state has no count
+        optax.sgd(1e-5, 0.9),
+        optax.apply_if_finite(optax.adamw(1e-4, mu_dtype="bfloat16"), 1),
+        optax.MultiSteps(optax.lion(2e-4), 2),
+        optax.inject_hyperparams(optax.sgd)(1e-4),
+        jax_opt.accumulate(optax.adam(2e-4), 2),
+        optax.partition({0: optax.adam(1e-4), 1: ADAMW}, lambda _: 0),
     ],
 )
-def test_where_it_cannot_be_right_it_warns(tx):
-    with pytest.warns(RuntimeWarning, match="with_stochastic_rounding") as caught:
-        jax_opt.step(tx, GRADS, tx.init(PARAMS), PARAMS)
-    assert caught[0].filename == __file__
-    wide = optax.tree.cast(PARAMS, jnp.float32)
-    jax_opt.step(tx, wide, tx.init(wide), wide)  # and here it would be an error
+def test_optaxs_own_optimizers_give_float32s_result(tx):
+    expected = mean_after(tx, start=START.astype("float32"))
+    assert mean_after(tx) == pytest.approx(expected, abs=0.004)
+
+
+def test_their_moments_do_not_stall():
+    _, (state, _) = repeat(optax.adam(1e-4), ONES, START, 1000)
+    assert state.nu.dtype == jnp.bfloat16
+    assert state.nu.mean(dtype="float32") == pytest.approx(0.632, rel=0.01)
+
+
+def test_state_that_no_rounding_can_save_is_refused():
+    half = START.astype("float16")
+    with pytest.raises(ValueError, match=r"state\[0\]\.[mn]u is float16"):
+        mean_after(optax.adam(1e-4), 1, half)
+    cured = repeat(optax.adam(1e-4), half, half, 100, optax.adam(1e-4).init(half.astype("f4")))
+    assert cured[0].mean(dtype="float32") == pytest.approx(1.49, abs=1e-3)
+    assert mean_after(optax.sgd(1e-5, 0.9), 100, half) == pytest.approx(1.491, abs=1e-3)
+    with pytest.raises(TypeError, match="hyperparam_dtype"):
+        mean_after(optax.inject_hyperparams(optax.adam)(1e-4), 1)
+
+
+def test_multi_steps_recovers_from_an_overflow():
+    tx = optax.MultiSteps(jax_opt.sr_sgd(0.5, skip_nonfinite=True), 2)
+    weight, state = repeat(tx, ONES * jnp.inf, START, 2)
+    assert (repeat(tx, ONES, weight, 2, state)[0] == 1).all()
 
 
 def test_the_cure_for_schedule_free_works():
@@ -161,10 +207,6 @@ def test_a_jitted_update_is_not_changed_for_later_callers():
     assert_same_bits(*results)
 
 
-def test_optaxs_own_optimizers_round_to_nearest():
-    assert mean_after(optax.chain(optax.adamw(1e-3)), 10) == 1.5
-
-
 def test_under_vmap_with_a_seed_for_each():
     def train(seed):
         tx = optax.chain(jax_opt.sr_sgd(0.01, seed=seed), optax.scale(0.3))
@@ -175,9 +217,7 @@ def test_under_vmap_with_a_seed_for_each():
     assert np.mean(first != second) > 0.2
 
 
-def test_optaxs_norm_overflows_in_float16_as_the_manual_warns():
+def test_optaxs_norm_of_float16_gradients_does_not_overflow():
     start, grads = jnp.ones(4096, jnp.float16), jnp.full(4096, 10, jnp.float16)
-    adamw = functools.partial(jax_opt.sr_adamw, 0.01, weight_decay=0, skip_nonfinite=True)
-    chained = optax.chain(optax.clip_by_global_norm(1024), adamw())
-    assert (repeat(chained, grads, start, 1, grad_scale=1024.0)[0] == 1).all()
-    assert (repeat(adamw(max_grad_norm=1.0), grads, start, 1, grad_scale=1024.0)[0] < 1).all()
+    tx = optax.chain(optax.clip_by_global_norm(64), jax_opt.sr_sgd(0.5))
+    assert (repeat(tx, grads, start, 1)[0] == 0.5).all()

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 import torch_bridge
 from tests.helpers import assert_ended_with, run_ranks
-from tests.stacks.helpers import assert_equal, run_recipe, weights_of
+from tests.stacks.helpers import weights_of
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -38,15 +38,6 @@ def test_prepare_does_not_copy_the_state():
     assert optimizer.state[model.weight]["exp_avg"] is moment
 
 
-def test_accumulation_in_one_process():
-    model = torch.nn.Linear(2, 1, dtype=torch.bfloat16)
-    batches = [torch.ones(2, dtype=torch.bfloat16)] * 512
-    run_recipe("In one process", model=model, batches=batches, loss=lambda m, x: m(x).sum())
-    assert_equal(model.weight.grad, torch.full((1, 2), 512.0))
-    torch_bridge.SRSGD(model.parameters(), 1.0).step()
-    assert (model.weight < -500).all()
-
-
-@pytest.mark.parametrize("part", ["torch", "accelerate", "trainer", "fused_loss"])
+@pytest.mark.parametrize("part", ["torch", "accelerate", "trainer", "long_sums", "fused_loss"])
 def test_two_ranks(tmp_path, part):
     assert_ended_with(0, run_ranks("tests.stacks.two_ranks", 2, tmp_path, part))

@@ -141,6 +141,7 @@ def test_compiled():
     [
         peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False),
         peft.LoraConfig(modules_to_save=["lm_head"], init_lora_weights=False),
+        peft.LoraConfig(target_modules=["lm_head"], lora_alpha=3, init_lora_weights=False),
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
 )
@@ -153,8 +154,9 @@ def test_peft_before_or_after(config):
     assert_fused_like(adapted(fuse_loss(tiny("llama"))), plain)
 
 
-def with_lora_on_the_head(model):
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+def with_dora_on_the_head(model):
+    config = peft.LoraConfig(target_modules=["lm_head"], use_dora=True, init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 def with_a_hook(model):
@@ -175,7 +177,7 @@ def with_a_cap_that_it_ignores(model):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (with_lora_on_the_head, "a LoRA on it"),
+        (with_dora_on_the_head, "its head"),
         (with_a_hook, "changes the result"),
         (with_another_loss, "its loss_function is not"),
         (with_a_cap_that_it_ignores, "its configuration does not tell"),

@@ -8,8 +8,6 @@ import torch
 from tests.stacks.helpers import ROWS, arguments, run_recipe
 from tests.stacks.trl_trainers import dpo, grpo
 
-LOG_PROBS = run_recipe("Preferences and rewards")["log_probs"]
-
 
 def assert_same_loss(model, ours, theirs):
     got, wanted = ([x, *torch.autograd.grad(x, model.parameters())] for x in (ours, theirs))
@@ -21,9 +19,10 @@ def test_dpo(tmp_path):
     trainer = dpo(functools.partial(arguments, tmp_path, beta=0.3, bf16=False), None)
     trainer.model.model.norm.weight.data *= 3  # so that it differs from the reference
     inputs = next(iter(trainer.get_train_dataloader()))
-    batch = [inputs[name] for name in ("input_ids", "attention_mask", "completion_mask")]
+    keys = {"ids": "input_ids", "attention_mask": "attention_mask", "mask": "completion_mask"}
+    batch = {name: inputs[key] for name, key in keys.items()}
     models = {"model": trainer.model, "reference_model": trainer.ref_model}
-    ours = run_recipe("DPO", log_probs=LOG_PROBS, batch=batch, beta=0.3, **models)["loss"]
+    ours = run_recipe("DPO", beta=0.3, **batch, **models)["loss"]
     assert_same_loss(trainer.model, ours, trainer.compute_loss(trainer.model, inputs))
 
 
@@ -36,7 +35,7 @@ def test_the_clipped_objective(tmp_path, width):
     old, advantages = -2.8 + 0.3 * torch.randn(4, 7), torch.randn(4, width)
     names = {"old_log_probs": old, "advantages": advantages, "temperature": 0.7, "ids": ids}
     masks = {"attention_mask": attention_mask, "mask": attention_mask * (torch.arange(8) >= 3)}
-    ours = run_recipe("PPO and GRPO", log_probs=LOG_PROBS, model=trainer.model, **names, **masks)
+    ours = run_recipe("PPO and GRPO", model=trainer.model, **names, **masks)
     inputs = {
         "prompt_ids": ids[:, :3],
         "prompt_mask": attention_mask[:, :3],

@@ -2,6 +2,7 @@
 
 import math
 
+import optax
 import peft
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.stacks.trl_trainers import dpo, grpo, sft
 from torch_bridge import hf
 
 BF16 = torch.bfloat16
+WHISPER = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
 SETTINGS = {"learning_rate": 3e-4, "adam_beta2": 0.95, "adam_epsilon": 1e-6, "weight_decay": 0.1}
 
 
@@ -134,12 +136,82 @@ def test_bad_calls(tmp_path):
         hf.configure(trainer)
 
 
+@pytest.mark.parametrize(
+    ("optim", "name", "state_dtype"),
+    [
+        ("paged_adamw_8bit", "SRAdamW", "int8"),
+        ("adamw_torch_4bit", "SRAdamW", "int8"),
+        ("paged_lion_32bit", "SRLion", None),
+        ("sgd", "SRSGD", None),
+    ],
+)
+def test_optim_chooses_the_optimizer_and_its_state(tmp_path, optim, name, state_dtype):
+    hf.configure(trainer := trainer_for(llama(BF16), tmp_path, optim=optim))
+    optimizer = trainer.create_optimizer()
+    assert (type(optimizer).__name__, optimizer.defaults["state_dtype"]) == (name, state_dtype)
+
+
+def test_optim_args_are_used_or_refused(tmp_path):
+    text = "amsgrad=True, betas=(0.5, 0.6),backend=torch"
+    hf.configure(trainer := trainer_for(llama(BF16), tmp_path, optim_args=text))
+    wanted = {"amsgrad": True, "betas": (0.5, 0.6), "backend": "torch"}
+    assert trainer.create_optimizer().defaults.items() >= wanted.items()
+    with pytest.raises(TypeError, match="use_kahan_summation"):
+        hf.configure(trainer_for(llama(BF16), tmp_path, optim_args="use_kahan_summation=True"))
+
+
 def test_another_choice_is_not_replaced_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="replaces the Trainer's optim="):
-        hf.configure(trainer_for(llama(BF16), tmp_path, optim="adafactor"))
-    choice = {"optimizer_cls_and_kwargs": (torch_bridge.SRLion, {})}
-    with pytest.warns(UserWarning, match="replaces the Trainer's optimizer_cls_and_kwargs"):
-        hf.configure(transformers.Trainer(llama(BF16), arguments(tmp_path), **choice))
+    for optim in ("adafactor", "schedule_free_adamw"):
+        with pytest.raises(ValueError, match=f"no counterpart of optim='{optim}'"):
+            hf.configure(trainer_for(llama(BF16), tmp_path, optim=optim))
+    with pytest.raises(ValueError, match="which make_tx never sees"):
+        hf.configure(
+            trainer_for(llama(BF16), tmp_path, weight_decay=0.1),
+            torch_bridge.OptaxOptimizer,
+            make_tx=optax.adamw,
+        )
+
+    def choosing(cls):
+        choice = {"optimizer_cls_and_kwargs": (cls, {"lr": 0.5})}
+        return transformers.Trainer(llama(BF16), arguments(tmp_path), **choice)
+
+    with pytest.raises(ValueError, match="optimizer_cls_and_kwargs names RMSprop"):
+        hf.configure(choosing(torch.optim.RMSprop))
+    hf.configure(trainer := choosing(torch_bridge.SRLion))
+    made = trainer.create_optimizer()
+    assert (type(made), made.defaults["lr"]) == (torch_bridge.SRLion, 0.5)
+
+
+def test_stepping_in_backward_logs_the_true_norm_and_refuses_to_be_clipped(tmp_path):
+    def train(early, max_grad_norm):
+        optimizer = torch_bridge.SRAdamW((model := llama(BF16)).parameters())
+        if early:
+            torch_bridge.step_in_backward(optimizer)
+        args = arguments(tmp_path, max_grad_norm=max_grad_norm, save_strategy="no")
+        trainer = transformers.Trainer(
+            model, args, train_dataset=DATASET, optimizers=(optimizer, None)
+        )
+        trainer.train()
+        return logged(trainer, "grad_norm"), weights_of(model)
+
+    assert_equal(train(True, 100.0), train(False, 100.0))
+    with pytest.raises(RuntimeError, match=r"too late to clip.*grad_dtype"):
+        train(True, 0.1)
+
+
+@pytest.mark.parametrize("cast", [torch_bridge.cast_model, lambda model: model.to(BF16)])
+def test_whisper_takes_float32_sound(tmp_path, cast):
+    widths = {f"{side}_{k}": n for side in ("encoder", "decoder") for k, n in WHISPER.items()}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(
+        vocab_size=16, d_model=8, num_mel_bins=4, max_source_positions=5, **widths, **ids
+    )
+    model = cast(transformers.WhisperForConditionalGeneration(config))
+    data = [{"input_features": torch.randn(4, 10), "labels": ROWS[0]}] * 16
+    args = arguments(tmp_path, save_strategy="no")
+    hf.configure(trainer := transformers.Trainer(model, args, train_dataset=data))
+    trainer.train()
+    assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
 
 
 def test_a_subclass_that_ignores_the_choice_is_refused(tmp_path):

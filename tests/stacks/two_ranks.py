@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -37,16 +37,6 @@ BF16 = torch.bfloat16
 
 
 def check_torch(folder):
-    batches = [torch.full((2,), 1.0 + 2 * dist.get_rank(), dtype=BF16)] * 512
-    names = {"batches": batches, "loss": lambda model, batch: model(batch).sum()}
-    model = DistributedDataParallel(torch.nn.Linear(2, 3, dtype=BF16))
-    run_recipe("Under DDP", model=model, **names)
-    assert (model.module.weight.grad == 1024).all()
-    model = torch.nn.Linear(2, 3, dtype=BF16)
-    fsdp = {"fully_shard": fully_shard, "MixedPrecisionPolicy": MixedPrecisionPolicy}
-    run_recipe("Under FSDP2", model=model, **fsdp, **names)
-    assert (model.weight.grad.full_tensor() == 1024).all()
-
     def averaged(shard):
         torch.manual_seed(0)
         average, model = (shard(torch.nn.Linear(64, 7, dtype=BF16)) for _ in range(2))
@@ -145,6 +135,28 @@ def check_trainer(folder):
     assert_equal(*replicas)
 
 
+def check_long_sums(folder):
+    """The Trainer leaves FSDP2 and DDP unsynchronised until the last micro-batch."""
+
+    class Constant(torch.nn.Linear):
+        def forward(self, input_ids, labels):
+            return {"loss": super().forward(torch.ones(64, dtype=BF16)).sum()}
+
+    count = 512
+    for shards in (False, True):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": count}
+        args = arguments(folder, ddp_backend="gloo", max_steps=1, save_strategy="no", **sizes)
+        model = Constant(64, 64, bias=False, dtype=BF16)
+        trainer = transformers.Trainer(model, args, train_dataset=DATASET[:1] * 2 * count)
+        if shards:
+            with_fsdp2(trainer.accelerator).state.fsdp_plugin.auto_wrap_policy = None
+            trainer.is_fsdp_enabled = True
+        torch_bridge.hf.configure(trainer)
+        trainer.train()
+        assert logged(trainer, "grad_norm") == pytest.approx([64], rel=0.01)
+
+
 def check_fused_loss(folder):
     """The head with the root, as a unit that frees its weight, with the norm, and by classes."""
     mesh, rows = init_device_mesh("cpu", (2,)), ROWS[:8]
@@ -176,6 +188,10 @@ def check_fused_loss(folder):
                 (output.loss / 2).backward()
             for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
                 torch.testing.assert_close(dtensor.whole(ours.grad), theirs.grad)
+        scored = torch_bridge.hf.token_log_probs(model := wrap(llama(tied=tied)), batch)
+        (-scored.mean()).backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(dtensor.whole(ours.grad), theirs.grad)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,15 @@ def test_it_does_not_stall(device, dtype, count):
     assert average.float().std() < 0.06  # repeated noise would leave some at 1 and some near 2
 
 
+def test_nor_if_the_function_and_the_views_are_made_anew_for_each_update():
+    average, weight = torch.ones(2, 4096, dtype=torch.bfloat16), torch.full((4096,), 2.0).bfloat16()
+    for _ in range(740):
+        for row in average:
+            get_ema_multi_avg_fn(0.999)([row.detach()], [weight], None)
+    assert average.float().mean(1).tolist() == pytest.approx([1.523] * 2, abs=0.003)
+    assert average.float().std() < 0.06
+
+
 def test_it_resumes_and_copies_integer_buffers():
     def averaged():
         update = get_ema_multi_avg_fn(0.9)

@@ -147,3 +147,40 @@ def test_bad_calls_change_nothing():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         cast_model(model.parameters())
     assert {p.dtype for p in model.parameters()} == {F32}
+
+
+class Gate(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.weight, self.name = nn.Parameter(torch.ones(64, 4)), name
+        self.register_parameter(name, nn.Parameter(torch.linspace(6.8, 7.05, 64), False))
+
+    def forward(self, x):
+        return x @ self.weight.T + getattr(self, self.name)
+
+
+class Offsets(Gate):
+    pass
+
+
+@pytest.mark.parametrize("make", [lambda: Gate("bias"), lambda: Offsets("shift")])
+def test_a_frozen_vector_that_is_really_a_buffer_keeps_its_values(make):
+    model = cast_model(nn.Sequential(make(), nn.Linear(64, 2).requires_grad_(False)))
+    assert len(getattr(model[0], model[0].name).unique()) == 64
+    assert {p.dtype for p in (model[0].weight, *model[1].parameters())} == {BF16}
+    assert model(torch.ones(4, dtype=BF16)).dtype == BF16
+
+
+def test_what_a_diffusers_model_lists_stays_float32():
+    model = nn.ModuleDict({"time_embedder": nn.Linear(2, 2), "block": nn.Linear(2, 2)})
+    model._keep_in_fp32_modules = ["time_embedder"]
+    assert [x.weight.dtype for x in cast_model(model).values()] == [F32, BF16]
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("as_parameter", [False, True])
+def test_a_finite_mask_stays_finite(dtype, as_parameter):
+    mask, model = torch.tensor([torch.finfo(F32).min, -1e9, -torch.inf, 0]), nn.Module()
+    model.mask = nn.Parameter(mask, False) if as_parameter else nn.Buffer(mask)
+    assert cast_model(model, dtype).mask.isinf().tolist() == [False, False, True, False]
+    assert model.mask[0] == torch.finfo(dtype).min

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import functools
 from unittest import mock
 
@@ -43,6 +44,10 @@ def _several_launches(monkeypatch):
     monkeypatch.setattr(backward, "_FEWEST_ELEMENTS", 5000)
 
 
+def holds_memory(param):
+    return type(param.grad) is torch.Tensor
+
+
 def run(make, early, reentrant=None, micro_batches=1, steps=3):
     model = Net(reentrant)
     optimizer = make(model.parameters())
@@ -55,7 +60,7 @@ def run(make, early, reentrant=None, micro_batches=1, steps=3):
                 model(t + micro).backward()
         model(t).backward()
         if early and micro_batches == 1:
-            assert all(p.grad is None for p in model.parameters())
+            assert not any(map(holds_memory, model.parameters()))
         optimizer.step()
         schedule.step()
     return snapshot(optimizer)
@@ -88,7 +93,7 @@ def test_few_gradients_are_alive_launches_are_few_and_plans_are_kept():
     alive, launch = [], PlannedStep.run
 
     def counting(*args):
-        alive.append(sum(p.numel() for p in model.parameters() if p.grad is not None))
+        alive.append(sum(p.numel() for p in model.parameters() if holds_memory(p)))
         launch(*args)
 
     for plans in (6, 0):
@@ -135,8 +140,6 @@ def test_it_takes_up_new_parameters_and_can_be_removed():
         (first + second).sum().backward()
         assert [first[0], second[0]] == expected
         optimizer.step()
-    with pytest.raises(ValueError, match=r"call remove\(\)"):
-        step_in_backward(SRSGD([first]))
     handle.remove()
     first.sum().backward()
     assert (first[0], first.grad[0]) == (-2, 1)
@@ -182,6 +185,64 @@ def test_loops_that_it_cannot_serve_are_never_ignored():
     assert_same_bits(snapshot(optimizer), before)
 
     (model, optimizer), scaler = start(), torch.amp.GradScaler("cpu")
-    scaler.scale(model(0)).backward()
+    before = snapshot(optimizer)
     with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(optimizer)
+        scaler.scale(model(0)).backward()
+    assert_same_bits(snapshot(optimizer), before)
+    assert scaler.scale(Net()(0)).requires_grad  # another model may have a scaler
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipping_finds_the_true_norm_and_raises_if_it_would_have_acted(foreach):
+    plain, early = Net(), Net()
+    step_in_backward(optimizer := SRAdamW(early.parameters()))
+    norms = []
+    for model in (plain, early):
+        model(0).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1e9, foreach=foreach))
+    assert norms[0] == norms[1] > 0
+    assert early.embed.weight.grad.data.norm(2) == plain.embed.weight.grad.norm()
+    with pytest.raises(RuntimeError, match=r"too late to clip.*grad_dtype"):
+        nn.utils.clip_grad_norm_(early.parameters(), norms[0] / 2, foreach=foreach)
+    with pytest.raises(RuntimeError, match="too late to apply"):
+        nn.utils.clip_grad_value_(early.parameters(), 1.0, foreach=foreach)
+    with pytest.raises(RuntimeError, match="too late to take any norm"):
+        nn.utils.clip_grad_norm_(early.parameters(), 1e9, torch.inf, foreach=foreach)
+    assert copy.deepcopy(early).embed.weight.grad is None
+    optimizer.step()
+    assert all(p.grad is None for p in early.parameters())
+
+
+@pytest.mark.parametrize("cls", [SRSGD, torch.optim.SGD])
+@pytest.mark.parametrize("early", [False, True])
+def test_a_later_optimizer_takes_the_weights_over(cls, early):
+    step_in_backward(SRSGD([param := nn.Parameter(torch.zeros(2))], 100.0))
+    optimizer = cls([param], 1.0)
+    if early and cls is SRSGD:
+        step_in_backward(optimizer)
+    param.sum().backward()
+    optimizer.step()
+    assert param.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("starts", [(0, 64, 128), (0, 0, 32)], ids=["apart", "overlapping"])
+def test_weights_that_share_a_storage(starts, monkeypatch):
+    def run(early):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in starts))
+        whole = torch.randn(192, 64, dtype=BF16) / 8
+        parts = {f"{i}.weight": whole[start : start + 64] for i, start in enumerate(starts)}
+        model.load_state_dict(parts, assign=True)
+        optimizer = SRAdamW(model.parameters(), 0.1)
+        if early:
+            step_in_backward(optimizer)
+        for _ in range(2):
+            model(torch.ones(64, dtype=BF16)).square().sum().backward()
+            version = whole._version
+            optimizer.step()
+            assert whole._version > version
+            optimizer.zero_grad()
+        return snapshot(optimizer)
+
+    monkeypatch.setattr(backward, "_FEWEST_ELEMENTS", 1)
+    assert_same_bits(run(True), run(False))

@@ -3,13 +3,14 @@
 import os
 
 import numpy as np
+import optax
 import pytest
 import torch
 
 from tests.jax_opt.test_known_faults import assert_uncorrelated
 from tests.reference.rounding import assert_rounded_from, wide
 from tests.torch_bridge.helpers import MAKERS, parameters, to_numpy, train
-from torch_bridge import SRSGD, PSGDKron, PSGDPro, SRAdam, SRAdamW, stochastic_round
+from torch_bridge import SRSGD, OptaxOptimizer, PSGDKron, PSGDPro, SRAdam, SRAdamW, stochastic_round
 
 
 def ones(dtype=torch.bfloat16, size=4096):
@@ -111,10 +112,51 @@ def test_psgd_steps_past_the_last_int32():
 
 
 @pytest.mark.filterwarnings("error")
-def test_amsgrad_warns_of_narrow_moments():
-    with pytest.warns(UserWarning, match="Pass state_dtype='float32'"):
-        SRAdam([ones()], amsgrad=True)
-    SRAdam([ones()], amsgrad=True, state_dtype="float32")
+def test_amsgrad_keeps_its_roots_in_float32_unless_told_otherwise():
+    optimizer = train(SRAdam([param := ones()], amsgrad=True), [0])
+    dtypes = [x.dtype for x in optimizer.state[param].values() if torch.is_tensor(x)]
+    assert dtypes == [torch.bfloat16, torch.float32, torch.float32]
+    with pytest.warns(UserWarning, match="Leave state_dtype out"):
+        narrow = train(SRAdam([ones()], amsgrad=True, state_dtype="bfloat16"), [0])
+    saved = narrow.state_dict()
+    saved["param_groups"][0]["state_dtype"] = None  # as an earlier release saved its default
+    optimizer.load_state_dict(saved)
+    assert train(optimizer, [1]).state[param]["max_exp_avg_sq_sqrt"].dtype == torch.float32
+
+
+def test_noise_does_not_replay_when_the_optimizer_is_built_anew():
+    param, generator = torch.nn.Parameter(0.75 * ones().detach()), torch.Generator().manual_seed(0)
+    for _ in range(200):
+        optimizer = SRAdamW([param], 1e-5, weight_decay=0)
+        for _ in range(5):
+            param.grad = (1 + 0.3 * torch.randn(4096, generator=generator)).bfloat16()
+            optimizer.step()
+    moved = 0.75 - param.detach().float()
+    assert (moved == 0).float().mean() < 0.2  # 0.08 in an unbroken run
+    assert moved.max() < 0.08
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_plain_optax_moves_16_bit_weights_and_its_moments_do_not_stall(dtype):
+    optimizer = OptaxOptimizer([param := ones(dtype)], optax.adam, 1e-4)
+    repeat(optimizer, 2**-13, 1000)
+    assert param.float().mean().item() == pytest.approx(0.9, abs=2e-3)
+    second = optimizer.state[param]["leaf_2"].float().mean().item()
+    assert second == pytest.approx(0.632 * 2**-26, rel=0.015)
+
+
+def test_optaxs_float16_moments_of_an_old_checkpoint_are_widened():
+    optimizer = OptaxOptimizer([param := ones(torch.float16)], optax.adam, 1e-4)
+    saved = optimizer.state_dict()
+    old = {k: x.half() if k in ("leaf_1", "leaf_2") else x for k, x in saved["state"][0].items()}
+    optimizer.load_state_dict({**saved, "state": {0: old}})
+    repeat(optimizer, 2**-13, 2)
+    assert optimizer.state[param]["leaf_2"].min() > 0
+
+
+def test_a_groups_weight_decay_does_not_pass_optax_by():
+    with pytest.raises(ValueError, match="which make_tx never sees"):
+        OptaxOptimizer([{"params": [ones()], "weight_decay": 0.1}], optax.adam)
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw", "optax"])

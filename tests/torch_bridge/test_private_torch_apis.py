@@ -20,7 +20,7 @@ import torch
             "_execution_engine.queue_callback",
             "_gradients/backward.py",
         ),
-        ("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore", "hf/_trainer.py"),
+        ("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore", "hf/_choice.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_step/checks.py"),
         ("torch.distributed.fsdp._common_utils", '"_fsdp_flattened"', "_step/checks.py"),
         ("torch.distributed.tensor.placement_types", "split_factor", "_distributed/dtensor.py"),
@@ -46,4 +46,4 @@ def test_the_guards_that_watch_a_plan_see_each_change():
     (without_memory,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
     changed = [x.T, x.half(), x[:2], x._neg_view(), x.to("meta"), without_memory, None]
     assert guards.check(torch.ones(4, 4))
-    assert not any(map(guards.check, changed)), "update torch_bridge/_step/watch.py"
+    assert not any(map(guards.check, changed)), "update torch_bridge/_step/changes.py"

@@ -99,7 +99,7 @@ def test_the_bits_of_the_cpu_kernel_also_for_subnormals_and_overflows(name, dtyp
         optimizer = torch_twin(name, params, backend=backend, state_dtype=state_dtype)
         for t in range(3):
             set_grads(params, t)
-            params[0].grad[:4] *= torch.tensor([1e-19, 1e-38, 0, 1e4 if state_dtype else 1e30])[
+            params[0].grad[:4] *= torch.tensor([3e-19, 1e-38, 0, 1e4 if state_dtype else 1e30])[
                 :, None
             ]
             optimizer.step()

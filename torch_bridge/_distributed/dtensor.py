@@ -20,6 +20,18 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def with_local(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
+    """A tensor that is sharded alike, and whose part on this rank is `shard`."""
+    if not is_sharded(tensor):
+        return shard
+    like = {"shape": tensor.shape, "stride": tensor.stride()}
+    return (
+        type(tensor)
+        .from_local(shard, tensor.device_mesh, tensor.placements, **like)
+        .to(shard.device)
+    )
+
+
 def distribution(tensor: Any) -> tuple[Any, ...] | None:
     """How a tensor lies over its ranks; None for a plain one."""
     return (tensor.device_mesh, tensor.placements, tensor.shape) if is_sharded(tensor) else None

@@ -4,29 +4,27 @@ import contextlib
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_bridge._distributed import ddp, dtensor
-from torch_bridge._gradients import streams
-from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
+from torch_bridge._gradients import observers, streams
+from torch_bridge._gradients.spent import ANOTHER_GRADIENT, SpentGradient
 from torch_bridge._state.settings import FOR_ALL_GROUPS
+from torch_bridge._step import checks, overlap
 
 # Gradients are gathered until they make up this share of the model, within these bounds. That
 # holds 0.03 bytes a parameter, and takes about as many launches as a model has layers.
 _SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 64, 2**16, 2**24
-
-_hooked = WeakIdKeyDictionary()
 
 
 class SteppingInBackward:
     """The handle that `step_in_backward` returns. Its hooks collect gradients and step them in
     batches."""
 
-    def __init__(self, optimizer: ElementwiseOptimizer) -> None:
+    def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._params: list[torch.Tensor] = []
@@ -37,14 +35,24 @@ class SteppingInBackward:
         self._stepped: set[int] = set()
         self._used: Any = None  # the rates and settings of this step's first launch
         self._accumulating = False
+        self._overlapping: set[int] = set()  # positions, which wait for `optimizer.step()`
+        self._unmarked: list[torch.Tensor] = []
         self._refuse_global_options()
+        for other in list(observers.handles):
+            if other._steps_any(self._all_params()):
+                other.remove()
         self._follow_parameters()
+        observers.install()
+        observers.handles.add(self)
         # Until the first step. A model that is sharded is not wrapped as well.
-        is_sharded = any(map(dtensor.is_sharded, self._params))
-        self._ddp_watch = None if is_sharded else ddp.watch_for_wrappers(self._refuse_ddp)
+        self._is_sharded = any(map(dtensor.is_sharded, self._params))
+        self._ddp_watch = None if self._is_sharded else ddp.watch_for_wrappers(self._refuse_ddp)
+
+    def _steps_any(self, params: Iterable[torch.Tensor]) -> bool:
+        return any(id(param) in self._positions for param in params)
 
     def _refuse_ddp(self, wrapped: torch.nn.Module) -> None:
-        if any(id(param) in self._positions for param in wrapped.parameters()):
+        if self._steps_any(wrapped.parameters()):
             raise ValueError(
                 "step_in_backward would step before DistributedDataParallel has averaged the "
                 "gradients; use fully_shard, or an ordinary step"
@@ -68,8 +76,6 @@ class SteppingInBackward:
     def _unhook(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for position in self._positions.values():
-            del _hooked[self._params[position]]
         self._hooks, self._positions = [], {}
 
     def _follow_parameters(self) -> None:
@@ -81,15 +87,10 @@ class SteppingInBackward:
                 positions.setdefault(id(param), position)
         if positions == self._positions:
             return
-        if any(params[i] in _hooked and key not in self._positions for key, i in positions.items()):
-            raise ValueError(
-                "a parameter is already stepped in backward; call remove() on that handle first"
-            )
         self._unhook()
         self._params, self._positions = params, positions
         trained = [params[position] for position in positions.values()]
         self._hooks = [param.register_post_accumulate_grad_hook(self._ready) for param in trained]
-        _hooked.update((param, None) for param in trained)
         share = int(_SHARE * sum(map(self._elements, trained)))
         self._enough = min(max(share, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
 
@@ -114,11 +115,7 @@ class SteppingInBackward:
         with self._lock:
             position = self._positions[id(param)]
             if position in self._stepped:
-                raise RuntimeError(
-                    "a parameter has been stepped, and has another gradient before "
-                    "optimizer.step(). Run all backward passes but the last inside "
-                    "handle.accumulating(), and checkpoint with use_reentrant=False."
-                )
+                raise RuntimeError(ANOTHER_GRADIENT)
             if self._accumulating or param.grad is None or position in self._gathered:
                 return
             self._gathered[position] = streams.maker_of(param.grad)
@@ -133,15 +130,29 @@ class SteppingInBackward:
     def _step_gathered(self) -> None:
         with self._lock:
             makers, self._gathered, self._gathered_elements = self._gathered, {}, 0
-            if not (positions := sorted(makers)):
-                return
-            if not self._stepped:
+            if makers and not self._stepped:
                 self._check_before_the_first_launch()
-            streams.wait_for((self._params[i].grad, maker) for i, maker in makers.items())
+            if not (positions := sorted(makers.keys() - self._overlapping)):
+                return
+            params: list[Any] = [self._params[position] for position in positions]
+            streams.wait_for((self._params[i].grad, makers[i]) for i in positions)
+            for param in params:
+                param.grad = checks.settled(param.grad, param)
             self._optimizer._take_step(positions)
             self._stepped.update(positions)
-            for position in positions:
-                self._params[position].grad = None
+            shards = [dtensor.local(param.grad) for param in params]
+            for param, shard, norm in zip(params, shards, torch._foreach_norm(shards), strict=True):
+                param.grad = dtensor.with_local(param.grad, SpentGradient(shard, norm))
+
+    def _mark_changed(self, params: list[torch.Tensor]) -> None:
+        """Parts of one tensor share its version, and backward may still need the other parts."""
+        whole: list[torch.Tensor] = []
+        for param in params:
+            shard = dtensor.local(param)
+            (self._unmarked if shard.untyped_storage().nbytes() > shard.nbytes else whole).append(
+                param
+            )
+        torch.autograd.graph.increment_version(whole)
 
     def _check_before_the_first_launch(self) -> None:
         self._refuse_global_options()
@@ -152,8 +163,19 @@ class SteppingInBackward:
                 "the optimizer's parameters were replaced; call step_in_backward again"
             )
         self._used = self._current_settings()
+        # If one of two weights that overlap moved now, backward would read the other changed.
+        positions = list(self._positions.values())
+        clusters = overlap.clusters([dtensor.local(self._params[i]) for i in positions])
+        self._overlapping = {positions[row] for rows in clusters if len(rows) > 1 for row in rows}
+
+    def _clear_stand_ins(self) -> None:
+        for position in self._stepped:
+            self._params[position].grad = None
+        torch.autograd.graph.increment_version(self._unmarked)
+        self._unmarked = []
 
     def _start_afresh(self) -> None:
+        self._clear_stand_ins()
         self._stepped, self._gathered, self._gathered_elements, self._used = set(), {}, 0, None
         self._follow_parameters()
 
@@ -162,11 +184,6 @@ class SteppingInBackward:
         used, optimizer = self._used, self._optimizer
         changed = used is not None and used != self._current_settings()[: len(used)]
         self._start_afresh()
-        if hasattr(optimizer, "found_inf"):
-            raise RuntimeError(
-                "a GradScaler checks the gradients after step_in_backward has used them, scaled; "
-                "train in bfloat16 with no scaler, or take an ordinary step"
-            )
         if changed:
             raise RuntimeError(
                 "the rate or another setting changed between backward and optimizer.step(), too "
@@ -175,6 +192,7 @@ class SteppingInBackward:
         if rest := [i for i, param in enumerate(self._all_params()) if param.grad is not None]:
             self._refuse_global_options()
             optimizer._take_step(rest)
+            self._clear_stand_ins()
             for param in self._all_params():
                 param.grad = None
 
@@ -200,45 +218,10 @@ class SteppingInBackward:
 
     def remove(self) -> None:
         """Returns to ordinary steps."""
+        self._clear_stand_ins()
+        self._stepped = set()
         self._unhook()
         self._stop_watching()
+        observers.handles.discard(self)
         if self._optimizer._in_backward is self:
             self._optimizer._in_backward = None
-
-
-def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
-    """Steps each parameter during the backward pass, and frees its gradient.
-
-    That saves the gradients' memory, and gives the bits of an ordinary step. Keep calling
-    `optimizer.step()`, `zero_grad()` and the scheduler as before. Whatever needs all gradients at
-    once cannot work: `max_grad_norm`, `skip_nonfinite`, a `GradScaler` and DDP are refused, and
-    `clip_grad_norm_` finds nothing to clip. FSDP2 works.
-
-    Args:
-      optimizer: an `SRAdamW`, `SRAdam`, `SRSGD` or `SRLion`.
-
-    Returns:
-      A handle. Run all micro-batches but the last inside `handle.accumulating()`, and call
-      `handle.remove()` to return to ordinary steps.
-
-    Example:
-      >>> import torch, torch_bridge
-      >>> model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
-      >>> optimizer = torch_bridge.SRAdamW(model.parameters())
-      >>> handle = torch_bridge.step_in_backward(optimizer)
-      >>> model(torch.ones(4, dtype=torch.bfloat16)).sum().backward()
-      >>> model.weight.grad is None
-      True
-      >>> optimizer.step()
-    """
-    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's and Lightning's wrappers
-    if not isinstance(inner, ElementwiseOptimizer):
-        raise TypeError(
-            f"optimizer must be an SRAdamW, SRAdam, SRSGD or SRLion, got {type(inner).__name__}"
-        )
-    if getattr(optimizer, "scaler", None) is not None:
-        raise ValueError(
-            "a GradScaler needs every gradient before any weight moves; train in bfloat16"
-        )
-    inner._in_backward = handle = SteppingInBackward(inner)
-    return handle

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.verdict import Verdict
+from torch_bridge._gradients.sums import LongSums
 from torch_bridge._optimizer import swaps, verdict
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
@@ -52,10 +53,12 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
     _has_counterpart: ClassVar[bool] = False  # in torch.optim, whose checkpoints it then loads
     _step_supports_amp_scaling = property(verdict.unscales_in_step)
+    _is_partition = False  # of a ZeroRedundancyOptimizer's parameters
     _in_backward: Any = None  # the handle of `step_in_backward`
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**defaults, **checkpoint.stamp(self._kind), "skipped_steps": 0}
+        self._is_partition = verdict.is_built_by_zero()
         self._check_group(defaults)
         super().__init__(params, defaults)
 
@@ -63,6 +66,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             group["params"] = ParameterList(group["params"], self)
+        self._sums.follow()
 
     @classmethod
     def _parse(cls, group: Group) -> Algorithm:
@@ -77,6 +81,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
         return SettingsReader(self._setting_names, self._parse)
+
+    @functools.cached_property
+    def _sums(self) -> LongSums:
+        return LongSums(self)
 
     # Groups
 
@@ -94,7 +102,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         # As a name, so that a state_dict holds only plain values.
         group["state_dtype"] = arguments.parse_state_dtype(dtype_name(group["state_dtype"]))
         arguments.check_number("lr", plain(group["lr"]))
-        self._settings_reader.read(group)
+        verdict.check_sees_every_gradient(self, self._settings_reader.read(group).options)
 
     def _check_param(self, param: torch.Tensor, name: str) -> None:
         checks.check_param(param, name)
@@ -119,6 +127,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         group["params"] = ParameterList(group["params"], self)
+        self._sums.add_group()
 
     # State
 
@@ -155,22 +164,30 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 del self.state[param]
         for group_index in range(len(self.param_groups)):
             self.state.update(self._new_states(group_index))
+        self._sums.follow()
 
     def _ready_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         """Follows a parameter that was unfrozen, moved or cast, or a setting that was changed."""
         old, expected = self.state.get(param) or {"step": 0}, self._layout(group, param, name)
         refuse_in_capture(f"check {name}, which is new or has changed,")
         count = layout.step_count(name, old)
-        if self.state.get(param) and layout.is_ready(old, count, expected, param):
+        rule = self._settings_reader.read(group).rule
+        old = counterpart.with_writes_taken_up(name, rule, old, expected)
+        is_untouched = old is self.state.get(param)
+        if is_untouched and layout.is_ready(old, count, expected, param):
             if not layout.is_device_count(old["step"], param):
                 old["step"] = count
             return old
         new = self._new_state(group, param, name)
-        if count:
+        # Before the first step the buffers follow the settings, but what was put in them stays.
+        if count or layout.holds_values(old, rule, param):
             old = self._in_format(group, param, name, old)
+            old = old if count else {k: x for k, x in old.items() if layout.is_moment(k, expected)}
             for key in expected.keys() & old.keys():
                 layout.check_buffer(name, key, old[key], expected[key])
-            new |= layout.own_copy(name, old, expected, param)
+            new |= layout.own_copy(
+                name, old | {"step": count}, expected, param, not count, widens=True
+            )
         self.state[param] = new
         return new
 
@@ -200,12 +217,15 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 self._take_step()
             else:
                 self._in_backward._finish_step()
+        self._sums.end_window()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch.optim."""
         if self._in_backward is not None:
             self._in_backward._drop_step()
+        if not self._sums.window:  # a trainer may have replaced the parameters
+            self._sums.follow()
         super().zero_grad(set_to_none)
 
     def _take_step(self, *subset: list[int]) -> None:
@@ -217,6 +237,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
             )
         settings = self._settings_reader.read_all(self.param_groups)
+        self._sums.hand_back()
         prepared = self._prepare(settings, *subset)
         if not (prepared.params or prepared.meshes):
             return
@@ -233,13 +254,17 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             decision = verdict.decide(self, options, prepared)
         if decision.active is not False:
             # Autograd cannot see a write through a pointer.
-            torch.autograd.graph.increment_version(prepared.params)
+            if self._in_backward is None:
+                torch.autograd.graph.increment_version(prepared.params)
+            else:
+                self._in_backward._mark_changed(prepared.params)
             with DeferredInterrupt():
                 prepared.run(rates, decision)
 
     @torch.no_grad()
     def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
         """The norm of the unscaled gradients. Every rank must call this."""
+        self._sums.hand_back()
         prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
         squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
         return torch.as_tensor(squares).sqrt()
@@ -275,9 +300,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         if not saved:
             return self._new_state(group, param, name) if param in self.state else None
         expected = self._layout(group, param, name)
+        rule = self._settings_reader.read(group).rule
         if is_foreign:
-            buffers = self._settings_reader.read(group).rule.buffers
-            saved = counterpart.from_torch_optim(name, saved, buffers, expected, param)
+            saved = counterpart.from_torch_optim(name, saved, rule.buffers, expected, param)
+        elif rule:
+            saved = counterpart.with_writes_taken_up(name, rule, saved, expected)
         saved = self._in_format(group, param, name, saved)
         for key, stored in expected.items():
             layout.check_buffer(name, key, saved.get(key), stored)

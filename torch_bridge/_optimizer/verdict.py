@@ -2,6 +2,7 @@
 `GradScaler`, clipping, and skipping."""
 
 import inspect
+import traceback
 from typing import Any
 
 import torch
@@ -26,6 +27,23 @@ def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
         return True
     params = (param for group in optimizer.param_groups for param in group["params"])
     return any(param.requires_grad and param.dtype == torch.float16 for param in params)
+
+
+def is_built_by_zero() -> bool:
+    """Whether a `ZeroRedundancyOptimizer` is calling, of which it gives no other sign."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        x.f_globals.get("__name__", "").endswith(".zero_redundancy_optimizer") for x in frames
+    )
+
+
+def check_sees_every_gradient(optimizer: Any, options: arguments.SharedOptions) -> None:
+    if optimizer._is_partition and (options.max_grad_norm is not None or options.skip_nonfinite):
+        raise ValueError(
+            "max_grad_norm and skip_nonfinite need every gradient, and ZeroRedundancyOptimizer "
+            "gives each rank only some; call torch.nn.utils.clip_grad_norm_ on the model's "
+            "parameters before the step, or shard the model with fully_shard"
+        )
 
 
 def _tell_accelerate(optimizer: torch.optim.Optimizer, active: Any) -> None:
@@ -71,6 +89,7 @@ def _judge(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep)
 
 def decide(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
     """Counts a skip, and brings to the host whatever the launches cannot read on a device."""
+    check_sees_every_gradient(optimizer, options)
     factor, active = _judge(optimizer, options, step)
     _tell_accelerate(optimizer, active)
     if torch.is_tensor(active) and step.counts_on_device:

@@ -4,11 +4,15 @@ Each group names the optimizer and the format's version: torch.distributed.check
 nothing but groups and states.
 """
 
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 import torch
 
+from jax_opt._for_torch import arguments
+from torch_bridge._state import bitsandbytes
 from torch_bridge._state.layout import Group, State, param_name
+from torch_bridge._state.settings import FOR_ALL_GROUPS, plain
 
 FORMAT = 1
 STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
@@ -38,11 +42,32 @@ def stamp(kind: str) -> Group:
     return dict(zip(STAMP_KEYS, (kind, FORMAT), strict=True))
 
 
+def _expect(name: str, value: Any, kind: Any, described: str) -> None:
+    if not isinstance(value, kind):
+        found = "missing" if value is None else f"a {type(value).__name__}"
+        raise ValueError(
+            f"in the checkpoint, {name} is {found}, where {described} is needed; pass what an "
+            "optimizer's state_dict() returned"
+        )
+
+
 def _check_structure(groups: list[Group], saved: Any) -> None:
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             "state_dict lacks 'state' or 'param_groups'; pass an optimizer's state_dict()"
         )
+    _expect("'state'", saved["state"], Mapping, "a dict")
+    _expect("'param_groups'", saved["param_groups"], list | tuple, "a list")
+    for number, group in enumerate(saved["param_groups"]):
+        _expect(f"group {number}", group, Mapping, "a dict")
+        _expect(f"'params' of group {number}", group.get("params"), list | tuple, "a list")
+        for key in group["params"]:
+            _expect(f"an entry in 'params' of group {number}", key, Hashable, "a number or a name")
+            _expect(
+                f"the state of parameter {key}", saved["state"].get(key) or {}, Mapping, "a dict"
+            )
+        for key in ("skipped_steps", STAMP_KEYS[1]) if STAMP_KEYS[0] in group else ():
+            _expect(f"{key!r} of group {number}", plain(group.get(key)), int | float, "a number")
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved["param_groups"]))
     if ours != theirs:
         raise ValueError(
@@ -66,7 +91,7 @@ def _check_stamp(kind: str, saved: Group) -> None:
 def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch.Tensor, State]]:
     """Checks a checkpoint, and returns its groups and copies of its states."""
     _check_structure(reader.param_groups, saved)
-    groups, states = [], {}
+    saved, groups, states = bitsandbytes.in_torchs_form(saved), [], {}
     pairs = zip(reader.param_groups, saved["param_groups"], strict=True)
     for group_index, (live, saved_group) in enumerate(pairs):
         is_foreign = STAMP_KEYS[0] not in saved_group
@@ -78,10 +103,11 @@ def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch
                 "load it into the optimizer that saved it"
             )
         local = {key: live[key] for key in _LOCAL_KEYS if key in live}
-        if live["state_dtype"] is not None:  # it was asked for, so the state is converted
-            local["state_dtype"] = live["state_dtype"]
+        # These are off unless they were asked for, and then the request holds.
+        local |= {key: live[key] for key in ("state_dtype", *FOR_ALL_GROUPS) if live[key]}
         group = {**live, **saved_group, **local, **stamp(reader._kind)}
-        reader._check_group({**group, "lr": abs(group["lr"])})
+        arguments.check_number("lr", rate := plain(group["lr"]), signed=True)
+        reader._check_group({**group, "lr": abs(rate)})
 
         keys = saved_group["params"]
         for index, (param, key) in enumerate(zip(live["params"], keys, strict=True)):

@@ -7,9 +7,18 @@ from typing import Any
 import torch
 
 from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.rules.rule import Rule
 from torch_bridge._state import recoding
 from torch_bridge._state.checkpoint import STAMP_KEYS
-from torch_bridge._state.layout import Layout, State, check_buffer, plain_layout, zeros
+from torch_bridge._state.layout import (
+    BufferLayout,
+    Layout,
+    State,
+    check_buffer,
+    format_in,
+    plain_layout,
+    zeros,
+)
 from torch_bridge._state.settings import SHARED_OPTIONS, SettingsReader
 
 _NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
@@ -25,6 +34,7 @@ def from_torch_optim(
     if any(stored.is_coded for stored in layout.values()):  # these are encoded afterwards
         layout = plain_layout(buffers, param, "float32")
     keys = [buffer.torch_optim_name or buffer.torch_name for buffer in buffers]
+    theirs = dict(theirs)
     if "step" not in theirs and all(theirs.get(key) is None for key in keys):
         return zeros(layout, param)
     # torch's SGD counts no steps; all that matters is that the first is past.
@@ -35,6 +45,28 @@ def from_torch_optim(
         value = _wide(theirs[key]).sqrt() if buffer.is_root else theirs[key]
         state[buffer.torch_name] = value.to(stored.dtype)
     return state
+
+
+def with_writes_taken_up(name: str, rule: Rule, state: State, layout: Layout) -> State:
+    """Code that is written for torch.optim may put a moment under torch's key, as a ReLoRA restart
+    does. Such a moment replaces ours. With none, this returns `state` itself."""
+    is_coded = format_in(state, rule.buffers) is not None
+    written = {
+        x: key
+        for x in rule.buffers
+        if (key := x.torch_optim_name) and key in state and (is_coded or key != x.torch_name)
+    }
+    if not written:
+        return state
+    ours = {key: x for key, x in state.items() if key not in written.values()}
+    ours = recoding.decoded(name, rule, ours, torch.float32)
+    for buffer, key in written.items():
+        shape = next(x.shape for x in layout.values() if x.follows_parameter)
+        stored = layout.get(buffer.torch_name, BufferLayout(shape, torch.float32, True))
+        check_buffer(name, key, state[key], stored)
+        value = _wide(state[key]).sqrt() if buffer.is_root else state[key]
+        ours[buffer.torch_name] = value.to(stored.dtype)
+    return ours
 
 
 def _to_torch_optim(ours: State, buffers: Sequence[Buffer], counts_steps: bool) -> State:

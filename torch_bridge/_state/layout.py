@@ -32,6 +32,7 @@ class BufferLayout(NamedTuple):
     follows_parameter: bool  # in its sharding
     on_host: bool = False
     is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
+    is_minimum: bool = False  # whether a narrower dtype is widened to `dtype` at the next step
 
 
 Layout = dict[str, BufferLayout]
@@ -48,6 +49,7 @@ def plain_layout(
             _tensors.torch_dtype(x.dtype(weight, dtype)),
             x.follows_parameter,
             on_host,
+            is_minimum=x.wants_float32 and dtype is None,
         )
         for x in buffers
     }
@@ -152,6 +154,27 @@ def _may_differ(found: torch.Tensor, stored: BufferLayout) -> bool:
     return not stored.is_coded and {found.dtype, stored.dtype} <= _tensors.TRAINABLE
 
 
+def _kept_dtype(found: torch.Tensor, stored: BufferLayout) -> torch.dtype:
+    """A buffer that has taken steps keeps its dtype, unless that is known to spoil them."""
+    is_too_narrow = stored.is_minimum and found.itemsize < stored.dtype.itemsize
+    return found.dtype if _may_differ(found, stored) and not is_too_narrow else stored.dtype
+
+
+def is_moment(key: str, layout: Layout) -> bool:
+    return key in layout and layout[key].follows_parameter
+
+
+def holds_values(state: State, rule: Rule, param: torch.Tensor) -> bool:
+    """Whether someone has written values into the moments of a parameter that has taken no step."""
+    moments = [state.get(buffer.torch_name) for buffer in rule.buffers]
+
+    def is_usable(x: Any) -> bool:
+        fits = torch.is_tensor(x) and x.shape == param.shape and not x.is_meta
+        return fits and _tensors.fits_its_storage(dtensor.local(x))
+
+    return all(map(is_usable, moments)) and any(bool(x.any()) for x in moments)  # type: ignore[union-attr]
+
+
 def check_buffer(name: str, key: str, found: Any, stored: BufferLayout) -> None:
     label = f"the state {key!r} of {name}"
     if not isinstance(found, torch.Tensor) or found.shape != stored.shape:
@@ -178,11 +201,11 @@ def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> b
             return False
         local = dtensor.local(found)
         # Until the first step, buffers follow a cast of the model or a change of `state_dtype`.
-        kept = count and _may_differ(found, stored)
+        dtype = _kept_dtype(found, stored) if count else stored.dtype
         like = _model_of(stored, param)
         return (
             found.shape == stored.shape
-            and (kept or found.dtype == stored.dtype)
+            and found.dtype == dtype
             and found.device == (_HOST if stored.on_host else param.device)
             and dtensor.distribution(found) == dtensor.distribution(like)
             and local.shape == dtensor.local(like).shape
@@ -194,10 +217,15 @@ def is_ready(state: State, count: int, layout: Layout, param: torch.Tensor) -> b
 
 
 def own_copy(
-    name: str, state: State, layout: Layout, param: torch.Tensor, casts: bool = False
+    name: str,
+    state: State,
+    layout: Layout,
+    param: torch.Tensor,
+    casts: bool = False,
+    widens: bool = False,
 ) -> State:
     """A copy where the layout has it, with the buffers that follow the parameter sharded as it is.
-    They keep their dtypes, unless it `casts` them."""
+    They keep their dtypes, unless it `casts` them, or `widens` those below their minimum."""
     result = {**state, "step": step_count(name, state)}
     for key, value in result.items():
         if not isinstance(value, torch.Tensor):
@@ -205,8 +233,9 @@ def own_copy(
         if (stored := layout.get(key)) is None:
             result[key] = value.detach().to(param.device, copy=True)
             continue
-        follows = stored.follows_parameter
-        result[key] = _allocate(stored, param, stored.dtype if casts and follows else value.dtype)
+        dtype = stored.dtype if casts and stored.follows_parameter else value.dtype
+        dtype = _kept_dtype(value, stored) if widens and not casts else dtype
+        result[key] = _allocate(stored, param, dtype)
         placed = dtensor.placed_like(value.detach(), result[key])
         with torch.no_grad():
             dtensor.local(result[key]).copy_(dtensor.local(placed))

@@ -155,3 +155,17 @@ class SettingsReader:
                         f"{name} applies to all groups at once; give them all one value"
                     )
         return settings
+
+
+def pass_settings(
+    rule: Rule, hyper: dict[str, float], backend: str = "auto", seed: int = 0
+) -> Settings:
+    """The settings of a rule that is run on tensors which are no optimizer's parameters."""
+    reader = SettingsReader((), lambda _: Algorithm(hyper, rule, ("triton", "torch")))
+    unused = {
+        "state_dtype": None,
+        "max_grad_norm": None,
+        "skip_nonfinite": False,
+        "maximize": False,
+    }
+    return reader.read({**unused, "backend": backend, "seed": seed})

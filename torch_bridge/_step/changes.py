@@ -77,6 +77,7 @@ class ChangeDetector:
         self._guards = guards(*flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._grad_bytes = [grad.nbytes for grad in grads]
         self._is_dense = all(map(_tensors.is_addressable, grads))
+        self._state_keys = sum(map(len, states))  # a new key may be a moment in torch's form
         self._freed: list[Any] = []
         self._storages = [weakref.ref(x.untyped_storage(), self._freed.append) for x in kept]
 
@@ -92,6 +93,8 @@ class ChangeDetector:
         """The step's tensors, or None if anything has changed but the gradients' addresses."""
         flat, distributions = self._listing.gather(grads, params, states)
         if self._freed or distributions != self._distributions or not self._guards.check(*flat):
+            return None
+        if sum(map(len, states)) != self._state_keys:
             return None
         addresses, rows = tuple(map(_ADDRESS, flat)), self._rows
         if addresses != self._addresses:

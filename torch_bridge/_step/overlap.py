@@ -7,17 +7,19 @@ import torch
 from torch_bridge._tensors import span
 
 
-def turns(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Numbers the tensors that may share memory 0, 1, 2 and so on. All others get 0."""
-    clusters: list[list[int]] = []
+def clusters(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+    """The numbers of plain tensors, in lists of those that may share memory."""
+    found: list[list[int]] = []
     reach = 0
     for start, row in sorted((x.data_ptr(), row) for row, x in enumerate(tensors) if x.numel()):
         if start >= reach:
-            clusters.append([])
-        clusters[-1].append(row)
+            found.append([])
+        found[-1].append(row)
         reach = max(reach, start + span(tensors[row]))
-    result = [0] * len(tensors)
-    for cluster in clusters:
-        for turn, row in enumerate(sorted(cluster)):
-            result[row] = turn
-    return result
+    return found
+
+
+def turns(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Numbers the tensors that may share memory 0, 1, 2 and so on. All others get 0."""
+    numbers = {row: turn for rows in clusters(tensors) for turn, row in enumerate(sorted(rows))}
+    return [numbers.get(row, 0) for row in range(len(tensors))]

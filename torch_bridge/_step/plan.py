@@ -226,7 +226,7 @@ class Planner:
         def look(state: Any) -> tuple[list[torch.Tensor], Any]:
             listing = TensorListing(names, type(grad) is not torch.Tensor)
             flat, distributions = listing.gather([grad], [param], [state])
-            return flat, (setting.structure, every_fact(flat, distributions))
+            return flat, (setting.structure, len(state), every_fact(flat, distributions))
 
         with contextlib.suppress(*UNUSUAL):
             step, known = (state := states.get(param, {}))["step"], self._checked[position]

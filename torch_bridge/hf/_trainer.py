@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from torch_bridge._adam import SRAdamW
+from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
+from torch_bridge.hf._choice import Choice
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
 _FIRST_LOSS_SCALE = 2.0**10
@@ -45,50 +45,12 @@ def _ours(optimizer: Any) -> HalfstepOptimizer | None:
     return optimizer if isinstance(optimizer, HalfstepOptimizer) else None
 
 
-def _replicas(trainer: Any) -> Any:
-    """The group of all ranks, if the Trainer will give them the same gradients through DDP."""
-    accelerator = trainer.accelerator
-    is_ddp = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
-    is_plain = accelerator.parallelism_config is None and not trainer.is_fsdp_enabled
-    ignores = getattr(trainer.model, "_ddp_params_and_buffers_to_ignore", None)
-    return torch.distributed.group.WORLD if is_ddp and is_plain and not ignores else None
-
-
-class _Choice(NamedTuple):
-    """What `configure` was given. The training arguments are read when the Trainer would."""
-
-    optimizer_cls: type[torch.optim.Optimizer]
-    options: dict[str, Any]
-    dtypes: dict[str, torch.dtype]  # of the trained parameters, when `train` was called
-
-    def max_grad_norm(self, args: Any) -> float | None:
-        limit = args.max_grad_norm or 0
-        return self.options.get("max_grad_norm", limit if limit > 0 else None)
-
-    def settings(self, trainer: Any) -> dict[str, Any]:
-        args = trainer.args
-        offered = {
-            "lr": args.learning_rate,
-            "betas": (args.adam_beta1, args.adam_beta2),
-            "eps": args.adam_epsilon,
-            "max_grad_norm": self.max_grad_norm(args),
-            "process_group": _replicas(trainer),
-        }
-        taken: set[str] = set()
-        for cls in self.optimizer_cls.__mro__:  # a subclass may pass its arguments on
-            parameters = inspect.signature(cls).parameters
-            taken |= parameters.keys()
-            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-                break
-        return {name: value for name, value in offered.items() if name in taken} | self.options
-
-
-def _train(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
+def _train(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
     choice.dtypes.update((name, param.dtype) for name, param in _trained(trainer.model).items())
     return type(trainer).train(trainer, *args, **kwargs)
 
 
-def _create_optimizer(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) -> Any:
+def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's own method makes the groups."""
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
@@ -110,12 +72,12 @@ def _create_optimizer(trainer: Any, choice: _Choice, *args: Any, **kwargs: Any) 
 
 
 def _clip_in_the_step(
-    trainer: Any, choice: _Choice, parameters: Any, max_norm: float, norm_type: float = 2
+    trainer: Any, choice: Choice, parameters: Any, max_norm: float, norm_type: float = 2
 ) -> Any:
     """Returns the norm for the Trainer to log, and leaves the gradients as they are."""
     accelerator, optimizer = trainer.accelerator, _ours(trainer.optimizer)
     is_trainers = max_norm in (trainer.args.max_grad_norm, math.inf) and norm_type == 2
-    if optimizer is None or not is_trainers:
+    if optimizer is None or optimizer._in_backward or not is_trainers:
         return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
     for group in optimizer.param_groups:  # a checkpoint may have brought another limit
         group["max_grad_norm"] = choice.max_grad_norm(trainer.args)
@@ -140,14 +102,8 @@ def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     return prepared
 
 
-def _check(trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> None:
-    if not (hasattr(trainer, "create_optimizer") and hasattr(trainer, "accelerator")):
-        raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
-    if not (isinstance(optimizer_cls, type) and issubclass(optimizer_cls, HalfstepOptimizer)):
-        raise TypeError(
-            f"optimizer_cls must be a class of torch_bridge, such as SRAdamW, got {optimizer_cls!r}"
-        )
-    if "weight_decay" in options:
+def _check(trainer: Any, choice: Choice) -> None:
+    if "weight_decay" in choice.given(trainer.args):
         raise TypeError(
             "the Trainer's groups would override weight_decay; set it in the training arguments"
         )
@@ -161,42 +117,38 @@ def _check(trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> None:
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
         raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
     # Any fault in the options shows now, and not once the data has been loaded.
-    optimizer_cls([torch.zeros(1, 1)], **_Choice(optimizer_cls, options, {}).settings(trainer))
+    group = {"params": [torch.zeros(1, 1)], "weight_decay": trainer.args.weight_decay}
+    choice.optimizer_cls([group], **choice.settings(trainer))
 
 
 def configure(
-    trainer: Any, optimizer_cls: type[torch.optim.Optimizer] = SRAdamW, **options: Any
+    trainer: Any, optimizer_cls: type[torch.optim.Optimizer] | None = None, **options: Any
 ) -> None:
     """Makes a `transformers.Trainer`, or one of TRL's, train with `optimizer_cls`.
 
-    The rate, betas, eps, decay groups and clipping come from the training arguments. The logged
-    `grad_norm` is that of the unscaled gradients before clipping. float16 weights get a loss
-    scale, and a step that overflows pauses the schedule. Under FSDP2 the weights stay in 16 bits.
-    Under DDP the ranks share the work of Muon and PSGD.
+    The rate, betas, eps, decay groups, clipping and `optim_args` come from the training arguments,
+    and an `optim` with 8 or 4 bits gives int8 state. The logged `grad_norm` is that of the unscaled
+    gradients before clipping. float16 weights get a loss scale, and a step that overflows pauses
+    the schedule. Under FSDP2 the weights stay in 16 bits. Under DDP the ranks share the work of
+    Muon and PSGD.
 
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
-      optimizer_cls: one of halfstep's.
+      optimizer_cls: one of halfstep's. By default the counterpart of `optim`, usually `SRAdamW`.
       **options: its further arguments. They override the training arguments.
     """
-    _check(trainer, optimizer_cls, options)
+    if not (hasattr(trainer, "create_optimizer") and hasattr(trainer, "accelerator")):
+        raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
+    _check(trainer, choice := Choice.of(trainer, optimizer_cls, options))
     if all(param.itemsize > 2 for param in _trained(trainer.model).values()):
         warnings.warn(
             "halfstep saves no memory here, as no trained parameter has 16 bits (bf16=True does "
             "not cast them). Call torch_bridge.cast_model(trainer.model).",
             stacklevel=2,
         )
-    chosen, optim = trainer.optimizer_cls_and_kwargs, trainer.args.optim
-    is_repeated = "create_optimizer" in vars(trainer)
-    if (chosen and not is_repeated) or (optimizer_cls is SRAdamW and "adamw" not in optim):
-        warnings.warn(
-            f"halfstep's {optimizer_cls.__name__} replaces the Trainer's "
-            f"{'optimizer_cls_and_kwargs' if chosen else f'optim={optim}'}. Leave that out, and "
-            "give the class and its options to configure.",
-            stacklevel=2,
-        )
-    choice, accelerator = _Choice(optimizer_cls, options, {}), trainer.accelerator
-    trainer.optimizer_cls_and_kwargs = optimizer_cls, choice.settings(trainer)
+    accept_wide_inputs(trainer.model)
+    accelerator = trainer.accelerator
+    trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     trainer.train = functools.partial(_train, trainer, choice)
     trainer.create_optimizer = functools.partial(_create_optimizer, trainer, choice)
     accelerator.clip_grad_norm_ = functools.partial(_clip_in_the_step, trainer, choice)

@@ -38,13 +38,15 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
         if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
         if (kDtypes[k] <= kF32) operands[k] = LoadPair(kAlternates, kDtypes[k], arrays[k], at);
       }
+      hashed[i] = (WordPair)operands[0];  // as `with_source` in noise.py
+      if (kDtypes[0] != kBf16) hashed[i] = hashed[i] & Each(0xFFFF0000);
       DirectionToRoot(in, carried[i]);
     };
     auto direct = [&](int i) LAMBDA {
       FloatPair out[1 + kMomentCount];
       UNROLLED for (int k = 0; k < kCarriedCount; ++k) operands[k] = carried[i][k];
       DirectionFromRoot(in, out);
-      hashed[i] = hashes.Next();
+      hashed[i] = hashed[i] ^ hashes.Next();
       directions[i] = out[0];
       UNROLLED for (int m = 0; m < kMomentCount; ++m) moments[m][i] = out[1 + m];
     };

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from tests.helpers import assert_same_bits
 from tests.torch_bridge.helpers import (
@@ -124,3 +125,13 @@ def test_a_late_rank(rank):
     if rank == 1:
         with pytest.raises(RuntimeError, match="the other ranks are using backend='late'"):
             agreement.shared_fault("late", "it is broken")
+
+
+@pytest.mark.parametrize("guard", [{"max_grad_norm": 1.0}, {"skip_nonfinite": True}])
+def test_zero_refuses_guards_that_would_see_only_this_ranks_gradients(mesh, guard):
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer gives each rank only some"):
+        ZeroRedundancyOptimizer(parameters(), SRAdamW, **guard)
+    train(optimizer := ZeroRedundancyOptimizer(parameters(), SRAdamW), [0])
+    optimizer.param_groups[0] |= guard
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        train(optimizer, [1])

@@ -120,16 +120,20 @@ def test_stepping_in_backward(rank, mesh):
         for module in (*sharded, sharded):
             fully_shard(module, mesh=mesh)
         optimizer = SRAdamW(sharded.parameters(), state_dtype="int8")
+        norms = []
         handle = early and step_in_backward(optimizer)
         for t in range(3):
             x = torch.full((2, 64), 1.0 + t + rank, dtype=torch.bfloat16)
             with handle.accumulating() if early else contextlib.nullcontext():
                 sharded(-x).square().sum().backward()
             sharded(x).square().sum().backward()
-            assert all((p.grad is None) == early for p in sharded.parameters())
+            assert all(
+                (type(p.grad.to_local()) is not torch.Tensor) == early for p in sharded.parameters()
+            )
+            norms.append(torch.nn.utils.clip_grad_norm_(sharded.parameters(), 1e9).full_tensor())
             optimizer.step()
             optimizer.zero_grad()
-        return [p.full_tensor() for p in sharded.parameters()]
+        return [*norms, *(p.full_tensor() for p in sharded.parameters())]
 
     for fewest in (1, 2**16):
         with mock.patch.object(backward, "_FEWEST_ELEMENTS", fewest):

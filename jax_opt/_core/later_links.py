@@ -1,0 +1,132 @@
+"""Makes an update come out right from later links of a chain and from `optax.apply_updates`.
+
+`apply_updates` rounds to nearest, so what reaches it must be the distance to a weight that has
+already been rounded stochastically. A link that scales the update would spoil that distance. So the
+wrappers around the optimizer are traced once more, to see what they do to each update. If that is
+a * update + b, the true result is rounded here, and the links are given the update that they will
+turn into just that distance. For anything else there is no such update, and an error says so.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend.core import get_opaque_trace_state
+
+from jax_opt._core.arguments import seed_words
+from jax_opt._core.callers import OuterUpdate, outer_update
+from jax_opt._core.flow import Flow, mark, try_to_trace
+from jax_opt._core.leaves import is_narrow
+from jax_opt._core.pending import Output, PendingStep, intercepted_by, widen
+from jax_opt._core.stepping import add_stochastically
+from kernels_pallas.elementwise.body import Operands
+
+# A user context is part of jit's cache key, so a stand-in never reaches a real call's trace.
+_rehearsing = jax.make_user_context(default_value=False)
+
+
+def _refusal(cause: str) -> ValueError:
+    return ValueError(
+        f"{cause}, so with 16-bit weights optax.apply_updates would lose small steps. Step with "
+        "jax_opt.step(tx, grads, state, params) in place of update and apply_updates; or build tx "
+        "from optax's own optimizers, and wrap all of it in jax_opt.with_stochastic_rounding."
+    )
+
+
+def _repeat(outer: OuterUpdate, give: Callable[[PendingStep], list[jax.Array]]) -> Any:
+    """The outer updates by path, and the outer state, with `give` in each optimizer's place."""
+    with _rehearsing(True), intercepted_by(lambda pending: (give(pending), pending.state)):
+        updates, state = outer.repeat()
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(updates)}, state
+
+
+def _keys(pending: PendingStep) -> list[str]:
+    return list(map(jax.tree_util.keystr, pending.leaves.paths))
+
+
+def _scaled_keys(outer: OuterUpdate) -> tuple[set[str], bool]:
+    """The paths of the 16-bit weights whose updates are scaled, and whether some optimizer runs in
+    a branch, where its updates must keep their dtypes. Raises if no update can be right."""
+    seen: set[str] = set()
+    levels = []
+
+    def stand_ins(pending: PendingStep) -> list[jax.Array]:
+        seen.update(_keys(pending))
+        levels.append(get_opaque_trace_state())
+        return [mark(x) if is_narrow(x) else x for x in pending.leaves.arrays]
+
+    def rehearse() -> Any:
+        levels.append(get_opaque_trace_state())
+        return _repeat(outer, stand_ins)
+
+    if not (trace := try_to_trace(rehearse)):
+        if seen:
+            raise _refusal("a link after halfstep's optimizer cannot be traced")
+        return set(), False
+    if trace.takes_a_float16_norm():
+        raise ValueError(
+            "a link of this chain takes a norm in float16, whose squares overflow and underflow. "
+            "Clip with the optimizer's max_grad_norm, or step with jax_opt.step."
+        )
+    flows, state_flows = trace.flows
+    changed = {key for key, flow in flows.items() if flow >= Flow.SCALED}
+    if changed and max(jax.tree.leaves(state_flows), default=Flow.ZERO) >= Flow.KEPT:
+        raise _refusal("a link after or around halfstep's optimizer keeps its updates in its state")
+    if Flow.CHANGED in flows.values() or not changed <= seen:
+        raise _refusal(
+            "a link after or around halfstep's optimizer does more than scale its updates"
+        )
+    return changed, any(level != levels[0] for level in levels)
+
+
+def _check_multi_steps(state: Any) -> None:
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, optax.MultiStepsState))
+    if any(isinstance(x, optax.MultiStepsState) and not x.skip_state for x in nodes):
+        raise ValueError(
+            "optax.MultiSteps keeps an inf in its sum for good, so skip_nonfinite would skip every "
+            "later step. Give it should_skip_update_fn=optax.skip_not_finite, use "
+            "jax_opt.accumulate in its place, or step with jax_opt.step."
+        )
+
+
+def _undone(distance: jax.Array, factor: jax.Array, offset: jax.Array) -> jax.Array:
+    """The finite x for which factor * x + offset is the distance."""
+    is_lost, largest = factor == 0, float(jnp.finfo(distance.dtype).max)
+    x = (widen(distance) - widen(offset)) / jnp.where(is_lost, 1, widen(factor))
+    return jnp.where(is_lost, 0, jnp.clip(x, -largest, largest)).astype(distance.dtype)
+
+
+def update_for_apply_updates(pending: PendingStep) -> tuple[list[jax.Array], Any]:
+    """Takes the step of an `update` that `jax_opt.step` has not intercepted."""
+    weights, outer = pending.leaves.arrays, outer_update()
+    if outer and pending.options.skip_nonfinite:
+        _check_multi_steps(outer.state)
+    if not (outer and any(map(is_narrow, weights))):
+        return pending.take(Output.UPDATE)
+    keys, (scaled, is_in_branch) = _keys(pending), _scaled_keys(outer)
+    if not (rows := [row for row, key in enumerate(keys) if key in scaled]):
+        return pending.take(Output.UPDATE)
+    outputs = [Output.EXACT_UPDATE if key in scaled else Output.UPDATE for key in keys]
+    updates, state = pending.take(outputs)
+
+    def through_the_links(ours: Sequence[jax.Array]) -> list[jax.Array]:
+        results, _ = _repeat(outer, lambda x: [*ours] if _keys(x) == keys else x.leaves.arrays)
+        return [results[keys[row]] for row in rows]
+
+    narrowed = [x.astype(like.dtype) for x, like in zip(updates, weights, strict=True)]
+    wanted = through_the_links(narrowed if is_in_branch else updates)
+    # The links will work in the weights' dtype, so their factors are measured in that too.
+    zeros, ones = (list(map(fill, weights)) for fill in (jnp.zeros_like, jnp.ones_like))
+    offsets, factors = jax.jvp(through_the_links, (zeros,), (ones,))
+    # A wrapper may have given this optimizer other weights than those that the updates go to.
+    targets = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(outer.params)}
+    leaves = [Operands(x, targets[keys[row]]) for x, row in zip(wanted, rows, strict=True)]
+    positions = np.array(pending.leaves.positions, np.uint32)[rows]
+    seed, count = seed_words(pending.options.seed), pending.state.count
+    distances = add_stochastically(True, seed, count, positions, leaves)
+    for row, update in zip(rows, map(_undone, distances, factors, offsets), strict=True):
+        narrowed[row] = update
+    return narrowed, state

@@ -1,0 +1,106 @@
+"""Which optimizer a Trainer is to have, from `configure`'s arguments and the training arguments."""
+
+import ast
+import contextlib
+import inspect
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge._adam import SRAdamW
+from torch_bridge._lion import SRLion
+from torch_bridge._optimizer.base import HalfstepOptimizer
+from torch_bridge._sgd import SRSGD
+
+_COUNTERPARTS = {"adamw": SRAdamW, "lion": SRLion, "sgd": SRSGD}
+# The Trainer's names for one algorithm differ in who implements it, and in the bits of its state.
+_OPTIM = re.compile(
+    r"(?:paged_)?([a-z]+)(?:_(?:torch|bnb|apex|anyprecision|xla|npu|fused|\d+bit))*"
+)
+
+
+def _replicas(trainer: Any) -> Any:
+    """The group of all ranks, if the Trainer will give them the same gradients through DDP."""
+    accelerator = trainer.accelerator
+    is_ddp = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
+    is_plain = accelerator.parallelism_config is None and not trainer.is_fsdp_enabled
+    ignores = getattr(trainer.model, "_ddp_params_and_buffers_to_ignore", None)
+    return torch.distributed.group.WORLD if is_ddp and is_plain and not ignores else None
+
+
+def _optim_args(text: str | None) -> dict[str, Any]:
+    """The Trainer's "name=value, name=value". A value that is no Python literal stays text."""
+    options: dict[str, Any] = {}
+    for pair in re.split(r",\s*(?=\w+\s*=)", text) if text else ():
+        name, equals, value = map(str.strip, pair.partition("="))
+        if not equals:
+            raise ValueError(f"optim_args must look like 'amsgrad=True, eps=1e-6', got {text!r}")
+        options[name] = {"true": True, "false": False}.get(value, value)
+        with contextlib.suppress(ValueError, SyntaxError):
+            options[name] = ast.literal_eval(value)
+    return options
+
+
+def _name_of_optim(args: Any) -> str:
+    return str(getattr(args.optim, "value", args.optim))
+
+
+class Choice(NamedTuple):
+    """What `configure` was given. The training arguments are read when the Trainer would."""
+
+    optimizer_cls: type[torch.optim.Optimizer]
+    options: dict[str, Any]
+    dtypes: dict[str, torch.dtype]  # of the trained parameters, when `train` was called
+
+    @classmethod
+    def of(cls, trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> "Choice":
+        """Without a class, it is the counterpart of the one that the Trainer was told to use."""
+        is_repeated = "create_optimizer" in vars(trainer)
+        if trainer.optimizer_cls_and_kwargs and not is_repeated:
+            theirs, kwargs = trainer.optimizer_cls_and_kwargs
+            if optimizer_cls not in (None, theirs) or not issubclass(theirs, HalfstepOptimizer):
+                raise ValueError(
+                    f"the Trainer's optimizer_cls_and_kwargs names {theirs.__name__}, which would "
+                    "be replaced; leave it out, and give the class and its options to configure"
+                )
+            optimizer_cls, options = theirs, kwargs | options
+        if optimizer_cls is None:
+            known = _OPTIM.fullmatch(optim := _name_of_optim(trainer.args))
+            if not (optimizer_cls := _COUNTERPARTS.get(known[1] if known else "")):
+                raise ValueError(
+                    f"halfstep has no counterpart of optim={optim!r}; leave that out, or name the "
+                    "optimizer to take its place, as in configure(trainer, torch_bridge.SRAdamW)"
+                )
+        if not (isinstance(optimizer_cls, type) and issubclass(optimizer_cls, HalfstepOptimizer)):
+            raise TypeError(
+                "optimizer_cls must be a class of torch_bridge, such as SRAdamW, got "
+                f"{optimizer_cls!r}"
+            )
+        return cls(optimizer_cls, options, {})
+
+    def max_grad_norm(self, args: Any) -> float | None:
+        limit = args.max_grad_norm or 0
+        return self.given(args).get("max_grad_norm", limit if limit > 0 else None)
+
+    def given(self, args: Any) -> dict[str, Any]:
+        return _optim_args(args.optim_args) | self.options
+
+    def settings(self, trainer: Any) -> dict[str, Any]:
+        args = trainer.args
+        offered = {
+            "lr": args.learning_rate,
+            "betas": (args.adam_beta1, args.adam_beta2),
+            "eps": args.adam_epsilon,
+            "max_grad_norm": self.max_grad_norm(args),
+            "process_group": _replicas(trainer),
+        }
+        if re.search(r"_[48]bit", _name_of_optim(args)):
+            offered["state_dtype"] = "int8"
+        taken: set[str] = set()
+        for cls in self.optimizer_cls.__mro__:  # a subclass may pass its arguments on
+            parameters = inspect.signature(cls).parameters
+            taken |= parameters.keys()
+            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+                break
+        return {name: value for name, value in offered.items() if name in taken} | self.given(args)

@@ -1,0 +1,86 @@
+"""A stand-in for a model's logits, which follows what the model does to them."""
+
+import math
+import numbers
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from jax_opt._for_torch import Softmax
+
+
+def refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"halfstep cannot do without this model's logits, as {reason}. Leave fuse_loss or "
+        "hf.token_log_probs out, and give the logits to a function of torch_bridge.losses."
+    )
+
+
+class LogitShaping(NamedTuple):
+    """x -> outer * tanh(inner * x), or outer * x if there is no `inner`."""
+
+    outer: float = 1.0
+    inner: float | None = None
+
+    @classmethod
+    def announced(cls, model: Any) -> "LogitShaping":
+        """The scale and cap that the model's configuration names. The loss has to be computed
+        before the model's code shows what it really does."""
+        config = model.config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or 1.0
+        scale /= getattr(config, "logits_scaling", None) or 1.0
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(scale) if cap is None else cls(cap, scale / cap)
+
+    def softmax(self) -> Softmax:
+        if self.inner is None:
+            return Softmax(temperature=1 / self.outer)
+        return Softmax(softcap=1 / self.inner, temperature=1 / (self.outer * self.inner))
+
+    def matches(self, other: "LogitShaping") -> bool:
+        return all(math.isclose(a or 0, b or 0) for a, b in zip(self, other, strict=True))
+
+
+class Logits:
+    """Stands for the logits. It refuses all but scaling, one tanh, and a change of dtype."""
+
+    def __init__(self, anchor: Tensor, shaped: LogitShaping) -> None:
+        self.anchor, self.shaped = anchor, shaped
+        self.device, self.dtype = anchor.device, anchor.dtype
+
+    def __mul__(self, factor: Any) -> "Logits":
+        if not isinstance(factor, numbers.Real):
+            refuse("it multiplies its logits by a tensor")
+        return Logits(self.anchor, self.shaped._replace(outer=self.shaped.outer * float(factor)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "Logits":
+        return self * (1 / divisor)
+
+    def tanh(self) -> "Logits":
+        if self.shaped.inner is not None:
+            refuse("it caps its logits twice")
+        return Logits(self.anchor, LogitShaping(inner=self.shaped.outer))
+
+    def to(self, *args: Any, **kwargs: Any) -> "Logits":
+        return self
+
+    float = contiguous = to
+
+    def _other_use(self, *_: Any) -> NoReturn:
+        refuse("it indexes its logits or adds to them")
+
+    __getitem__ = __setitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __pow__ = _other_use
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        refuse(f"it uses logits.{name}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.tanh:
+            refuse(f"it passes its logits to {function.__name__}")
+        return args[0].tanh()
