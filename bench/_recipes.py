@@ -30,7 +30,12 @@ class Recipe(NamedTuple):
         return model if self.dtype == torch.float32 else torch_bridge.cast_model(model, self.dtype)
 
     def start(
-        self, model: Any, loss: Callable[[Any, Any], torch.Tensor], rate: float, seed: int = 0
+        self,
+        model: Any,
+        loss: Callable[[Any, Any], torch.Tensor],
+        rate: float,
+        seed: int = 0,
+        micro_batches: int = 1,
     ) -> Callable[[torch.Tensor], None]:
         """A training step on a batch, for a model that has been cast."""
         optimizer = self.optimizer(model.parameters(), seed=seed, lr=rate, **_SETTINGS)
@@ -38,9 +43,10 @@ class Recipe(NamedTuple):
             torch_bridge.step_in_backward(optimizer)
 
         def step(batch: torch.Tensor) -> None:
-            with torch.autocast(batch.device.type, torch.bfloat16, self.dtype == torch.float32):
-                value = loss(model, batch)
-            value.backward()
+            for part in batch.chunk(micro_batches):
+                with torch.autocast(batch.device.type, torch.bfloat16, self.dtype == torch.float32):
+                    value = loss(model, part)
+                (value / micro_batches).backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -56,4 +62,11 @@ RECIPES = {
     "halfstep int8, in backward": Recipe(
         torch.bfloat16, functools.partial(torch_bridge.SRAdamW, state_dtype="int8"), True
     ),
+}
+
+_SMALL = functools.partial(torch_bridge.SRAdamW, state_dtype="int8", grad_dtype="int8")
+ACCUMULATING = {
+    MASTER_WEIGHTS: RECIPES[MASTER_WEIGHTS],
+    "halfstep int8 state and gradients": Recipe(torch.bfloat16, _SMALL),
+    "halfstep, factored too": Recipe(torch.bfloat16, functools.partial(_SMALL, factored=True)),
 }

@@ -14,14 +14,17 @@ from bench._table import Row, Table
 from kernels_pallas.elementwise.body import Operands, Round, Step
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
+from kernels_pallas.rules.factored import factored
 from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.rule import Rule
 from kernels_pallas.rules.sgd import Sgd
+from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._routes.triton import kernels, layout, source
 
 _CARD = "sm_90"
 _BF16, _F16, _F32 = map(jnp.dtype, ("bfloat16", "float16", "float32"))
 _ADAMW = Adam("decoupled")
+_FACTORED, _GRADIENT = factored(_ADAMW), Int8.of(SUM_RULE.buffers)
 _RULES = {"AdamW": _ADAMW, "Lion": Lion("decoupled"), "SGD with momentum": Sgd("l2", True)}
 
 
@@ -34,6 +37,10 @@ def _int8(rule: Rule) -> Operands:
     return Operands(_BF16, _BF16, codes, (_BF16,) * len(codes))
 
 
+def _packed(dtypes: Operands) -> Operands:
+    return dtypes._replace(source=_GRADIENT.codecs[0].dtype, source_scales=(_BF16,))
+
+
 class _Kernel(NamedTuple):
     jitted: Any
     stretch: int = layout.STEP_STRETCH
@@ -42,9 +49,11 @@ class _Kernel(NamedTuple):
 
 
 def _step(rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False) -> _Kernel:
-    body = Step(rule, format=Int8.of(rule.buffers) if dtypes.scales else None)
+    format = Int8.of(rule.buffers) if dtypes.scales else None
+    of_source = _GRADIENT if dtypes.source_scales else None
+    body = Step(rule, rule.moves_weight, format=format, source_format=of_source)
     jitted = source.load(source.step_source(body, dtypes, huge, gaps))
-    return _Kernel(jitted, long_indices=huge or gaps > 1)
+    return _Kernel(jitted, long_indices=huge or gaps > 1 or bool(dtypes.factors))
 
 
 _KERNELS: dict[str, Callable[[], _Kernel]] = {
@@ -59,6 +68,11 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
     "AdamW, bf16, a shard with two gaps": partial(_step, _ADAMW, _plain(_ADAMW), 2),
     "AdamW, bf16, two gaps in over 2³² elements": partial(_step, _ADAMW, _plain(_ADAMW), 2, True),
     "AdamW, int8, a shard with one gap": partial(_step, _ADAMW, _int8(_ADAMW), 1),
+    "AdamW, int8, from an int8 gradient": partial(_step, _ADAMW, _packed(_int8(_ADAMW))),
+    "The same, factored": partial(
+        _step, _FACTORED, _packed(_int8(_FACTORED))._replace(factors=(_F32, _F32))
+    ),
+    "Adding to an int8 gradient": partial(_step, SUM_RULE, _int8(SUM_RULE)),
     "Rounding fp32 to bf16": lambda: _Kernel(source.load(source.round_source(Round(_BF16), _F32))),
     "The norm": lambda: _Kernel(
         kernels.halfstep_squares, layout.NORM_STRETCH, layout.NORM_UNROLLED

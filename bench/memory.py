@@ -22,14 +22,14 @@ _OURS: dict[str, Any] = {
     "halfstep SRAdamW": ("torch_bridge.SRAdamW", {}),
     "halfstep SRAdamW, int8": ("torch_bridge.SRAdamW", _INT8),
 }
-_PEERS: dict[str, Any] = {
+PEERS: dict[str, Any] = {
     "torchao 8-bit": ("torchao.optim.AdamW8bit", {"bf16_stochastic_round": True}),
     "bitsandbytes 8-bit": ("bitsandbytes.optim.AdamW8bit", {}),
 }
-_KAHAN = {"optimi, Kahan": ("optimi.AdamW", {"lr": 1e-3, "kahan_sum": True})}
+KAHAN = {"optimi, Kahan": ("optimi.AdamW", {"lr": 1e-3, "kahan_sum": True})}
 _LION = {"halfstep SRLion, int8": ("torch_bridge.SRLion", _INT8)}
 _OFFLOAD = {"halfstep SRAdamW, offload": ("torch_bridge.SRAdamW", {"offload": True})}
-_TOKENS = 4  # so few that activations do not count
+TOKENS = 4  # so few that activations do not count
 
 
 class _Block(nn.Module):
@@ -61,6 +61,12 @@ def _bytes_of(value: Any) -> int:
     return value.nbytes if torch.is_tensor(value) else 0
 
 
+def state_bytes(optimizer: Any) -> int:
+    """Those on the parameters' device."""
+    pairs = ((param, x) for param, state in optimizer.state.items() for x in state.values())
+    return sum(_bytes_of(x) for param, x in pairs if getattr(x, "device", None) == param.device)
+
+
 def footprint(model: nn.Module, optimizer: Any, in_backward: bool) -> Row:
     """Bytes a parameter in the second training step."""
     params = list(model.parameters())
@@ -69,13 +75,12 @@ def footprint(model: nn.Module, optimizer: Any, in_backward: bool) -> Row:
         torch_bridge.step_in_backward(optimizer)
 
     def train() -> None:
-        model(torch.arange(_TOKENS, device=device)).float().square().mean().backward()
+        model(torch.arange(TOKENS, device=device)).float().square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     train()
-    buffers = [x for state in optimizer.state.values() for x in state.values()]
-    state = sum(_bytes_of(x) for x in buffers if getattr(x, "device", None) == device)
+    state = state_bytes(optimizer)
     # Without bfloat16 instructions, oneDNN would add a float32 copy of a product's result.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         peak = sum(p.nbytes for p in params) + state + torch_peak_bytes(train)
@@ -103,7 +108,7 @@ def _fidelity(path: str, options: dict[str, Any], steps: int) -> Row:
     return {kind: measure(kind) for kind in _outliers.KINDS}
 
 
-def _row(name: str, measure: Any) -> Row:
+def row_of(name: str, measure: Any) -> Row:
     try:
         return {"name": name, **measure()}
     except Exception as error:
@@ -113,7 +118,7 @@ def _row(name: str, measure: Any) -> Row:
 
 
 def run(options: Options) -> Iterator[Table]:
-    peers = _PEERS if options.peers and not options.small else {}
+    peers = PEERS if options.peers and not options.small else {}
     shapes = [(64, 64) if options.small else (2048, 2048)] * (64 if on_gpu() else 8)
     makers = {
         name: partial(torch_step, partial(torch_optimizer, *choice), shapes, "bfloat16")
@@ -131,11 +136,13 @@ def run(options: Options) -> Iterator[Table]:
         return footprint(model, torch_optimizer(*choice, model.parameters()), in_backward)
 
     choices = _OURS | _LION | (_OFFLOAD if on_gpu() else {})
-    others = peers | (_KAHAN if peers else {})
-    table = [_row("torch fused, fp32", partial(measure, _OURS["torch fused"], dtype=torch.float32))]
-    table += [_row(name, partial(measure, x)) for name, x in (others | choices).items()]
+    others = peers | (KAHAN if peers else {})
+    table = [
+        row_of("torch fused, fp32", partial(measure, _OURS["torch fused"], dtype=torch.float32))
+    ]
+    table += [row_of(name, partial(measure, x)) for name, x in (others | choices).items()]
     table += [
-        _row(f"{name}, in backward", partial(measure, choice, True))
+        row_of(f"{name}, in backward", partial(measure, choice, True))
         for name, choice in choices.items()
         if name.startswith("halfstep")
     ]
@@ -148,5 +155,5 @@ def run(options: Options) -> Iterator[Table]:
         adams["halfstep SRAdamW, bf16"] = "torch_bridge.SRAdamW", {"state_dtype": "bfloat16"}
         title = "Steps beside float64 Adam's: cosine / ratio of sizes / ratio of the worst"
         yield Table(
-            title, [_row(name, partial(_fidelity, x[0], x[1], 4000)) for name, x in adams.items()]
+            title, [row_of(name, partial(_fidelity, x[0], x[1], 4000)) for name, x in adams.items()]
         )

@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from bench._timing import on_gpu, torch_device
 from jax_opt.demo import _text
 
 _MODEL = "distilbert/distilgpt2"
-_RATES = (1e-5, 1e-6)
 _LENGTH = 32
 _HELD_OUT_ROWS = 64
 
@@ -62,41 +61,53 @@ def _widened_loss(model: Any, rows: torch.Tensor) -> torch.Tensor:
 def _train(
     recipe: Recipe, model: Any, rate: float, seed: int, rows: torch.Tensor, loss: Any = _loss
 ) -> Iterator[Any]:
-    """Yields the model after each third of the rows."""
+    """`rows` has each step's micro-batches. Yields the model after each third of the steps."""
     model = copy.deepcopy(model)
-    step = recipe.start(model, loss, rate, seed)
+    step = recipe.start(model, loss, rate, seed, rows.shape[1])
     for part in rows.chunk(3):
-        for row in part:
-            step(row[None])
+        for batch in part:
+            step(batch)
         yield model
 
 
 def run(options: Options) -> Iterator[Table]:
+    return compare(options, RECIPES, (1e-5, 1e-6), 300, 1)
+
+
+def compare(
+    options: Options,
+    recipes: dict[str, Recipe],
+    rates: Sequence[float],
+    steps: int,
+    micro_batches: int,
+) -> Iterator[Table]:
     pretrained, rows, held_out = _load(options)
-    steps, seeds = (3, 2) if options.small else (300, 3)
+    steps, seeds = (3, 2) if options.small else (steps, 3)
     judge = copy.deepcopy(pretrained)
 
     @torch.no_grad()
     def validation_loss(model: Any) -> float:
-        """In float32, so that only the weights differ."""
-        judge.load_state_dict(model.state_dict())
+        """Of the 16-bit weights that would be shipped. It is computed in float32."""
+        judge.load_state_dict({name: x.bfloat16() for name, x in model.state_dict().items()})
         return _loss(judge, held_out).item()
 
     def order(seed: int) -> torch.Tensor:
-        return rows[np.random.default_rng(seed).permutation(len(rows))[:steps]]
+        chosen = np.random.default_rng(seed).permutation(len(rows))[: steps * micro_batches]
+        return rows[chosen].view(steps, micro_batches, -1)
 
     before, size = validation_loss(pretrained), pretrained.num_parameters()
-    for rate in _RATES:
+    for rate in rates:
         title = (
-            f"{_MODEL} ({size / 1e6:.1f}M): {steps} steps at {rate:g}, from a loss of {before:.4f}"
+            f"{_MODEL} ({size / 1e6:.1f}M): {steps} steps of {micro_batches} rows at {rate:g}, "
+            f"from a loss of {before:.4f}"
         )
         table, losses = Table(title, []), {}
-        for name, recipe in RECIPES.items():
+        for name, recipe in recipes.items():
             if "optimi" in name and (options.small or not options.peers):
                 continue
             print(f"{name} at {rate:g}", file=sys.stderr)
             train = functools.partial(_train, recipe, recipe.cast(copy.deepcopy(pretrained)), rate)
-            peak = torch_peak_bytes(functools.partial(list, train(0, rows[:2])))
+            peak = torch_peak_bytes(functools.partial(list, train(0, order(0)[:2])))
             runs = (train(x, order(x), _loss if on_gpu() else _widened_loss) for x in range(seeds))
             curves = np.array([[*map(validation_loss, each)] for each in runs])
             means = [before, *curves.mean(0).tolist()]

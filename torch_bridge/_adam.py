@@ -11,11 +11,23 @@ from torch_bridge._state.settings import constructor_arguments
 
 
 class _Adam(ElementwiseOptimizer):
-    _setting_names = ("betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay")
+    _setting_names = (
+        "betas",
+        "eps",
+        "weight_decay",
+        "amsgrad",
+        "decoupled_weight_decay",
+        "factored",
+    )
 
     @staticmethod
     def _rule(group: Group) -> Adam:
         arguments.check_flag("amsgrad", group["amsgrad"])
+        arguments.check_flag("factored", group["factored"])
+        if group["factored"] and (group["amsgrad"] or not group["decoupled_weight_decay"]):
+            raise ValueError(
+                "factored=True is for AdamW without amsgrad; use SRAdamW, and omit amsgrad"
+            )
         return Adam("decoupled" if group["decoupled_weight_decay"] else "l2", group["amsgrad"])
 
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
@@ -38,9 +50,14 @@ class SRAdamW(_Adam):
         graph after a warm-up step. For the rate to change between replays, make it a tensor there.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
-        matrices in a byte an element.
+        matrices and convolutions in a byte an element.
+      grad_dtype: "int8" holds their gradients in a byte an element too, from the moment that the
+        backward pass makes them. Each `.grad` still behaves as a tensor of its parameter's dtype.
+      factored: keeps each matrix's second moment by rows and columns, as Adafactor does (Shazeer
+        and Stern, 2018), and holds each element's step to 3 times the rate. This is another
+        algorithm than AdamW.
       seed: of the rounding noise. torch's own generators are never used.
-      backend: "auto", "triton", "cpu", "pallas" or "xla".
+      backend: "auto", "triton", "cpu", "torch", "pallas" or "xla".
       max_grad_norm: clips the unscaled gradients of all groups together to this norm.
       skip_nonfinite: if a gradient is inf or NaN, changes nothing but each group's
         "skipped_steps". A `GradScaler` implies it.
@@ -70,7 +87,9 @@ class SRAdamW(_Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        factored: bool = False,
         state_dtype: torch.dtype | str | None = None,
+        grad_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,
@@ -85,7 +104,7 @@ class SRAdamW(_Adam):
 class SRAdam(_Adam):
     """`torch.optim.Adam`, with weights and moments rounded stochastically.
 
-    It takes that class's arguments, and the further ones of `SRAdamW`.
+    It takes that class's arguments, and the further ones of `SRAdamW` but `factored`.
     """
 
     _kind = "SRAdam"
@@ -106,6 +125,7 @@ class SRAdam(_Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         state_dtype: torch.dtype | str | None = None,
+        grad_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._for_torch import check_state, make_state, matrix, psgd, state_type_of
+from jax_opt._for_torch import check_state, flatten_state, make_state, matrix, psgd, state_type_of
 from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import format_in, is_coded
+from kernels_pallas.rules.factored import KEYS, Factors
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
@@ -83,6 +84,8 @@ def _to_torch(array: Any) -> torch.Tensor:
 
 
 def _moment_to_jax(state: State, buffer: Buffer) -> Any:
+    if buffer.is_root and KEYS.rows in state:
+        return Factors(*(_to_jax(state[key]) for key in KEYS))
     format = layout.format_in(state, [buffer])
     arrays = [_to_jax(state[key]) for key in layout.names_of([buffer], format)]
     return format.Arrays(*arrays) if format else arrays[0]
@@ -90,9 +93,11 @@ def _moment_to_jax(state: State, buffer: Buffer) -> Any:
 
 def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
     """The moment keeps its format here. Loading the state converts it."""
-    for key in layout.names_of([buffer], layout.format_in(state, [buffer])):
+    keys = layout.names_of([buffer], layout.format_in(state, [buffer]))
+    for key in (*keys, *KEYS) if buffer.is_root else keys:
         state.pop(key, None)
     keys = layout.names_of([buffer], format_in([moment], [buffer]))
+    keys = list(KEYS) if isinstance(moment, Factors) else keys
     state.update(zip(keys, map(_to_torch, jax.tree.leaves(moment)), strict=True))
 
 
@@ -147,7 +152,7 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     buffers = {buffer.jax_name: buffer for buffer in pairing.moments}
     for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
-        moments, treedef = jax.tree.flatten(getattr(state, field), is_leaf=is_coded)
+        moments, treedef = flatten_state(getattr(state, field))
         if treedef != (pairing.treedef if field in buffers else jax.tree.structure(None)):
             raise ValueError(f"state.{field} does not match params and this optimizer's settings")
         for each, moment in zip(states, moments, strict=False):
@@ -171,6 +176,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
         saved_group["skipped_steps"] = int(state.skipped)
         if format := format_in(jax.tree.leaves(state, is_leaf=is_coded), pairing.moments):
             saved_group["state_dtype"] = format.name
+        if any(KEYS.rows in each for each in states):
+            saved_group["factored"] = True
         pairs = zip(group["params"], saved_group["params"], strict=True)
         saved["state"] |= {key: by_id[id(p)] for p, key in pairs if id(p) in by_id}
     optimizer.load_state_dict(saved)

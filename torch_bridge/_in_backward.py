@@ -4,6 +4,7 @@ import torch
 
 from torch_bridge._gradients.backward import SteppingInBackward
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
+from torch_bridge._optimizer.matrix import MatrixOptimizer
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
@@ -16,7 +17,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
     so `clip_grad_norm_` returns the true norm, and raises if it would have clipped.
 
     Args:
-      optimizer: an `SRAdamW`, `SRAdam`, `SRSGD` or `SRLion`.
+      optimizer: any of halfstep's but `OptaxOptimizer`.
 
     Returns:
       A handle. Run all micro-batches but the last inside `handle.accumulating()`, and call
@@ -33,9 +34,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
       >>> optimizer.step()
     """
     inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's and Lightning's wrappers
-    if not isinstance(inner, ElementwiseOptimizer):
+    if not isinstance(inner, ElementwiseOptimizer | MatrixOptimizer):
         raise TypeError(
-            f"optimizer must be an SRAdamW, SRAdam, SRSGD or SRLion, got {type(inner).__name__}"
+            f"optimizer must be our SGD, Adam, Lion, Muon or PSGD, got {type(inner).__name__}"
         )
     if getattr(optimizer, "scaler", None) is not None:
         raise ValueError(

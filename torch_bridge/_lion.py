@@ -30,6 +30,7 @@ class SRLion(ElementwiseOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         state_dtype: torch.dtype | str | None = None,
+        grad_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

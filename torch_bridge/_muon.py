@@ -26,10 +26,10 @@ def _muon(group: Group) -> muon.Muon:
 class SRMuon(MatrixOptimizer):
     """`torch.optim.Muon`, with weights and momentum rounded stochastically.
 
-    It takes that class's arguments and defaults, and the next six are as in `SRAdamW`. A kernel of
-    three or more axes is the matrix of its first axis by all others. Give vectors, embeddings and
-    the output layer to an `SRAdamW`. Unlike in torch, `eps` does not bound the momentum's norm, so
-    the update does not depend on the gradients' scale.
+    It takes that class's arguments and defaults, and the next seven are as in `SRAdamW`. A kernel
+    of three or more axes is the matrix of its first axis by all others. Give vectors, embeddings
+    and the output layer to an `SRAdamW`. Unlike in torch, `eps` does not bound the momentum's norm,
+    so the update does not depend on the gradients' scale.
 
     `process_group` has ranks with the same parameters and gradients, such as DDP's, which then
     share the work. With None each rank does its own. No checkpoint or copy keeps it.
@@ -67,6 +67,7 @@ class SRMuon(MatrixOptimizer):
         *,
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
+        grad_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

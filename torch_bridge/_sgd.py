@@ -13,7 +13,7 @@ from torch_bridge._state.settings import constructor_arguments
 class SRSGD(ElementwiseOptimizer):
     """`torch.optim.SGD`, with weights and momentum rounded stochastically.
 
-    It takes that class's arguments, and the further ones of `SRAdamW`.
+    It takes that class's arguments, and the further ones of `SRAdamW` but `factored`.
     """
 
     _kind = "SRSGD"
@@ -35,6 +35,7 @@ class SRSGD(ElementwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
+        grad_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

@@ -99,6 +99,8 @@ class Pallas(Backend):
         dtypes = dtypes_of(leaf)
         if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body):
             return False
+        if leaf.factors or leaf.source_scales:  # XLA fuses the broadcast of those into the step
+            return False
         if self.automatic and not self._is_fastest(body, leaf):
             return False
         if fault := self.card and trial.fault_of(self.launcher, self.card, body, dtypes):

@@ -28,6 +28,10 @@ class Operands(NamedTuple):
     weight: Any = None  # None for a rounding
     moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
     scales: tuple[Any, ...] = ()  # of each moment, if those are codes
+    source_scales: tuple[Any, ...] = ()  # one array, if the source is codes
+    # A factor for each row and one for each column, if the rule reads them. They are only read. XLA
+    # takes them broadcast to the parameter's shape, and a kernel looks them up by the index.
+    factors: tuple[Any, ...] = ()
 
     @property
     def model(self) -> Any:
@@ -36,34 +40,43 @@ class Operands(NamedTuple):
 
     @property
     def flat(self) -> tuple[Any, ...]:
-        return (self.source,) if self.weight is None else (self.source, *self.kept.flat)
+        if self.weight is None:
+            return (self.source,)
+        return self.source, *self.kept.flat, *self.source_scales, *self.factors
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self.scales or self.source_scales)
 
     @property
     def kept(self) -> "Results":
-        """The arrays that a step replaces: all but the source."""
+        """The arrays that a step replaces."""
         return Results(self.model, self.moments, self.scales)
 
     @property
     def spans(self) -> tuple[int, ...]:
         """For each array in `flat`, how many of the parameter's elements one value covers: 1, or a
-        whole group for a scale."""
-        return (1,) * (len(self.flat) - len(self.scales)) + (coded.GROUP,) * len(self.scales)
+        whole group for a scale. It is 0 for a factor, which is never cut up."""
+        scales, factors = len(self.scales + self.source_scales), len(self.factors)
+        return (1,) * (len(self.flat) - scales - factors) + (coded.GROUP,) * scales + (0,) * factors
 
-    def in_groups(self) -> "Operands":
+    def in_groups(self, of_scales: Callable[[Any], Any] = lambda x: x) -> "Operands":
         """The same arrays, reshaped so that the last axis is one group of codes."""
-        return self._replace(scales=()).map(coded.in_groups)._replace(scales=self.scales)
+        pairs = zip(self.flat, self.spans, strict=True)
+        return self.like(of_scales(x) if span > 1 else coded.in_groups(x) for x, span in pairs)
 
     def part(self, begin: Any, end: Any = None) -> "Operands":
         """A stretch of flattened arrays, which must be whole groups."""
         pairs = zip(self.flat, self.spans, strict=True)
-        return self.like(x[begin // span : end and end // span] for x, span in pairs)
+        return self.like(x[begin // n : end and end // n] if n else x for x, n in pairs)
 
     def like(self, flat: Iterable[Any]) -> "Operands":
         """The inverse of `flat`."""
         source, *others = flat
-        return (
-            Operands(source) if self.weight is None else Operands(source, *self.kept.like(others))
-        )
+        if self.weight is None:
+            return Operands(source)
+        rest = iter(others[1:])
+        return Operands(source, others[0], *(tuple(next(rest) for _ in x) for x in self[2:]))
 
     def map(self, function: Any) -> "Operands":
         return self.like(map(function, self.flat))
@@ -114,6 +127,7 @@ class Step:
       emits_update: whether to return the change of the weight, as optax expects, or the weight.
       skippable: whether to heed `SharedScalars.active`.
       format: that of the moments, or None if they are plain floating-point arrays.
+      source_format: the same for the gradient.
     """
 
     rule: Rule
@@ -121,6 +135,7 @@ class Step:
     emits_update: bool = False
     skippable: bool = False
     format: Format | None = None
+    source_format: Format | None = None
 
     @property
     def overwrites_weight(self) -> bool:
@@ -161,7 +176,8 @@ class Step:
     def direction(
         self, scalars: Sequence[Any], values: Operands, times: Product
     ) -> tuple[jax.Array, Moments]:
-        """The first half of the arithmetic, on decoded values."""
+        """The first half of the arithmetic, on decoded values. The factors' product, if the rule
+        reads it, follows the moments."""
         shared, own = self._split(scalars)
         grad = times(values.source, shared.grad_factor)
         if self.decays and self.rule.decay == "l2":
@@ -188,17 +204,20 @@ class Step:
         times: Product | None = None,
         largest_of_group: Callable[[jax.Array], jax.Array] = coded.largest_in_last_axis,
     ) -> Results:
-        """Steps stored values. If the moments are coded, the last axis of every array is one group,
+        """Steps stored values. If anything is coded, the last axis of every array is one group,
         and that of a scale has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
-        wide, hashed = compute_dtype(stored.weight.dtype), with_source(hashed, stored.source)
+        wide, source, held = compute_dtype(stored.weight.dtype), stored.source, stored.moments
         formats = stored.map(lambda x: Plain(x.dtype, differentiable))
-        plain = stored
+        if self.source_format:
+            (source,) = self.source_format.decode([source], stored.source_scales)
         if self.format:
-            decoded = self.format.decode(stored.moments, stored.scales)
-            plain = Operands(stored.source, stored.weight, decoded)
-        values = plain.map(lambda x: Plain(x.dtype).decode(x, wide))
+            held = self.format.decode(held, stored.scales)
+        if stored.factors:
+            held = (*held, stored.factors[0] * stored.factors[1])
+        hashed = with_source(hashed, source)
+        values = Operands(source, stored.weight, held).map(lambda x: Plain(x.dtype).decode(x, wide))
 
         direction, moments = self.direction(scalars, values, times)
         descent = self.descent(scalars, values.weight, direction, times)

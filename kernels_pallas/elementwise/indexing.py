@@ -97,3 +97,10 @@ def shard_indices(origin: Index, position: Any, gaps: Sequence[tuple[Any, Index]
     for run, gap in gaps:
         index = index.plus_multiple(lax.div(position, run), gap)
     return index
+
+
+def factor_places(index: Any, height: int, width: int) -> tuple[Any, Any]:
+    """Where an element's two factors stand among those of all rows and of all columns, in a stack
+    of matrices. `index` is whole numbers of any array library."""
+    row = index // width
+    return row, row // height * width + index % width

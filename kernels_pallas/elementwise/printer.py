@@ -199,7 +199,9 @@ def trace_halves(body: Step) -> tuple[Program, Program]:
     """`body.direction` and `body.descent`. Each takes the scalars first."""
     number = jnp.float32
     scalars = [number] * body.scalar_count
-    values = Operands(number, number, (number,) * len(body.rule.buffers))
+    values = Operands(
+        number, number, (number,) * (len(body.rule.buffers) + body.rule.reads_factors)
+    )
     return (
         trace(functools.partial(body.direction, times=operator.mul), scalars, values),
         trace(functools.partial(body.descent, times=operator.mul), scalars, number, number),
@@ -264,8 +266,8 @@ def fits_a_kernel(body: Body) -> bool:
         if isinstance(body, Step):
             trace_preparation(body)
             trace_halves(body)
-        if isinstance(body, Step) and body.format:
-            trace_conversions(body.format)
+            for format in filter(None, (body.format, body.source_format)):
+                trace_conversions(format)
     except Unprintable:
         return False
     return True

@@ -4,6 +4,7 @@ The expected values come from NumPy, so they rest on no compiler. Each framework
 kernel on the sample.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
 from kernels_pallas.elementwise.evaluator import evaluate
-from kernels_pallas.elementwise.indexing import WORD, Gaps
-from kernels_pallas.formats.coded import GROUP
+from kernels_pallas.elementwise.indexing import WORD, Gaps, factor_places
+from kernels_pallas.formats.coded import GROUP, Format
 
 LENGTH = 2**14 + 2**10 + 333
 """Enough for several programs of any kernel, each of several blocks, and then a ragged end."""
+
+_FACTORS = 2**18
 
 SEED, RATE, GRAD_FACTOR = (1, 2), 0.125, 0.25
 
@@ -39,6 +42,13 @@ class Sample(NamedTuple):
     counts: tuple[int, int] = (0, 7)  # the steps that each has taken
 
     @property
+    def matrix(self) -> tuple[int, ...]:
+        """The count, height and width of the matrices, if the rule reads factors. A row may begin
+        anywhere in a block."""
+        height, width = (70_001, 70_003) if self.huge else (101, 100)
+        return (_FACTORS // width, height, width) if self.leaves[0].factors else ()
+
+    @property
     def hyperparameters(self) -> list[float]:
         """The sample's hyperparameters. No two are equal, so that a kernel which mixes them up
         fails."""
@@ -53,18 +63,23 @@ class Sample(NamedTuple):
         return evaluate(printer.trace_preparation(self.body), *inputs)
 
 
+def _encoded(format: Format, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return evaluate(printer.trace_conversions(format)[1], *(x.reshape(-1, GROUP) for x in values))
+
+
 def _leaf(body: Body, dtypes: Operands, random: np.random.Generator) -> Operands:
-    size = LENGTH - LENGTH % GROUP if dtypes.scales else LENGTH
+    size = LENGTH - LENGTH % GROUP if dtypes.has_groups else LENGTH
     # Groups differ in magnitude, and so in their scales.
     magnitudes = np.repeat(2 ** random.uniform(-4, 1, size // GROUP + 1), GROUP)[:size]
     source, weight, *moments = random.normal(size=(2 + len(dtypes.moments), size)) * magnitudes
     if not isinstance(body, Step):
         return Operands(source.astype(dtypes.source))
     kept = [abs(x) if of.is_root else x for x, of in zip(moments, body.rule.buffers, strict=True)]
-    if body.format:
-        encoding = printer.trace_conversions(body.format)[1]
-        kept = evaluate(encoding, *(x.reshape(-1, GROUP) for x in kept))
-    arrays = zip([source, weight, *kept], dtypes.flat, strict=True)
+    kept = _encoded(body.format, kept) if body.format else kept
+    source, *scales = _encoded(body.source_format, [source]) if body.source_format else [source]
+    # There are more factors than any index reaches.
+    factors = [random.uniform(0.5, 2, _FACTORS) for _ in dtypes.factors]
+    arrays = zip([source, weight, *kept, *scales, *factors], dtypes.flat, strict=True)
     return dtypes.like(x.ravel().astype(dtype) for x, dtype in arrays)
 
 
@@ -77,12 +92,24 @@ def sample(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0)
     return Sample(body, leaves, (0, origin), gaps, huge)
 
 
+def coded_gradient(format: Format) -> tuple[np.ndarray, np.ndarray, float]:
+    """Codes and scales for the norm's kernel, and the sum of their values' squares."""
+    random, groups = np.random.default_rng(0), 4 * LENGTH // GROUP
+    values = random.normal(size=(groups, GROUP)) * random.uniform(1, 2, (groups, 1))
+    codes, scales = _encoded(format, [values])
+    (decoded,) = evaluate(printer.trace_conversions(format)[0], codes, scales)
+    return codes.ravel(), scales.ravel(), float(np.square(decoded, dtype=float).sum())
+
+
 def _expected(sample: Sample, number: int) -> Results:
     leaf = sample.leaves[number]
     positions = np.arange(leaf.source.size)
     index = sample.origins[number] + positions + sum(positions // x * gap for x, gap in sample.gaps)
     words = [index % WORD, index // WORD][: 1 + sample.huge]
-    rows = len(leaf.scales[0]) if leaf.scales else 1
+    if leaf.factors:
+        places = factor_places(index, *sample.matrix[1:])
+        leaf = leaf._replace(factors=tuple(map(operator.getitem, leaf.factors, places)))
+    rows = leaf.source.size // GROUP if leaf.has_groups else 1
     arrays = (x.reshape(rows, -1) for x in (*words, *leaf.flat))
     element = printer.trace_element(sample.body, dtypes_of(leaf), sample.huge)
     return leaf.kept.like(map(np.ravel, evaluate(element, *sample.shared_inputs(number), *arrays)))

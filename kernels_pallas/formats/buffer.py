@@ -18,6 +18,7 @@ class Buffer:
       torch_name: its key in a torch parameter's state.
       torch_optim_name: its key in the state of the counterpart in torch.optim, if there is one.
       is_root: whether it holds the square root of what that counterpart keeps.
+      is_gradient: whether it holds a sum of gradients, in which an inf or NaN must stay visible.
       wants_float32: whether it is kept in at least float32 unless another dtype is asked for.
       own_shape: None for a moment, which has its parameter's shape and is sharded as that is.
         A buffer with a shape of its own is whole on every device, and is never narrowed.
@@ -27,6 +28,7 @@ class Buffer:
     torch_name: str
     torch_optim_name: str | None = None
     is_root: bool = False
+    is_gradient: bool = False
     wants_float32: bool = False
     own_shape: tuple[int, ...] | None = None
 

@@ -1,5 +1,6 @@
 """Formats that store a moment as an integer *code* for each element, and a *scale* for each *group*
-of 64 neighbours in a row.
+of 64 neighbours in a row. A row is the last axis or, if that is not whole groups, as in a
+convolution's kernel, all axes but the first.
 
 A `Codec` says how the codes of one moment stand for values. A `Format` has a name, says which
 parameters it takes, and picks a codec for each of a rule's moments. Kernels, allocation, sharding
@@ -8,8 +9,9 @@ and checkpoints are written against these two, so a new format is one file that 
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +60,7 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def measure(self, value: jax.Array, noise: Any, leader: Any) -> jax.Array:
-        """The finite number that `code` takes."""
+        """The number that `code` takes. It must not be NaN."""
 
     def magnitude(self, measure: jax.Array) -> jax.Array:
         return jnp.abs(measure)
@@ -90,7 +92,7 @@ class Format(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def of(cls, buffers: Sequence[Buffer]) -> Self: ...
+    def of(cls, buffers: Sequence[Buffer]) -> "Format": ...
 
     @staticmethod
     @abc.abstractmethod
@@ -150,8 +152,14 @@ def format_in(moments: Iterable[Any], buffers: Sequence[Buffer]) -> Format | Non
     return next((each.of(buffers) for each in FORMATS.values() if each.Arrays in types), None)
 
 
+def rows_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """The same elements, with a row in the last axis."""
+    return (shape[0], math.prod(shape[1:])) if shape[-1] % GROUP else tuple(shape)
+
+
 def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[:-1], shape[-1] // GROUP)
+    *leading, width = rows_shape(shape)
+    return (*leading, width // GROUP)
 
 
 def largest_in_last_axis(x: jax.Array) -> jax.Array:
@@ -163,5 +171,5 @@ def in_groups(x: jax.Array) -> jax.Array:
 
 
 def out_of_groups(x: jax.Array) -> jax.Array:
-    """The inverse of `in_groups`, and for scales that of adding an axis."""
+    """Joins each row's groups again. For scales, it takes away their last axis of length 1."""
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])

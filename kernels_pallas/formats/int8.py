@@ -8,15 +8,17 @@ How a byte stands for a value depends on the moment, since each fails in its own
   their gradients differ.
 - A lone momentum is kept on a grid of squares. That is about as fine as a linear one for its
   group's usual values, and much finer for those far below an outlier.
+- A gradient is kept on a grid of fourth powers. Adam divides each element by its own size, so even
+  one that is 10,000 times below its neighbour must keep a few digits.
 
-All rounding is stochastic and unbiased. What is not finite is stored as zero, so that it cannot
-spoil its group's scale.
+All rounding is stochastic and unbiased. A moment that is not finite is stored as zero, so that it
+cannot spoil its group's scale. Such a gradient makes the scale infinite, so that the norm shows it.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,7 @@ from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import GROUP, Codec, Format, Product, bits_of, from_bits
 
 _FEWEST_ELEMENTS = 4096
+_WIDEST_WINDOW = _FEWEST_OUTPUTS = 16  # of a convolution's kernel
 _DROPPED = 19  # of a root's 23 bits of mantissa, which leaves 16 octaves to a byte
 _LARGEST = np.float32(2.0**126)  # a GPU's quick division takes no larger scale
 _SMALLEST = np.float32(1e-30)
@@ -35,7 +38,7 @@ class Quantised(NamedTuple):
     """One moment of one parameter. Pickles name this class."""
 
     codes: Any  # of the parameter's shape
-    scales: Any  # with a last axis that is `GROUP` times shorter
+    scales: Any  # with rows that are `GROUP` times shorter
 
 
 def _zero_from(limit: np.float32, x: jax.Array) -> jax.Array:
@@ -116,15 +119,56 @@ class Squares(Codec):
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
 
 
+@dataclasses.dataclass(frozen=True)
+class FourthPowers(Codec):
+    def decode(self, code: jax.Array, scale: jax.Array, leader: Any) -> jax.Array:
+        signed = code.astype(jnp.float32)
+        square = signed * jnp.abs(signed)
+        return square * jnp.abs(square) * (scale * np.float32(1 / 127**4))
+
+    def measure(self, value: jax.Array, noise: Any, leader: Any) -> jax.Array:
+        return jnp.where(jnp.abs(value) < _LARGEST, value, jnp.full_like(value, np.inf))
+
+    def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
+        power = jnp.abs(measure) * (np.float32(127**4) / jnp.maximum(scale, _SMALLEST))
+        below = jnp.minimum(jnp.sqrt(jnp.sqrt(power)).astype(jnp.int32), np.int32(126))
+        low = below.astype(jnp.float32)
+        floor, ceiling = (times(x * x, x * x) for x in (low, low + np.float32(1)))
+        threshold = floor + times(_fraction_above_128(noise) - np.float32(128), ceiling - floor)
+        size = jnp.where(power > threshold, below + np.int32(1), below)
+        return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
+
+
+def _is_kernel(shape: Sequence[int]) -> bool:
+    """Whether the shape is (outputs, inputs, *window), as torch and Equinox lay out
+    convolutions."""
+    return len(shape) > 2 and shape[0] >= _FEWEST_OUTPUTS and max(shape[2:]) <= _WIDEST_WINDOW
+
+
 class Int8(Format):
     name = "int8"
     Arrays = Quantised
 
     @classmethod
-    def of(cls, buffers: Sequence[Buffer]) -> Self:
+    def of(cls, buffers: Sequence[Buffer]) -> "Int8":
         mean = Ratio() if any(buffer.is_root for buffer in buffers) else Squares()
-        return cls(tuple(Root() if buffer.is_root else mean for buffer in buffers))
+        kinds = (
+            Root() if x.is_root else FourthPowers() if x.is_gradient else mean for x in buffers
+        )
+        return Int8(tuple(kinds))
 
     @staticmethod
     def takes(shape: Sequence[int]) -> bool:
-        return len(shape) > 1 and shape[-1] % GROUP == 0 and math.prod(shape) >= _FEWEST_ELEMENTS
+        width = math.prod(shape[1:]) if _is_kernel(shape) else shape[-1] if len(shape) > 1 else 1
+        return width % GROUP == 0 and math.prod(shape) >= _FEWEST_ELEMENTS
+
+
+class Int8Matrices(Int8):
+    """int8, but for convolutions. orbax and torch.distributed.checkpoint restore only into the
+    layout that was saved, and this is that of the checkpoints in which kernels have 16 bits."""
+
+    name = "int8_matrices"
+
+    @staticmethod
+    def takes(shape: Sequence[int]) -> bool:
+        return Int8.takes(shape) and shape[-1] % GROUP == 0

@@ -32,14 +32,14 @@ _NOISE_MATTERS_ABOVE = 0.951
 
 
 @jax.custom_jvp
-def _root(square: jax.Array) -> jax.Array:
+def safe_root(square: jax.Array) -> jax.Array:
     return jnp.sqrt(square)
 
 
-@_root.defjvp
+@safe_root.defjvp
 def _slope_of_root(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
     # At a zero gradient the true slope is infinite, and would make every derivative NaN.
-    root = _root(*primals)
+    root = safe_root(*primals)
     return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
 
 
@@ -58,6 +58,7 @@ class Adam(Rule):
         eps: ArrayLike
         eps_root: ArrayLike = 0.0
         ahead: ArrayLike = 0.0  # with Nesterov, the momentum's weight beside the gradient's
+        bound: ArrayLike = 0.0  # on a factored step's direction
 
     @property
     def hyperparameters(self) -> Mapping[str, Range]:
@@ -88,15 +89,19 @@ class Adam(Rule):
     ) -> tuple[jax.Array, Moments]:
         mean, rms, *peak = moments
         mean = times(mean, s.b1) + times(grad, s.one_minus_b1)
-        rms = _root(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
+        rms = safe_root(times(rms * s.b2, rms) + times(grad * s.one_minus_b2, grad))
         peak = [jnp.maximum(old, rms) for old in peak]
-        spread = times(peak[0] if self.amsgrad else rms, s.rms_correction)
+        direction = self._normalised(s, grad, mean, peak[0] if self.amsgrad else rms, times)
+        return direction, (mean, rms, *peak)
+
+    def _normalised(self, s: Scalars, grad: Any, mean: Any, rms: Any, times: Product) -> jax.Array:
+        spread = times(rms, s.rms_correction)
         if self.has_eps_root:
             # A traced zero must give the bits of a plain one.
-            padded = _root(times(spread, spread) + s.eps_root)
+            padded = safe_root(times(spread, spread) + s.eps_root)
             spread = jnp.where(jnp.full_like(spread, s.eps_root) != 0, padded, spread)
         numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
-        return numerator / (spread + s.eps), (mean, rms, *peak)
+        return numerator / (spread + s.eps)
 
     def why_not_coded(self) -> str | None:
         reason = "AMSGrad's maximum would keep the largest noise of rounding, and shrink every step"

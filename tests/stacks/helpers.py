@@ -22,9 +22,10 @@ def run_recipe(title, **names):
     return names
 
 
-def llama(dtype=None, tied=True):
+def llama(dtype=None, tied=True, width=32):
+    """From a width of 64 on, its layers are large enough for int8."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    sizes = {"hidden_size": width, "intermediate_size": width * 3 // 2, "num_attention_heads": 2}
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
     config = transformers.LlamaConfig(
         vocab_size=len(WORDS), num_hidden_layers=2, tie_word_embeddings=tied, **sizes, **ids

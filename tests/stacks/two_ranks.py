@@ -157,6 +157,41 @@ def check_long_sums(folder):
         assert logged(trainer, "grad_norm") == pytest.approx([64], rel=0.01)
 
 
+def check_small_gradients(folder):
+    def run(shards, look, **options):
+        """`look` is called with the model after each micro-batch."""
+        AcceleratorState._reset_state(reset_partial_state=True)
+        settings = {"gradient_accumulation_steps": 3, "max_grad_norm": 0, "save_strategy": "no"}
+        args = arguments(folder, ddp_backend="gloo", max_steps=2, **settings)
+        trainer = transformers.Trainer(llama(BF16, width=64), args, train_dataset=DATASET)
+        if shards:
+            with_fsdp2(trainer.accelerator)
+            trainer.is_fsdp_enabled = True
+        torch_bridge.hf.configure(trainer, state_dtype="int8", grad_dtype="int8", **options)
+        callback = transformers.TrainerCallback()
+        callback.on_substep_end = lambda *_, **__: look(trainer.model)
+        trainer.add_callback(callback)
+        trainer.train()
+        return weights_of(trainer.model)
+
+    def lie_in_buckets(model):
+        assert all(p.grad.untyped_storage().nbytes() > p.nbytes for p in model.parameters())
+
+    def are_packed(model):
+        assert dtensor.local(model.model.layers[0].mlp.up_proj.weight.grad).packed
+
+    run(False, lie_in_buckets)
+    with pytest.raises(ValueError, match="use FSDP2"):
+        run(False, None, step_in_backward=True)
+    assert_equal(*(run(True, are_packed, factored=True, step_in_backward=x) for x in (False, True)))
+
+    accelerator, model = fresh_accelerator(), llama(BF16, width=64)
+    optimizer = torch_bridge.SRAdamW(model.parameters(), grad_dtype="int8")
+    model, optimizer = accelerator.prepare(model, optimizer)
+    accelerator.backward(model(ROWS[:4], labels=ROWS[:4]).loss)
+    are_packed(model)
+
+
 def check_fused_loss(folder):
     """The head with the root, as a unit that frees its weight, with the norm, and by classes."""
     mesh, rows = init_device_mesh("cpu", (2,)), ROWS[:8]

@@ -66,6 +66,14 @@ def run(make, early, reentrant=None, micro_batches=1, steps=3):
     return snapshot(optimizer)
 
 
+@pytest.mark.parametrize("name", ["muon", "kron"])
+def test_whole_matrices_are_stepped_in_backward_too(name):
+    def make(params):
+        return MAKERS[name]([p for p in params if p.ndim == 2], state_dtype="int8")
+
+    assert_same_bits(run(make, True, micro_batches=2), run(make, False, micro_batches=2))
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw", "lion"])
 def test_the_bits_of_an_ordinary_step(route, name):
     make = functools.partial(MAKERS[name], backend=route)
@@ -152,8 +160,8 @@ def test_it_takes_up_new_parameters_and_can_be_removed():
     [
         (lambda params: SRAdamW(params, max_grad_norm=1.0), "max_grad_norm needs every gradient"),
         (lambda params: SRAdamW(params, skip_nonfinite=True), "skip_nonfinite needs every"),
-        (MAKERS["kron"], "must be an SRAdamW"),
-        (torch.optim.AdamW, "must be an SRAdamW"),
+        (MAKERS["optax"], "must be our SGD"),
+        (torch.optim.AdamW, "must be our SGD"),
     ],
 )
 def test_refused_when_it_is_set_up(make, message):

@@ -28,7 +28,7 @@ from tests.torch_bridge.test_raw_memory import check_between_guards
 from torch_bridge import SRAdamW
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
-from torch_bridge._routes.route import LaunchedParam, StepValues, Tensors, Work
+from torch_bridge._routes.route import Gradients, LaunchedParam, StepValues, Tensors, Work
 from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH, STEP_STRETCH
 
 
@@ -90,7 +90,9 @@ def test_the_norm_has_the_bits_of_the_cpu_kernels(card):
         grads += [shifted(grads[0][:3000].half()), grads[0].half(), grads[0].float()]
         where, tensors = grads[0].device, Tensors.located(grads)
         rows, dtype = range(len(grads)), np.dtype("float32")
-        total = next(selection.routes(backend, where)).prepare_squares(rows, grads, dtype)
+        total = next(selection.routes(backend, where)).prepare_squares(
+            Gradients(rows, grads), dtype
+        )
         return np.float32(float(total(0.3, tensors)))
 
     with torch.device("cpu"):

@@ -134,10 +134,18 @@ def cuts_rows_at_multiples(tensor: Any, unit: int) -> bool:
     return -(-width // shards) % unit == 0 and (len(cuts) < 2 or width % shards == 0)
 
 
-def with_shorter_rows(tensor: Any, width: int) -> torch.Tensor:
-    """A tensor with no memory that is sharded alike, whose rows are `width` long."""
-    shape, own = (*tensor.shape[:-1], width), local(tensor).shape
-    shard = torch.empty((*own[:-1], own[-1] * width // tensor.shape[-1]), device="meta")
+def cuts_later_axes(tensor: Any) -> bool:
+    """Whether it is sharded along any axis but the first."""
+    placements = tensor.placements if is_sharded(tensor) else ()
+    return any(getattr(each, "dim", 0) % tensor.ndim for each in placements)
+
+
+def with_shorter_rows(tensor: Any, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor with no memory that is sharded alike. Its last axis stands for all of the tensor's
+    from that one on."""
+    own, axis = local(tensor).shape, len(shape) - 1
+    width = math.prod(own[axis:]) * shape[-1] // math.prod(tensor.shape[axis:])
+    shard = torch.empty((*own[:axis], width), device="meta")
     if not is_sharded(tensor):
         return shard
     return type(tensor).from_local(

@@ -70,7 +70,7 @@ class SteppingInBackward:
             if self._optimizer.param_groups[0][name]:
                 raise ValueError(
                     f"{name} needs every gradient before any weight moves, and step_in_backward "
-                    "never has them all; use one or the other"
+                    "never has them all; to save the gradients' memory here, use grad_dtype='int8'"
                 )
 
     def _unhook(self) -> None:

@@ -28,9 +28,9 @@ class GradientStandIn(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: torch.Tensor, *_: Any) -> Any:
+    def __new__(cls, like: torch.Tensor, *_: Any, device: Any = None) -> Any:
         return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=like.device
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device or like.device
         )
 
 
@@ -39,7 +39,28 @@ def is_alias(function: Any, args: Any) -> bool:
     return function in _ALIASES and (len(args) == 1 or tuple(args[1]) == args[0].shape)
 
 
-class StoredGradient(GradientStandIn):
+class ReadableStandIn(GradientStandIn):
+    """Gives the methods that do not go through the dispatcher an ordinary tensor to work on."""
+
+    held: torch.Tensor
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.held.numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.held.tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.held)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.held.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.held.clone()
+
+
+class StoredGradient(ReadableStandIn):
     """Autograd and FSDP2 add a micro-batch with `add_`, which goes to the owner. Every other
     operation runs on `held`, the ordinary tensor that holds the sum."""
 
@@ -52,7 +73,7 @@ class StoredGradient(GradientStandIn):
         if first is not None and is_alias(function, args):
             return cls(first.held, first.owner)
         plain, options = tree_map_only(cls, lambda x: x.held, (args, kwargs or {}))
-        if function is aten.add_.Tensor and first is not None and _is_like(*plain):
+        if function is aten.add_.Tensor and first is not None and is_like(*plain):
             first.owner.add(plain[0], plain[1], options.get("alpha", 1))
             return first
         if function is aten.zero_.default and first is not None:
@@ -61,28 +82,11 @@ class StoredGradient(GradientStandIn):
             read.owner.note_reduction(read.held)
         return function(*plain, **options)
 
-    # These methods do not go through the dispatcher.
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.held.numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.held.tolist()
-
     def data_ptr(self) -> int:
         return self.held.data_ptr()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.held)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.held.__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.held.clone()
-
-
-def _is_like(values: torch.Tensor, addend: Any) -> bool:
+def is_like(values: torch.Tensor, addend: Any) -> bool:
     return (
         type(addend) is torch.Tensor
         and (addend.shape, addend.device) == (values.shape, values.device)

@@ -1,10 +1,11 @@
-"""Keeps a long sum of 16-bit gradients from stalling.
+"""Watches the sums of an optimizer's gradients: it packs them, or keeps long ones from stalling.
 
 torch rounds each addition to nearest, so once a sum is a few hundred times its terms, it drops
 them. Hooks count the micro-batches, and after a few dozen they put a `StoredGradient` over the
 same memory, whose additions are rounded stochastically. Shorter sums are left to torch.
 
-A hook costs a call into Python, so while sums stay short only a few parameters keep theirs.
+A hook costs a call into Python, so while sums stay short only a few parameters keep theirs. With
+`grad_dtype` all do, and each packs its gradient, whose additions are then always stochastic.
 """
 
 import dataclasses
@@ -15,11 +16,13 @@ from typing import Any
 import torch
 
 from kernels_pallas.rules.move import Move
-from torch_bridge._distributed import dtensor
+from torch_bridge._distributed import ddp, dtensor
+from torch_bridge._gradients.packer import GradientPacker
 from torch_bridge._gradients.stored import StoredGradient
-from torch_bridge._gradients.unsharded import UnshardedWeights
+from torch_bridge._gradients.unsharded import UnshardedWeights, at_every_forward
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._state.layout import Group
+from torch_bridge._routes.packing import packed_form
+from torch_bridge._state.layout import Group, places_of
 from torch_bridge._state.settings import pass_settings
 from torch_bridge._step.elementwise import run_pass
 from torch_bridge._step.plan import Planner
@@ -32,7 +35,7 @@ _SENTINELS = 4
 _SAMPLE = 1024  # elements
 _SALTS = 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7
 
-_all_sums: weakref.WeakSet["LongSums"] = weakref.WeakSet()
+_all_sums: weakref.WeakSet["GradientSums"] = weakref.WeakSet()
 
 
 def _first_elements(values: torch.Tensor) -> torch.Tensor:
@@ -42,16 +45,17 @@ def _first_elements(values: torch.Tensor) -> torch.Tensor:
 class _Sum:
     """The sum of one parameter's gradients since the last step."""
 
-    def __init__(self, sums: "LongSums", position: int, count: int) -> None:
+    def __init__(self, sums: "GradientSums", position: int, count: int) -> None:
         self._sums, self._position, self._planner = weakref.ref(sums), position, Planner()
         self.window, self.count, self._reductions = sums.window, count, 0
         self._before_reduction: torch.Tensor | None = None
+        self._packer = GradientPacker(position)
         self.hooks: list[Any] = []
 
     def restart(self) -> None:
         self.count, self._reductions, self._before_reduction = 0, 0, None
 
-    def _join_window(self) -> "LongSums":
+    def _join_window(self) -> "GradientSums":
         sums: Any = self._sums()  # which is alive, as it removes the hooks when it goes
         if self.window != sums.window:
             self.window = sums.window
@@ -62,6 +66,8 @@ class _Sum:
     def after_adding(self, param: torch.Tensor) -> None:
         sums, grad = self._join_window(), dtensor.local(param.grad)
         sums.has_fired = True
+        if packed_form(grad) or (type(grad) is torch.Tensor and self._pack(sums, param)):
+            return
         self.count += 1
         if type(grad) is torch.Tensor:  # a new gradient has not been written to, and starts a sum
             self.count = min(self.count, grad._version + 1)
@@ -70,6 +76,17 @@ class _Sum:
             self._store(param)
             if len(self.hooks) == 1 and not dtensor.is_sharded(param):
                 self.hooks.append(param.register_hook(_BeforeAdding(self, weakref.ref(param))))
+
+    def _pack(self, sums: "GradientSums", param: torch.Tensor) -> bool:
+        grad_dtype = sums.grad_dtype_of(self._position, param)
+        return grad_dtype is not None and self._packer.pack(param, grad_dtype, *self._noise())
+
+    def _noise(self) -> tuple[str, tuple[int, int]]:
+        """The back end, and the seed of this sum."""
+        sums = self._sums()
+        backend, seed, steps = sums.noise_of(self._position) if sums else ("auto", 0, 0)
+        seed = (seed + _SALTS[0] * (1 + self._position) + _SALTS[1] * steps) % 2**64
+        return backend, (seed % 2**32, seed >> 32)
 
     def before_adding(self, param: torch.Tensor) -> None:
         """DDP puts a view of its bucket in the place of a stored gradient."""
@@ -98,11 +115,8 @@ class _Sum:
             self._before_reduction = _first_elements(values)
 
     def add(self, values: torch.Tensor, addend: torch.Tensor, alpha: float) -> None:
-        sums = self._sums()
-        backend, seed, steps = sums.noise_of(self._position) if sums else ("auto", 0, 0)
-        seed = (seed + _SALTS[0] * (1 + self._position) + _SALTS[1] * steps) % 2**64
-        settings = _adding(backend)
-        settings = dataclasses.replace(settings, seed=(seed % 2**32, seed >> 32))
+        backend, seed = self._noise()
+        settings = dataclasses.replace(_adding(backend), seed=seed)
         groups, states = [{"params": [values]}], {values: {"step": self.count}}
         run_pass(self._planner, groups, settings, [0], [addend], states, -float(alpha), 1.0)
         if values.dtype == torch.float16:  # our rounding saturates, but a GradScaler must see inf
@@ -132,7 +146,7 @@ def _remove_hooks(sums: dict[int, _Sum], keep: Any = ()) -> None:
             hook.remove()
 
 
-class LongSums:
+class GradientSums:
     """The sums of one optimizer's gradients. A *window* is the time from one step to the next."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -144,6 +158,9 @@ class LongSums:
         self.window, self.has_fired = 0, False
         self._is_long = self._is_thinned = False
         self._may_thin = True
+        self._ddp_watch: Any = None
+        self._awaited_forward: Any = None  # if it is set, calling it stops the wait
+        self.in_buckets: set[int] = set()  # the ids of the parameters that DDP averages
         weakref.finalize(self, _remove_hooks, self._sums)
         _all_sums.add(self)
 
@@ -177,11 +194,21 @@ class LongSums:
             return
         _remove_hooks(self._sums)
         self._take_over(set(ids))
-        groups = enumerate(self._groups())
-        self._places = [(g, i) for g, group in groups for i in range(len(group["params"]))]
-        self._followed = ids
+        self._places, self._followed = places_of(self._groups()), ids
+        self._watch_for_ddp()
         self._unsharded.look_for(params)
         self._hook_all()
+
+    def follow_at_next_forward(self) -> None:
+        """Parameters are being replaced, and the first gradients may come before any call here."""
+        if self._awaited_forward is None:
+            self._awaited_forward = at_every_forward(self._before_forward)
+
+    def _before_forward(self, *args: Any) -> None:
+        self._awaited_forward()
+        self._awaited_forward = None
+        self.follow()
+        self._unsharded.before_any_module(*args)  # whose own hook is too late for this call
 
     def add_group(self) -> None:
         """Hooks only the new group, since an optimizer may be given a group for each parameter."""
@@ -191,8 +218,30 @@ class LongSums:
             self._followed += [id(param)] * param.requires_grad
             self._hook(len(self._places) - 1, param, 0)
         self._take_over(set(map(id, params)))
+        if self._ddp_watch is None and self._grad_dtype(groups[-1]):
+            self._watch_for_ddp()
         if any(map(dtensor.is_sharded, params)):
             self._unsharded.look_for(self._params())
+
+    def _grad_dtype(self, group: Group) -> str | None:
+        return group.get("grad_dtype", self._optimizer().defaults.get("grad_dtype"))  # type: ignore[union-attr]
+
+    def _watch_for_ddp(self) -> None:
+        """DDP's buckets hold a 16-bit gradient whatever we do, so packing it would save nothing."""
+        if self._ddp_watch is None and any(map(self._grad_dtype, self._groups())):
+            self._ddp_watch = ddp.watch_for_wrappers(self._note_ddp)
+
+    def _note_ddp(self, wrapped: torch.nn.Module) -> None:
+        self.in_buckets.update(map(id, wrapped.parameters()))
+
+    def grad_dtype_of(self, position: int, param: torch.Tensor) -> str | None:
+        """The format to pack this parameter's gradient in now, if any."""
+        number, index = self._places[position]
+        group, handle = self._groups()[number], self._optimizer()._in_backward  # type: ignore[union-attr]
+        if (grad_dtype := self._grad_dtype(group)) is None or id(param) in self.in_buckets:
+            return None
+        is_ours = group["params"][index] is param  # and not one of FSDP2's whole weights
+        return grad_dtype if is_ours and (handle is None or handle._accumulating) else None
 
     def noise_of(self, position: int) -> tuple[str, int, int]:
         """The back end, the seed and the count of steps for the sum of one parameter."""
@@ -220,9 +269,14 @@ class LongSums:
             if self._may_thin or not self._followed:
                 self._may_thin, self._followed = False, []
                 self.follow()
+        elif any(map(self._grad_dtype, self._groups())):
+            if self._is_thinned:
+                self._hook_all()
         elif self._may_thin and not (self._is_thinned or self._is_long):
             used = [key for key, x in self._sums.items() if x.window == self.window and x.count]
             _remove_hooks(self._sums, keep=used[:: -(-len(used) // _SENTINELS) or 1])
             self._is_thinned = True
         self._unsharded.stop_looking()
+        if self._ddp_watch is not None and self.has_fired:
+            self._ddp_watch.remove()
         self.window, self.has_fired, self._is_long = self.window + 1, False, False

@@ -24,6 +24,15 @@ def _is_unit(module: nn.Module) -> bool:
     return isinstance(module, FSDPModule)
 
 
+def at_every_forward(method: Any) -> Callable[[], Any]:
+    """Calls `method` before any module's forward pass, for as long as its object lives, or until
+    the result is called."""
+    hook = register_module_forward_pre_hook(
+        functools.partial(_if_alive, weakref.WeakMethod(method))
+    )
+    return weakref.finalize(method.__self__, hook.remove)
+
+
 class UnshardedWeights:
     def __init__(self, on_found: Callable[[], None]) -> None:
         self._on_found = weakref.WeakMethod(on_found)
@@ -40,15 +49,14 @@ class UnshardedWeights:
         self.stop_looking()
         self._wanted = {id(p): i for i, p in enumerate(params) if dtensor.is_sharded(p)}
         if self._wanted:
-            notice = functools.partial(_if_alive, weakref.WeakMethod(self._before_any_module))
-            self._search = weakref.finalize(self, register_module_forward_pre_hook(notice).remove)
+            self._search = at_every_forward(self.before_any_module)
 
     def stop_looking(self) -> None:
         if self._search is not None:
             self._search()
             self._search = None
 
-    def _before_any_module(self, root: nn.Module, _: Any) -> None:
+    def before_any_module(self, root: nn.Module, _: Any) -> None:
         """A hook for all modules runs before a module's own, so FSDP2 has gathered nothing yet."""
         if _is_unit(root):
             self._watch_unit(root, [])

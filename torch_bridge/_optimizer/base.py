@@ -12,13 +12,14 @@ from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.verdict import Verdict
-from torch_bridge._gradients.sums import LongSums
+from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer import swaps, verdict
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
 from torch_bridge._state import checkpoint, counterpart, layout
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._state.settings import (
+    OMITTED_AT_DEFAULT,
     Algorithm,
     Settings,
     SettingsReader,
@@ -83,8 +84,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return SettingsReader(self._setting_names, self._parse)
 
     @functools.cached_property
-    def _sums(self) -> LongSums:
-        return LongSums(self)
+    def _sums(self) -> GradientSums:
+        return GradientSums(self)
 
     # Groups
 
@@ -101,6 +102,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             raise ValueError("a CUDA graph cannot run offload's steps on the CPU; omit capturable")
         # As a name, so that a state_dict holds only plain values.
         group["state_dtype"] = arguments.parse_state_dtype(dtype_name(group["state_dtype"]))
+        if (grad_dtype := group.get("grad_dtype")) is not None:
+            group["grad_dtype"] = arguments.dtype_name(
+                "grad_dtype", dtype_name(grad_dtype), ["int8"]
+            )
         arguments.check_number("lr", plain(group["lr"]))
         verdict.check_sees_every_gradient(self, self._settings_reader.read(group).options)
 
@@ -126,6 +131,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
+        # No checkpoint needs to have `grad_dtype` either, so it stays in the defaults.
+        implied = OMITTED_AT_DEFAULT | {"grad_dtype": self.defaults.get("grad_dtype")}
+        for name in implied.keys() & self.defaults.keys():
+            if repr(group[name]) == repr(implied[name]):
+                del group[name]
         group["params"] = ParameterList(group["params"], self)
         self._sums.add_group()
 
@@ -229,7 +239,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     def _take_step(self, *subset: list[int]) -> None:
-        """An elementwise optimizer also takes the positions of the parameters to step."""
+        """All but `OptaxOptimizer` also take the positions of the parameters to step."""
         capturing = is_capturing()
         if capturing and not self._is_capturable():
             raise RuntimeError(
@@ -292,7 +302,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return saved
 
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
-        return self._has_counterpart and set(self._setting_names) <= saved.keys()
+        return self._has_counterpart and set(self._setting_names) <= {*saved, *OMITTED_AT_DEFAULT}
 
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool

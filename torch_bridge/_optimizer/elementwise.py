@@ -1,6 +1,7 @@
 """The optimizers that are a rule: SGD, Adam and Lion."""
 
 import functools
+import operator
 from typing import Any, ClassVar
 
 import torch
@@ -9,13 +10,15 @@ from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._optimizer.base import HalfstepOptimizer
-from torch_bridge._state import counterpart, recoding
-from torch_bridge._state.layout import Group, Layout, State, rule_layout
+from torch_bridge._state import counterpart, factoring, recoding
+from torch_bridge._state.layout import Group, Layout, State, plain_layout, rule_layout
 from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
 from torch_bridge._step.elementwise import PlannedStep
 from torch_bridge._step.plan import Planner
+from torch_bridge._step.whole import check_ranks_agree
 from torch_bridge._tensors import jax_dtype
 
+_IS_FACTORED = operator.attrgetter("factored")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
@@ -49,7 +52,8 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
         arguments.check_hyper(rule, hyper, _BETAS)
         arguments.check_flag("offload", offload := group["offload"])
-        return Algorithm(hyper, rule, ("triton", "torch"), offload, bool(group["capturable"]))
+        flags = offload, bool(group["capturable"]), bool(group.get("factored"))
+        return Algorithm(hyper, rule, ("triton", "torch"), *flags)
 
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
@@ -57,11 +61,15 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         settings = self._settings_reader.read(group)
-        return rule_layout(settings.rule, param, name, settings.options, settings.offload)
+        rule, on_host = settings.rule_for(param), settings.offload
+        factors = matrices.buffers() if (matrices := settings.matrices(param)) else ()
+        moments = rule_layout(rule, param, name, settings.options, on_host)
+        return moments | plain_layout(factors, param, None, on_host)
 
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
-        rule, layout = self._settings_reader.read(group).rule, self._layout(group, param, name)
-        return recoding.in_layout(name, rule, state, layout, param)
+        settings, layout = self._settings_reader.read(group), self._layout(group, param, name)
+        state = factoring.in_layout(name, settings.rule, state, layout, param)
+        return recoding.in_layout(name, settings.rule_for(param), state, layout, param)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""
@@ -81,6 +89,8 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         return Planner()
 
     def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
+        if positions is None and any(map(_IS_FACTORED, settings)):
+            check_ranks_agree(self.param_groups)
         rows = self._planner.rows(self.param_groups, settings, self.state, self, positions)
         return PlannedStep(rows, settings)
 

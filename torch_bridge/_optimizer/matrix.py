@@ -122,5 +122,5 @@ class MatrixOptimizer(HalfstepOptimizer):
     def _stepper(self) -> MatrixStepper:
         return MatrixStepper()
 
-    def _prepare(self, settings: list[Settings]) -> WholeStep:
-        return self._stepper.prepare(self, settings)
+    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> WholeStep:
+        return self._stepper.prepare(self, settings, positions)

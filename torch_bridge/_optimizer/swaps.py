@@ -30,6 +30,7 @@ class ParameterList(list[torch.Tensor]):
         optimizer = self._optimizer() if self._optimizer else None
         if optimizer is None or isinstance(index, slice) or new is old:
             return
+        optimizer._sums.follow_at_next_forward()  # type: ignore[attr-defined]
         if old in optimizer.state and is_unused(optimizer.state[old]):
             del optimizer.state[old]
             # Given no state at all, torch.distributed.checkpoint would make it by taking a step.

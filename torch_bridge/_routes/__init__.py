@@ -7,6 +7,7 @@ cpu        the CPU kernel, likewise
 traced     any function in `jnp`: on `torch_ops`, or in JAX, which `exchange` and `devices` reach
 grid       a rule's step on those two routes; `directions` is a method's, and `squares` the norm
 buckets    cuts and packs tensors, for whatever steps copies of them
+packing    the kernels of a gradient that is held as codes
 offload    a step on the host for weights on a device
 trial      tries a device's kernel before it is trusted
 """

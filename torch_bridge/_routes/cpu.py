@@ -11,6 +11,7 @@ import torch
 from jax_opt._for_torch import DeviceKind, cpu_kernel, select
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.route import (
+    Gradients,
     Launch,
     LaunchedParam,
     Number,
@@ -19,6 +20,7 @@ from torch_bridge._routes.route import (
     SumSquares,
     Tensors,
     Work,
+    adding,
 )
 from torch_bridge._routes.table import Table, copier
 from torch_bridge._tensors import jax_dtype
@@ -69,18 +71,23 @@ class Cpu(Route):
 
         return launch
 
-    def prepare_squares(
-        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-    ) -> SumSquares | None:
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
+        count, adder, last = len(grads.rows), 0, grads.scale_rows
         if dtype != np.float32:
             return None
-        codes = [cpu_kernel.DTYPES.index(jax_dtype(grad.dtype)) for grad in grads]
-        table = np.array([codes, [g.numel() for g in grads], rows], np.int64)
-        copy_addresses = copier(rows, table[-1])
+        if grads.format:  # the kernel that adds to such codes also has their decoder
+            work = adding(grads.format, grads.models[0].device, torch.bfloat16)
+            if not self.supports(work, ()):
+                return None
+            adder = cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype))
+        else:
+            last = [cpu_kernel.DTYPES.index(jax_dtype(x.dtype)) for x in grads.models]
+        table = np.array([[x.numel() for x in grads.models], grads.rows, last], np.int64)
+        copy_addresses = copier([*grads.rows, *grads.scale_rows], table[1:])
         sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
 
         def sum_squares(unit: Number, tensors: Tensors) -> float:
             copy_addresses(tensors.addresses)
-            return sum_at(float(unit), table.ctypes.data, len(rows), _threads())
+            return sum_at(adder, float(unit), table.ctypes.data, count, _threads())
 
         return sum_squares

@@ -11,7 +11,7 @@ from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
 from kernels_pallas.elementwise.noise import count_for_jax
-from kernels_pallas.formats.coded import Format
+from kernels_pallas.formats.coded import Format, rows_shape
 from torch_bridge import _tensors
 from torch_bridge._routes import exchange
 from torch_bridge._routes.route import Number
@@ -127,8 +127,9 @@ def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     positions, *columns = map(list, zip(*piece, strict=True))
     stacked = [[exchange.stack(list(x)) for x in zip(*column, strict=True)] for column in columns]
     layering = call.plan.layering
-    # Layers along the last axis could cut a group of codes in two.
-    can_cut = layering.layer_axes and (layering.axis < len(layering.shape) - 1 or not call.format)
+    # Layers that lie within a row could cut a group of codes in two.
+    outer_axes = len(rows_shape(layering.shape)) - 1 if call.format else len(layering.shape)
+    can_cut = layering.layer_axes and layering.axis < outer_axes
     if can_cut and math.prod(layering.shape) > call.most_elements:
         return _by_layers(call, positions, stacked)
     return _run(call, positions, stacked)

@@ -17,6 +17,7 @@ from jax_opt._for_torch import Selection, dispatch
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Operands, Results
+from kernels_pallas.elementwise.indexing import factor_places
 from kernels_pallas.elementwise.noise import Key
 from torch_bridge._routes.buckets import Stretch
 from torch_bridge._routes.route import Tensors
@@ -58,6 +59,17 @@ def _locate_rows(
     return keys.astype(np.uint32), positions.astype(np.uint32)
 
 
+def _with_own_factors(stretch: Stretch, operands: Operands) -> Operands:
+    """Looks up each element's two factors, if the rule reads them."""
+    if not operands.factors:
+        return operands
+    (member, start, size, _), place = stretch, stretch.member.place
+    position = torch.arange(start, start + size, device=operands.weight.device)
+    index = place.origin + position + sum(position // run * gap for run, gap in place.gaps)
+    places = factor_places(index, *member.matrix[1:])
+    return operands._replace(factors=tuple(map(torch.take, operands.factors, places)))
+
+
 def step(
     route: Any,
     kernel: Kernel,
@@ -75,13 +87,13 @@ def step(
 
     def with_padding(span: int, column: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         zeros = column[0].new_zeros(max(pads))
-        fillers = {pad: zeros[: pad // span] for pad in set(pads)}
+        fillers = {pad: zeros[: pad // (span or 1)] for pad in set(pads)}
         parts = []
         for tensor, pad in zip(column, pads, strict=True):
             parts += [tensor, fillers[pad]] if pad else [tensor]
         return parts
 
-    like, *_ = flat = [stretch.of(tensors) for stretch in stretches]
+    like, *_ = flat = [_with_own_factors(x, x.of(tensors)) for x in stretches]
     by_operand = zip(*(each.flat for each in flat), strict=True)
     columns = like.like(map(with_padding, like.spans, by_operand))
     operands = columns.map(lambda parts: parts[0] if len(parts) == 1 else torch.cat(parts))

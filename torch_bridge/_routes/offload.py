@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernels_pallas.elementwise.body import Operands
 from torch_bridge._routes import selection
 from torch_bridge._routes.buckets import Stretch, fill
 from torch_bridge._routes.devices import CopyQueue
@@ -41,36 +42,44 @@ class _Pipeline:
     def __init__(self, work: Work, buckets: list[list[Stretch]], tensors: Tensors) -> None:
         length = max(stretches[-1].offset + stretches[-1].size for stretches in buckets)
         like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
+        # The gradient, the weight and any scales of the gradient travel. The rest is on the host.
+        numbered = work.dtypes.like(range(len(work.dtypes.flat)))
+        self._spans = {
+            i: numbered.spans[i]
+            for i in (numbered.source, numbered.weight, *numbered.source_scales)
+        }
         self._rooms = [
-            [torch.empty(length, dtype=dtype, **like) for dtype in work.dtypes[:2]]  # type: ignore[call-overload]
+            {
+                i: torch.empty(length // span, dtype=work.dtypes.flat[i], **like)  # type: ignore[call-overload]
+                for i, span in self._spans.items()
+            }
             for _ in buckets[:_ROOMS]
         ]
         self._buckets, self._tensors = buckets, tensors
         self.down, self.up = CopyQueue(work.device), CopyQueue(work.device)
         self._left: list[Any] = [None] * _ROOMS  # when each room's weights have gone up
 
-    def _pairs(self, number: int) -> Iterator[tuple[Any, list[torch.Tensor]]]:
-        """For each stretch of a bucket: its views of the real tensors, and the host's staging
-        memory for its gradient and weight."""
+    def _pairs(self, number: int) -> Iterator[tuple[Operands, Operands]]:
+        """For each stretch of a bucket: its views of the real tensors, and the same with the host's
+        staging memory in place of those that travel."""
         rooms = self._rooms[number % _ROOMS]
         for stretch in self._buckets[number]:
-            yield (
-                stretch.of(self._tensors),
-                [x.narrow(0, stretch.offset, stretch.size) for x in rooms],
-            )
+            own = stretch.of(self._tensors)
+            staged = list(own.flat)
+            for i, span in self._spans.items():
+                staged[i] = rooms[i].narrow(0, stretch.offset // span, stretch.size // span)
+            yield own, own.like(staged)
 
     def fetch(self, number: int) -> Any:
-        copies = [
-            pair for own, room in self._pairs(number) for pair in zip(room, own, strict=False)
-        ]
+        pairs = self._pairs(number)
+        copies = [(staged.flat[i], own.flat[i]) for own, staged in pairs for i in self._spans]
         return self.down.copy(copies, after=self._left[number % _ROOMS])
 
     def staged(self, number: int) -> Tensors:
-        flat = [x for own, room in self._pairs(number) for x in (*room, *own.flat[len(room) :])]
-        return Tensors.located(flat)
+        return Tensors.located([x for _, staged in self._pairs(number) for x in staged.flat])
 
     def send(self, number: int) -> None:
-        copies = [(own.weight, weight) for own, (_, weight) in self._pairs(number)]
+        copies = [(own.weight, staged.weight) for own, staged in self._pairs(number)]
         self._left[number % _ROOMS] = self.up.copy(copies)
 
 

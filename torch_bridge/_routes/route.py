@@ -12,7 +12,10 @@ import numpy as np
 import torch
 
 from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.formats.coded import SCALE_DTYPE, Format
+from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._distributed.dtensor import Place
+from torch_bridge._tensors import torch_dtype
 
 
 class Work(NamedTuple):
@@ -21,6 +24,14 @@ class Work(NamedTuple):
     body: Step
     device: torch.device
     dtypes: Operands  # of torch
+
+
+def adding(format: Format, device: torch.device, addend: torch.dtype) -> Work:
+    """The work that adds to a coded gradient. The addend also stands in for the weight, which the
+    rule does not read."""
+    codes, scales = torch_dtype(format.codecs[0].dtype), torch_dtype(SCALE_DTYPE)
+    body = Step(SUM_RULE, decays=False, format=format)
+    return Work(body, device, Operands(addend, addend, (codes,), (scales,)))
 
 
 class LaunchedParam(NamedTuple):
@@ -32,6 +43,7 @@ class LaunchedParam(NamedTuple):
     size: int  # on this rank
     place: Place
     operands: Operands  # where each of its tensors stands in `Tensors`
+    matrix: tuple[int, ...] = ()  # with factors: the whole tensor's matrices, rows and columns
 
 
 class Tensors(NamedTuple):
@@ -79,6 +91,16 @@ class StepValues(NamedTuple):
 
 Launch = Callable[[StepValues, Tensors], None]
 
+
+class Gradients(NamedTuple):
+    """Gradients on one device, and where they stand in `Tensors`."""
+
+    rows: Sequence[int]
+    models: Sequence[torch.Tensor]  # with their sizes, dtypes and device. No route keeps them.
+    format: Format | None = None  # if they are codes
+    scale_rows: Sequence[int] = ()
+
+
 SumSquares = Callable[[Number, Tensors], Number]
 """The sum of (gradient * unit) ** 2 over some of the tensors."""
 
@@ -102,8 +124,5 @@ class Route(abc.ABC):
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch: ...
 
     @abc.abstractmethod
-    def prepare_squares(
-        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-    ) -> SumSquares | None:
-        """Prepares the sum of squares of gradients like `grads`, which stand at `rows` of the
-        tensors. None leaves that to the next route."""
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
+        """Prepares a sum of squares in `dtype`. None leaves that to the next route."""

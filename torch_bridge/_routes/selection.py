@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torch_bridge._routes.cpu import Cpu
-from torch_bridge._routes.route import LaunchedParam, Route, SumSquares, Work
+from torch_bridge._routes.route import Gradients, LaunchedParam, Route, SumSquares, Work
 from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
 from torch_bridge._routes.triton.route import Triton
 
@@ -36,12 +36,7 @@ def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
     return route
 
 
-def prepare_squares(
-    backend: str, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-) -> SumSquares:
-    """The first route's sum of squares that supports these gradients, which are all on one
-    device."""
-    offers = (
-        route.prepare_squares(rows, grads, dtype) for route in routes(backend, grads[0].device)
-    )
+def prepare_squares(backend: str, grads: Gradients, dtype: np.dtype) -> SumSquares:
+    """The sum of squares of the first route that supports these gradients."""
+    offers = (x.prepare_squares(grads, dtype) for x in routes(backend, grads.models[0].device))
     return next(filter(None, offers))

@@ -1,17 +1,19 @@
-"""The sum of (gradient * factor) ** 2 without a kernel, over at most `limit` elements at a time."""
+"""The sum of (gradient * factor) ** 2 without a kernel, a bucket at a time."""
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import torch
 
 from jax_opt._for_torch import ONLY_XLA, dispatch
+from kernels_pallas.formats.coded import GROUP, Format
 from torch_bridge._routes import exchange
 from torch_bridge._routes.devices import running_on
-from torch_bridge._routes.route import Number, Tensors
+from torch_bridge._routes.route import Gradients, Number, Tensors
 from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH
 from torch_bridge._tensors import torch_dtype
 
@@ -27,15 +29,33 @@ def _in_the_kernels_order(squares: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.add, rows).sum(dtype=torch.float64)
 
 
+def _decode(format: Format, codes: jax.Array, scales: jax.Array) -> jax.Array:
+    return format.decode([codes.reshape(-1, GROUP)], [scales[:, None]])[0].ravel()
+
+
+def _parts(route: Any, grads: Gradients, tensors: Tensors) -> Iterator[torch.Tensor]:
+    """The gradients' values, a bucket at a time. `route` is a `TracedRoute`."""
+    length = max(route.bucket_elements, NORM_STRETCH)
+    for number, row in enumerate(grads.rows):
+        parts = tensors.flat[row].view(-1).split(length)
+        if not grads.format:
+            yield from parts
+            continue
+        scales = tensors.flat[grads.scale_rows[number]].view(-1).split(length // GROUP)
+        for pair in zip(parts, scales, strict=True):
+            values = route.run(_decode, grads.format, *pair, elementwise=True)
+            yield values
+            route.finish()
+
+
 def in_torch(
-    rows: Sequence[int], dtype: np.dtype, limit: int, factor: Number, tensors: Tensors
+    route: Any, grads: Gradients, dtype: np.dtype, factor: Number, tensors: Tensors
 ) -> Number:
+    unit = factor.to(route.device) if isinstance(factor, torch.Tensor) else factor
     sums = []
-    for grad in (tensors.flat[row] for row in rows):
-        unit = factor.to(grad.device) if isinstance(factor, torch.Tensor) else factor
-        for part in grad.view(-1).split(max(limit, NORM_STRETCH)):
-            squares = (part.to(torch_dtype(dtype)) * unit).square_()
-            sums.append(_in_the_kernels_order(squares) if grad.is_cpu else squares.sum())
+    for part in _parts(route, grads, tensors):
+        squares = (part.to(torch_dtype(dtype)) * unit).square_()
+        sums.append(_in_the_kernels_order(squares) if part.is_cpu else squares.sum())
     total = torch.stack(sums).sum()
     return float(total) if total.is_cpu else total
 

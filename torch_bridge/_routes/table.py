@@ -1,3 +1,10 @@
+"""The table of tensors that the CPU kernel and the Triton kernel read.
+
+It has a column for each tensor: its `Fields`, its operands' addresses, the sizes of its matrices if
+it has factors, and the gaps in its shard.
+"""
+
+import itertools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -24,9 +31,9 @@ _STEPS, _ADDRESSES = Fields._fields.index("steps"), len(Fields._fields)
 def copier(indices: Sequence[int], room: np.ndarray) -> Callable[[Sequence[int]], None]:
     """A function that fills the int64 `room` with the items at `indices` of its argument."""
     pack, view = struct.Struct(f"{len(indices)}Q").pack_into, room.data
-    pick = operator.itemgetter(
-        *indices if len(indices) > 1 else [slice(indices[0], indices[0] + 1)]
-    )
+    pick = operator.itemgetter(*indices)
+    if len(indices) == 1:
+        return lambda items: pack(view, 0, pick(items))
     return lambda items: pack(view, 0, *pick(items))
 
 
@@ -39,7 +46,7 @@ class Table:
         def entries(member: LaunchedParam) -> list[int]:
             gaps = member.place.gaps + (_NO_GAP,) * (self.gap_count - len(member.place.gaps))
             fields = Fields(member.size, member.place.origin, member.position, member.group, 0)
-            return [*fields, *member.operands.flat, *(n for pair in gaps for n in pair)]
+            return [*fields, *member.operands.flat, *member.matrix, *itertools.chain(*gaps)]
 
         self.values = np.array(list(map(entries, members)), np.int64).T.copy()
         self.moved_to(self.values)

@@ -25,6 +25,7 @@ from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import buckets, exchange, grid, squares, trial
 from torch_bridge._routes.devices import finish_copies, running_on, selection_for
 from torch_bridge._routes.route import (
+    Gradients,
     Launch,
     LaunchedParam,
     Route,
@@ -140,10 +141,8 @@ class TorchOperations(TracedRoute):
     ) -> Any:
         return program.run(function, static, self.device, *trees, as_the_cpu_kernel=elementwise)
 
-    def prepare_squares(
-        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-    ) -> SumSquares | None:
-        return functools.partial(squares.in_torch, rows, dtype, self.bucket_elements)
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
+        return functools.partial(squares.in_torch, self, grads._replace(models=()), dtype)
 
 
 @functools.cache
@@ -179,7 +178,7 @@ class DLPack(TracedRoute):
     def finish(self) -> None:
         finish_copies(self.device)
 
-    def prepare_squares(
-        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-    ) -> SumSquares | None:
-        return functools.partial(squares.in_jax, rows, dtype, self.bucket_elements)
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
+        if grads.format:
+            return functools.partial(squares.in_torch, self, grads._replace(models=()), dtype)
+        return functools.partial(squares.in_jax, grads.rows, dtype, self.bucket_elements)

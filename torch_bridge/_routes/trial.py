@@ -3,6 +3,7 @@ chosen."""
 
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,10 +13,19 @@ import torch
 
 from kernels_pallas.elementwise import trial
 from kernels_pallas.elementwise.body import Operands, Results, Round
+from kernels_pallas.formats.coded import Format
 from torch_bridge._distributed import agreement
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.route import DeviceValues, LaunchedParam, Route, StepValues, Tensors, Work
+from torch_bridge._routes.route import (
+    DeviceValues,
+    Gradients,
+    LaunchedParam,
+    Route,
+    StepValues,
+    Tensors,
+    Work,
+)
 from torch_bridge._tensors import jax_dtype, torch_dtype
 
 faults: dict[tuple[str, torch.device], str] = {}
@@ -46,7 +56,9 @@ def _check_step(route: Route, work: Work, huge: bool, gap_count: int) -> None:
     size, numbers = sample.leaves[0].source.size, itertools.count()
     places = (Place((), origin, sample.gaps, huge) for origin in sample.origins)
     members = [
-        LaunchedParam(row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)))
+        LaunchedParam(
+            row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)), sample.matrix
+        )
         for row, place in enumerate(places)
     ]
     plain = StepValues(
@@ -81,12 +93,20 @@ def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dt
     size = 4 * trial.LENGTH
     ones = (np.ones(size, jax_dtype(dtype)) for dtype in dtypes)
     grads = [_placed(x, device, past) for x in ones for past in (0, 1)]
-    sum_squares = prepare(range(len(grads)), grads)
+    sum_squares = prepare(Gradients(range(len(grads)), grads))
     for unit in (0.5, torch.tensor(0.5, dtype=torch.float32, device=device)):
         if (got := float(sum_squares(unit, Tensors.located(grads)))) != (
             wanted := len(grads) * size / 4
         ):
             raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
+
+
+def _check_coded_squares(prepare: Any, device: torch.device, format: Format) -> None:
+    codes, scales, wanted = trial.coded_gradient(format)
+    tensors = Tensors.located([_placed(x, device) for x in (codes, scales)])
+    sum_squares = prepare(Gradients([0], tensors.flat[:1], format, [1]))
+    if not math.isclose(got := float(sum_squares(1.0, tensors)), wanted, rel_tol=1e-6):
+        raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
 
 
 def accepted(
@@ -141,6 +161,11 @@ def rounds_right(route: Route, device: torch.device, body: Round, given: torch.d
 
 
 def sums_right(
-    name: str, backend: str, device: torch.device, prepare: Any, dtypes: tuple[torch.dtype, ...]
+    name: str,
+    backend: str,
+    device: torch.device,
+    prepare: Any,
+    stored_as: Format | tuple[torch.dtype, ...],
 ) -> bool:
-    return _passes(name, backend, device, _check_squares, prepare, device, dtypes)
+    check = _check_coded_squares if isinstance(stored_as, Format) else _check_squares
+    return _passes(name, backend, device, check, prepare, device, stored_as)

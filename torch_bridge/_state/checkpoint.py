@@ -18,7 +18,10 @@ FORMAT = 1
 STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
 
 # How a step is run belongs to this machine, not to the checkpoint.
-_LOCAL_KEYS = ("params", "backend", "capturable", "offload")
+_LOCAL_KEYS = ("params", "backend", "capturable", "offload", "grad_dtype")
+
+# If one of these was asked for, the request holds against the checkpoint.
+_OFF_UNLESS_ASKED_FOR = ("state_dtype", "factored", *FOR_ALL_GROUPS)
 
 
 class Reader(Protocol):
@@ -102,10 +105,9 @@ def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch
                 f"the checkpoint is not from {reader._kind} or its counterpart in torch.optim; "
                 "load it into the optimizer that saved it"
             )
-        local = {key: live[key] for key in _LOCAL_KEYS if key in live}
-        # These are off unless they were asked for, and then the request holds.
-        local |= {key: live[key] for key in ("state_dtype", *FOR_ALL_GROUPS) if live[key]}
-        group = {**live, **saved_group, **local, **stamp(reader._kind)}
+        stored = {key: value for key, value in saved_group.items() if key not in _LOCAL_KEYS}
+        requests = {key: live[key] for key in _OFF_UNLESS_ASKED_FOR if live.get(key)}
+        group = {**live, **stored, **requests, **stamp(reader._kind)}
         arguments.check_number("lr", rate := plain(group["lr"]), signed=True)
         reader._check_group({**group, "lr": abs(rate)})
 

@@ -8,7 +8,7 @@ import torch
 
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.rule import Rule
-from torch_bridge._state import recoding
+from torch_bridge._state import factoring, recoding
 from torch_bridge._state.checkpoint import STAMP_KEYS
 from torch_bridge._state.layout import (
     BufferLayout,
@@ -21,18 +21,24 @@ from torch_bridge._state.layout import (
 )
 from torch_bridge._state.settings import SHARED_OPTIONS, SettingsReader
 
-_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload")
+_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload", "factored", "grad_dtype")
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _plain(name: str, rule: Rule, state: State) -> State:
+    """The state with a floating-point value of each moment for every element."""
+    full = factoring.with_full_moments(name, rule, state)
+    return recoding.decoded(name, rule, full, torch.float32)
+
+
 def from_torch_optim(
     name: str, theirs: State, buffers: Sequence[Buffer], layout: Layout, param: torch.Tensor
 ) -> State:
-    if any(stored.is_coded for stored in layout.values()):  # these are encoded afterwards
-        layout = plain_layout(buffers, param, "float32")
+    # Moments that the layout has in another form are encoded or factored afterwards.
+    layout = {k: layout.get(k, x) for k, x in plain_layout(buffers, param, "float32").items()}
     keys = [buffer.torch_optim_name or buffer.torch_name for buffer in buffers]
     theirs = dict(theirs)
     if "step" not in theirs and all(theirs.get(key) is None for key in keys):
@@ -59,7 +65,7 @@ def with_writes_taken_up(name: str, rule: Rule, state: State, layout: Layout) ->
     if not written:
         return state
     ours = {key: x for key, x in state.items() if key not in written.values()}
-    ours = recoding.decoded(name, rule, ours, torch.float32)
+    ours = _plain(name, rule, ours)
     for buffer, key in written.items():
         shape = next(x.shape for x in layout.values() if x.follows_parameter)
         stored = layout.get(buffer.torch_name, BufferLayout(shape, torch.float32, True))
@@ -89,7 +95,7 @@ def torch_state_dict(
         for key in group["params"]:
             # torch.optim has no state for a parameter before its first step.
             if (state := saved["state"].get(key)) and state["step"]:
-                state = recoding.decoded(f"parameter {key}", rule, state, torch.float32)
+                state = _plain(f"parameter {key}", rule, state)
                 states[key] = _to_torch_optim(state, rule.buffers, counts_steps)
     return {
         "state": {key: state for key, state in states.items() if state},

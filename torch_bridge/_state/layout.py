@@ -79,18 +79,39 @@ def coded_layout(
     }
 
 
+def format_for(
+    options: arguments.SharedOptions, buffers: Sequence[Buffer], param: torch.Tensor
+) -> Format | None:
+    """The format of a parameter's moments. The groups of a convolution's kernel run through all its
+    axes but the first, so it is not coded if it is sharded along one of those."""
+    format = options.format_for(buffers, param.shape)
+    is_kernel = format and param.shape[-1] % coded.GROUP
+    return None if is_kernel and dtensor.cuts_later_axes(param) else format
+
+
+def keeps_groups_whole(param: torch.Tensor) -> bool:
+    if param.shape[-1] % coded.GROUP:
+        return not dtensor.cuts_later_axes(param)
+    return dtensor.cuts_rows_at_multiples(param, coded.GROUP)
+
+
 def rule_layout(
     rule: Rule, param: torch.Tensor, name: str, options: arguments.SharedOptions, on_host: bool
 ) -> Layout:
-    if not (format := options.format_for(rule.buffers, param.shape)):
+    if not (format := format_for(options, rule.buffers, param)):
         return plain_layout(rule.buffers, param, options.plain_state_dtype, on_host)
-    if not dtensor.cuts_rows_at_multiples(param, coded.GROUP):
+    if not keeps_groups_whole(param):
         raise ValueError(
             f"the rows of {name}, {param.shape[-1]} wide, are sharded in a way that splits "
             f"{format.name}'s groups of {coded.GROUP}; shard it by rows, or put it in a group with "
             "state_dtype=torch.bfloat16"
         )
     return coded_layout(rule.buffers, format, param.shape, on_host)
+
+
+def places_of(groups: Sequence[Group]) -> list[tuple[int, int]]:
+    """For each position among all the parameters: its group, and its index there."""
+    return [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
 
 
 def param_name(group: Group, group_index: int, index: int) -> str:
@@ -108,9 +129,7 @@ def _model_of(stored: BufferLayout, param: torch.Tensor) -> torch.Tensor:
     """A tensor with the buffer's shape and sharding, which may have no memory."""
     if not stored.follows_parameter:
         return _without_memory(stored.shape)
-    return (
-        param if stored.shape == param.shape else dtensor.with_shorter_rows(param, stored.shape[-1])
-    )
+    return param if stored.shape == param.shape else dtensor.with_shorter_rows(param, stored.shape)
 
 
 def _allocate(stored: BufferLayout, param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

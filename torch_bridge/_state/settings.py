@@ -12,13 +12,19 @@ import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.formats.coded import Format
+from kernels_pallas.rules.factored import KEYS, Matrices, factored
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._state.layout import Group, names_of
+from torch_bridge._state.layout import Group, format_for, names_of
 from torch_bridge._tensors import dtype_name
 
 FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
 SHARED_OPTIONS = ("state_dtype", "seed", "backend", *FOR_ALL_GROUPS)
+
+OMITTED_AT_DEFAULT: Group = {"factored": False}
+"""A group has these settings only when they differ from these values. torch.distributed.checkpoint
+demands that a checkpoint have every key of the group that it is loaded into, and older ones lack
+these."""
 
 _RATE = operator.itemgetter("lr")
 _FLOATS = {float}
@@ -90,6 +96,7 @@ class Algorithm(NamedTuple):
     more_backends: tuple[str, ...] = ()  # than JAX has
     offload: bool = False
     capturable: bool = False
+    factored: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,23 +111,35 @@ class Settings:
     sign: float  # -1 to maximize
     seed: tuple[int, int]
     structure: tuple[Any, ...]  # those on which a plan depends
+    factored: bool
+
+    def matrices(self, param: torch.Tensor) -> Matrices | None:
+        """None unless the parameter's second moment is factored."""
+        return Matrices.of(tuple(param.shape)) if self.factored else None
+
+    def rule_for(self, param: torch.Tensor) -> Any:
+        return factored(self.rule) if self.matrices(param) else self.rule
 
     def format_for(self, param: torch.Tensor) -> Format | None:
-        return self.options.format_for(self.rule.buffers, param.shape)
+        return format_for(self.options, self.rule_for(param).buffers, param)
 
     def moment_names(self, param: torch.Tensor) -> list[str]:
-        return names_of(self.rule.buffers, self.format_for(param))
+        names = names_of(self.rule_for(param).buffers, self.format_for(param))
+        return [*names, *KEYS] if self.matrices(param) else names
 
 
 class SettingsReader:
     def __init__(self, names: Sequence[str], parse: Callable[[Group], Algorithm]) -> None:
         """`parse` gets the plain values of `names`."""
-        self._names = (*SHARED_OPTIONS, "maximize", *names)
-        self._values, self._parse = operator.itemgetter(*self._names), parse
+        always = [x for x in (*SHARED_OPTIONS, "maximize", *names) if x not in OMITTED_AT_DEFAULT]
+        self._optional = [name for name in names if name in OMITTED_AT_DEFAULT]
+        self._defaults = [OMITTED_AT_DEFAULT[name] for name in self._optional]
+        self._names = (*always, *self._optional)
+        self._values, self._parse = operator.itemgetter(*always), parse
         self._known: dict[tuple[Any, ...], Settings] = {}
 
     def _check(self, group: Group) -> Settings:
-        hyper, rule, more_backends, offload, capturable = self._parse(group)
+        hyper, rule, more_backends, offload, capturable, is_factored = self._parse(group)
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
         options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
@@ -128,11 +147,12 @@ class SettingsReader:
             options.check_format(rule)
         low, high = map(int, arguments.seed_words(options.seed))
         sign = -1 if group["maximize"] else 1
-        structure = rule, options.state_dtype, backend, offload, capturable
-        return Settings(options, hyper, rule, backend, offload, sign, (low, high), structure)
+        structure = rule, options.state_dtype, backend, offload, capturable, is_factored
+        seed = low, high
+        return Settings(options, hyper, rule, backend, offload, sign, seed, structure, is_factored)
 
     def read(self, group: Group) -> Settings:
-        values = self._values(group)
+        values = (*self._values(group), *map(group.get, self._optional, self._defaults))
         try:
             return self._known[values]
         except (KeyError, TypeError):  # only plain values are kept, as they cannot change in place

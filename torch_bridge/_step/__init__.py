@@ -5,6 +5,7 @@ checks       what a parameter and its gradient must be
 changes      tells cheaply whether checked tensors have changed
 plan         which tensors go in which launch, and `overlap`, those that share memory
 elementwise  a rule's step, by such a plan
+factors      the first pass of a factored step
 whole        what the steps on whole tensors share
 matrix       a method's step, in `pieces`
 norm         the gradients' norm over devices and ranks

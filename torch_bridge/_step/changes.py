@@ -16,6 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
+from torch_bridge._routes.packing import scale_rows, with_codes
 from torch_bridge._routes.route import Tensors
 from torch_bridge._state.layout import State
 
@@ -28,25 +29,26 @@ check then gives a proper error."""
 
 
 class TensorListing:
-    """Which tensors of some parameters a step touches. `names` are those of each one's moments."""
+    """Which tensors of some parameters a step touches. `names` are those of each one's moments.
+    `wrapped` says whether some are DTensors or packed gradients."""
 
     def __init__(
-        self, names: Sequence[Sequence[str]], sharded: bool, with_counts: bool = False
+        self, names: Sequence[Sequence[str]], wrapped: bool, with_counts: bool = False
     ) -> None:
         entries = [(row, name) for row, keys in enumerate(names) for name in keys]
         entries += [(row, "step") for row in range(len(names)) if with_counts]
         self._rows, self._names = [row for row, _ in entries], [name for _, name in entries]
-        self._sharded = sharded
+        self._wrapped = wrapped
 
     def gather(
         self, grads: list[Any], params: list[Any], states: list[Any]
     ) -> tuple[list[torch.Tensor], list[Any]]:
-        """This rank's part of the gradients, the weights, each one's moments and any counts; and
-        how each is spread, if some are DTensors."""
+        """This rank's part of the gradients, the weights, each one's moments, any counts and the
+        scales of packed gradients; and how each is spread, if some are DTensors."""
         owners = map(states.__getitem__, self._rows)
         flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
-        if self._sharded:
-            return list(map(dtensor.local, flat)), list(map(dtensor.distribution, flat))
+        if self._wrapped:
+            return with_codes(list(map(dtensor.local, flat))), list(map(dtensor.distribution, flat))
         return flat, []
 
 
@@ -70,9 +72,11 @@ class ChangeDetector:
     ) -> None:
         self._listing, self._rows = listing, len(grads)
         flat, self._distributions = listing.gather(grads, params, states)
-        grads, kept = flat[: self._rows], flat[self._rows :]
+        scales = len(scale_rows(list(map(dtensor.local, grads))))
+        self._kept, self._has_no_scales = slice(self._rows, len(flat) - scales), not scales
+        grads, kept = flat[: self._rows], flat[self._kept]
         self._addresses = tuple(map(_ADDRESS, flat))
-        self._kept_addresses = self._addresses[self._rows :]
+        self._kept_addresses = self._addresses[self._kept]
         guards: Any = TensorGuards  # its stub lacks the arguments
         self._guards = guards(*flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._grad_bytes = [grad.nbytes for grad in grads]
@@ -96,9 +100,9 @@ class ChangeDetector:
             return None
         if sum(map(len, states)) != self._state_keys:
             return None
-        addresses, rows = tuple(map(_ADDRESS, flat)), self._rows
-        if addresses != self._addresses:
-            if addresses[rows:] != self._kept_addresses or not self._have_their_memory(flat[:rows]):
+        if (addresses := tuple(map(_ADDRESS, flat))) != self._addresses:
+            has_moved = addresses[self._kept] != self._kept_addresses
+            if has_moved or not self._have_their_memory(flat[: self._rows]):
                 return None
             self._addresses = addresses
-        return Tensors(flat, self._addresses, True)
+        return Tensors(flat, self._addresses, self._has_no_scales)

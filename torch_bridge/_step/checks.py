@@ -4,6 +4,7 @@ import torch
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
+from torch_bridge._routes.packing import packed_form
 
 
 def check_param(param: torch.Tensor, name: str) -> None:
@@ -29,6 +30,8 @@ def check_param(param: torch.Tensor, name: str) -> None:
 def settled(grad: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
     """The gradient, sharded as its parameter is. This sums a Partial one, so every rank must call
     it once. What does not fit is left for `check_gradient` to refuse."""
+    if getattr(shard := dtensor.local(grad), "packed", True) is None:  # a view of a packed gradient
+        grad = dtensor.with_local(grad, shard.clone())
     fits = dtensor.is_sharded(grad) and dtensor.is_sharded(param) and grad.shape == param.shape
     return dtensor.placed_like(grad, param) if fits else grad
 
@@ -38,7 +41,10 @@ def check_gradient(grad: torch.Tensor, param: torch.Tensor, name: str) -> None:
     if dtensor.is_sharded(grad) != dtensor.is_sharded(param):
         raise TypeError(f"only one of {name} and its gradient is a DTensor; shard both alike")
     shard, weight, label = dtensor.local(grad), dtensor.local(param), f"the gradient of {name}"
-    check_param(shard, label)
+    if packed := packed_form(shard):
+        shard = packed.codes
+    else:
+        check_param(shard, label)
     if (grad.shape, shard.shape, grad.device) != (param.shape, weight.shape, param.device):
         raise ValueError(f"{name} was resized or moved without its gradient; call zero_grad()")
     if _tensors.is_expanded(weight):

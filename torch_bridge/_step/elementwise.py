@@ -12,6 +12,7 @@ from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepVa
 from torch_bridge._routes.triton.route import count_steps
 from torch_bridge._state.layout import Group, State
 from torch_bridge._state.settings import Rates, Settings, learning_rates
+from torch_bridge._step import factors
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.plan import Planner, Rows, with_copies
 
@@ -26,16 +27,21 @@ class PlannedStep:
     def norm(self) -> Norm:
         plan = self._plan
         if plan.norm is None:
-            grads = {row: self._grads[row] for row in plan.distinct_rows}
             # With offload, `backend` says how the host steps, and the gradients are not there.
             backend = "auto" if self._settings[0].offload else self._settings[0].backend
-            plan.norm = Norm(backend, grads, plan.meshes)
+            plan.norm = Norm(backend, self._grads, plan.distinct_rows, plan.meshes)
         return plan.norm
 
     def gradients(self) -> Tensors:
         return with_copies(self._tensors, self._plan.copied_grads)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
+        if self._plan.factored:
+            factored = [
+                (self.params[row], self._grads[row], self._states[row], self._settings[group])
+                for row, group in self._plan.factored.items()
+            ]
+            factors.update(factored, verdict)
         factor, active = verdict
         live = ALL_ON_HOST
         if (

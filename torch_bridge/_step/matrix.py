@@ -52,9 +52,8 @@ class MatrixStepper:
 
     def __init__(self) -> None:
         self._for_momenta, self._for_weights = Planner(), Planner()
-        self._checked: tuple[Any, ChangeDetector, list[Buffers]] | None = (
-            None  # with what the checks read
-        )
+        # For each subset that was stepped: what the checks read, and their result.
+        self._checked: dict[Any, tuple[Any, ChangeDetector, list[Buffers]]] = {}
         self._has_met_replicas = False
         # By position: each gradient that a failed step has used, and its version then.
         self._used: dict[int, tuple[weakref.ref[Any], int]] = {}
@@ -70,7 +69,7 @@ class MatrixStepper:
         return grad._version == version and used() is grad
 
     def _entries(
-        self, optimizer: Any, settings: list[Settings], active: list[ActiveParam]
+        self, optimizer: Any, settings: list[Settings], active: list[ActiveParam], subset: Any
     ) -> list[CheckedParam]:
         """Checks cost more than a GPU's step, so they are made only after a change."""
         groups, grads, params = (
@@ -83,29 +82,33 @@ class MatrixStepper:
             [each.structure for each in settings],
             # As text, since stacked=True and stacked=1 are equal, and mean different axes.
             repr([plain(group[name]) for group in groups for name in optimizer._plan_names]),
+            any(type(grad) is not torch.Tensor for grad in grads),
         )
         states, buffers = [optimizer.state.get(param) for param in params], None
-        if self._checked and self._checked[0] == outline:
+        if (checked := self._checked.get(subset)) and checked[0] == outline:
             with contextlib.suppress(*UNUSUAL):
                 are_counts = all(type(x["step"]) is int and x["step"] >= 0 for x in states)
-                if are_counts and self._checked[1].if_unchanged(grads, params, states):
-                    buffers = self._checked[2]
+                if are_counts and checked[1].if_unchanged(grads, params, states):
+                    buffers = checked[2]
         if buffers is None and active:
             states = [optimizer._checked_state(x.group, x.number, x.grad) for x in active]
             buffers = [_buffers(optimizer, settings[x.group], x) for x in active]
-            listing = TensorListing(
-                [x.momentum + x.own for x in buffers], any(map(dtensor.is_sharded, params))
-            )
-            self._checked = outline, ChangeDetector(listing, grads, params, states), buffers
+            listing = TensorListing([x.momentum + x.own for x in buffers], outline[-1])
+            if len(self._checked) > len(optimizer.state):  # as when each pass uses other parameters
+                self._checked.clear()
+            self._checked[subset] = outline, ChangeDetector(listing, grads, params, states), buffers
         return list(
             map(CheckedParam, (x.position for x in active), params, grads, states, buffers or ())
         )
 
-    def prepare(self, optimizer: Any, settings: list[Settings]) -> WholeStep:
-        optimizer._follow_swaps()
-        groups = optimizer.param_groups
-        active = active_params(groups)
-        entries = {x.position: x for x in self._entries(optimizer, settings, active)}
+    def prepare(
+        self, optimizer: Any, settings: list[Settings], positions: list[int] | None
+    ) -> WholeStep:
+        if positions is None:
+            optimizer._follow_swaps()
+        groups, subset = optimizer.param_groups, positions and tuple(positions)
+        active = active_params(groups, positions)
+        entries = {x.position: x for x in self._entries(optimizer, settings, active, subset)}
         if optimizer._process_group is not None and not self._has_met_replicas:
             params = [param for group in groups for param in group["params"]]
             owners.check_replicas(optimizer._process_group, params)

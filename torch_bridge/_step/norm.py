@@ -6,7 +6,7 @@ Whatever is computed on a GPU stays there, as a tensor, until the step needs it 
 import collections
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from torch.profiler import record_function
 
 from kernels_pallas.elementwise.verdict import Limits, Verdict, judge, norm_unit
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import selection
-from torch_bridge._routes.route import Number, Tensors
+from torch_bridge._routes import packing, selection
+from torch_bridge._routes.route import Gradients, Number, Tensors
 from torch_bridge._tensors import torch_dtype
 
 
@@ -30,24 +30,30 @@ def _total(values: Sequence[Number]) -> Number:
 
 
 class Norm:
-    """Sums the squares of gradients like these, given by their rows. It holds no tensor.
+    """Sums the squares of gradients like those at `rows` of `grads`. It holds no tensor.
 
     Every rank of `meshes` takes part in each sum, whichever gradients it has itself.
     """
 
-    def __init__(self, backend: str, grads: dict[int, Any], meshes: Sequence[Any]) -> None:
-        wide = any(grad.dtype == torch.float64 for grad in grads.values())
+    def __init__(
+        self, backend: str, grads: Sequence[Any], rows: Iterable[int], meshes: Sequence[Any]
+    ) -> None:
+        wide = any(grad.dtype == torch.float64 for grad in grads)
         self.dtype = np.dtype(np.float64 if wide else np.float32)
-        self._meshes = meshes
+        self._meshes, shards = meshes, list(map(dtensor.local, grads))
+        models, scales_at = packing.with_codes(shards), packing.scale_rows(shards)
         alike = collections.defaultdict(list)
-        for row, grad in grads.items():
-            mesh = grad.device_mesh if dtensor.is_sharded(grad) else None
-            alike[mesh, dtensor.replicas(grad), grad.device].append(row)
+        for row in rows:
+            mesh = grad.device_mesh if dtensor.is_sharded(grad := grads[row]) else None
+            format = packed.packer.format if (packed := packing.packed_form(shards[row])) else None
+            alike[mesh, dtensor.replicas(grad), grad.device, format].append(row)
         self._parts = []
-        for (mesh, replicas, _), rows in alike.items():
-            shards = [dtensor.local(grads[row]) for row in rows]
-            sum_squares = selection.prepare_squares(backend, rows, shards, self.dtype)
-            self._parts.append((mesh, replicas, sum_squares))
+        for (mesh, replicas, _, format), same in alike.items():
+            scales = [scales_at[row] for row in same if format]
+            some = Gradients(same, [models[row] for row in same], format, scales)
+            self._parts.append(
+                (mesh, replicas, selection.prepare_squares(backend, some, self.dtype))
+            )
 
     @record_function("halfstep_norm")
     def squares(self, unit: Number, tensors: Tensors) -> Number:

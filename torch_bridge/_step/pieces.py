@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 from kernels_pallas.elementwise.noise import count_for_jax
-from torch_bridge._distributed import owners
+from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import directions, selection
 from torch_bridge._routes.directions import Inputs, MethodCall
+from torch_bridge._routes.packing import packed_form
 from torch_bridge._state.layout import State
 from torch_bridge._step.whole import GroupStep
 
@@ -92,6 +93,7 @@ def waves(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Itera
 def inputs_of(call: MethodCall, entry: CheckedParam) -> Inputs:
     _, momentum, own = entry.buffers
     state, grad = entry.state, [entry.grad] * call.method.reads_gradient
+    grad = [x.clone() if packed_form(dtensor.local(x)) else x for x in grad]  # which decodes it
     return Inputs(entry.position, [state[x] for x in momentum], grad, [state[x] for x in own])
 
 

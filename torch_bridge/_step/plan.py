@@ -23,8 +23,9 @@ from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import buckets, offload, selection
 from torch_bridge._routes.devices import refuse_in_capture
+from torch_bridge._routes.packing import packed_form, scale_rows
 from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
-from torch_bridge._state.layout import Group, State, is_device_count
+from torch_bridge._state.layout import Group, State, is_device_count, places_of
 from torch_bridge._state.settings import Settings
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing, every_fact
@@ -107,7 +108,7 @@ def _launches(
 class _PlanKey(NamedTuple):
     positions: Sequence[int] | None  # of the parameters that take this step, unless all do
     layout: list[tuple[int, Any]]  # where each group ends, and the structure of its settings
-    sharded: bool
+    wrapped: bool  # whether some gradients are DTensors or packed
 
 
 @dataclasses.dataclass
@@ -124,6 +125,7 @@ class LaunchPlan:
     # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
     rows_by_device: dict[torch.device, list[int]]
     counts_on_device: bool
+    factored: dict[int, int]  # from each distinct row that has factors to its group
     norm: Norm | None = None
 
     def counts(self, states: list[State]) -> Sequence[int]:
@@ -191,15 +193,15 @@ class Planner:
             params = [params[position] for position in subset]
         grads = list(map(_GRAD, params)) if sources is None else sources
         taken: Sequence[int] | None = positions
-        sharded = False
-        if not _PLAIN.issuperset(map(type, grads)):  # some are missing, or are DTensors
+        wrapped = False
+        if not _PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
             if positions is None:
                 taken = [position for position, grad in enumerate(grads) if grad is not None]
                 params, grads = ([each[i] for i in taken] for each in (params, grads))
-            if sharded := not _PLAIN.issuperset(map(type, grads)):
+            if wrapped := not _PLAIN.issuperset(map(type, grads)):
                 grads = list(map(checks.settled, grads, params))
 
-        plan, key = self._plans.get(subset), (taken, layout, sharded)
+        plan, key = self._plans.get(subset), (taken, layout, wrapped)
         if plan is not None and plan.key == key:
             try:
                 states: list[Any] = list(map(state.get, params))
@@ -234,9 +236,13 @@ class Planner:
             if is_count and known.facts == look(state)[1]:
                 return known
         (shard, weight, *kept), facts = look(checked_state())
-        count = len(setting.rule.buffers)
-        dtypes = dtypes_of(Operands(shard, weight, tuple(kept[:count]), tuple(kept[count:])))
-        body = Step(setting.rule, format=setting.format_for(param))
+        rule, packed = setting.rule_for(param), packed_form(dtensor.local(grad))
+        source_scales = (kept.pop(),) if packed else ()
+        count, stored = len(rule.buffers), len(kept) - 2 * rule.reads_factors
+        moments, scales, factors = map(tuple, (kept[:count], kept[count:stored], kept[stored:]))
+        dtypes = dtypes_of(Operands(shard, weight, moments, scales, source_scales, factors))
+        formats = setting.format_for(param), packed.packer.format if packed else None
+        body = Step(rule, format=formats[0], source_format=formats[1])
         self._checked[position] = known = _Checked(
             facts,
             (setting.backend, setting.offload, Work(body, weight.device, dtypes)),
@@ -257,22 +263,30 @@ class Planner:
         grads: list[torch.Tensor],
     ) -> Rows:
         checker._follow_swaps()
-        places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
+        places = places_of(groups)
         positions = range(len(params)) if key.positions is None else key.positions
         checked, names, members = [], [], []
         distinct: dict[int, int] = {}
-        moments_at = 2 * len(params)
+        moments_at, scales_at = 2 * len(params), scale_rows(list(map(dtensor.local, grads)))
+        factored: dict[int, int] = {}
         for row, (position, param, grad) in enumerate(zip(positions, params, grads, strict=True)):
             group, index = places[position]
             checked_state = functools.partial(checker._checked_state, group, index, grad)
             known = self._check(position, settings[group], grad, param, state, checked_state)
             checked.append(known)
             names.append(settings[group].moment_names(param))
-            kept = range(moments_at, moments_at := moments_at + len(names[-1]))
-            if distinct.setdefault(id(param), row) == row and known.size:
-                operands = known.launch[-1].dtypes.like([row, len(params) + row, *kept])
+            kept = list(range(moments_at, moments_at := moments_at + len(names[-1])))
+            if distinct.setdefault(id(param), row) != row:
+                continue
+            if matrices := settings[group].matrices(param):
+                factored[row] = group
+            dtypes, sizes = known.launch[-1].dtypes, matrices.sizes() if matrices else ()
+            if row in scales_at:
+                kept.insert(len(kept) - len(dtypes.factors), scales_at[row])
+            if known.size:
+                operands = dtypes.like([row, len(params) + row, *kept])
                 members.append(
-                    LaunchedParam(row, position, group, known.size, known.place, operands)
+                    LaunchedParam(row, position, group, known.size, known.place, operands, sizes)
                 )
 
         states = [state[param] for param in params]
@@ -285,7 +299,7 @@ class Planner:
             rows_by_device.clear()
         counts_on_device = checker._is_capturable() and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
-        listing = TensorListing(names, key.sharded, counts_on_device)
+        listing = TensorListing(names, key.wrapped, counts_on_device)
         plan = LaunchPlan(
             key,
             ChangeDetector(listing, grads, params, states),
@@ -295,6 +309,7 @@ class Planner:
             dtensor.meshes_of(param for group in groups for param in group["params"]),
             dict(rows_by_device),
             counts_on_device,
+            factored,
         )
         tensors = Tensors.located(listing.gather(grads, params, states)[0])
         return plan, params, grads, states, plan.counts(states), tensors

@@ -8,8 +8,9 @@ import torch
 from kernels_pallas.elementwise.verdict import Verdict
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, owners
+from torch_bridge._routes.packing import with_codes
 from torch_bridge._routes.route import Number, Tensors
-from torch_bridge._state.layout import Group, param_name
+from torch_bridge._state.layout import Group, param_name, places_of
 from torch_bridge._state.settings import Rates, Settings
 from torch_bridge._step import checks
 from torch_bridge._step.norm import Norm
@@ -35,20 +36,27 @@ class GroupStep(NamedTuple):
     active: list[ActiveParam]
 
 
-def active_params(groups: list[Group]) -> list[ActiveParam]:
-    """The parameters that have gradients, each listed once, with its gradient sharded as the
-    parameter is. Every rank must call this."""
-    places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
+def check_ranks_agree(groups: list[Group]) -> None:
+    """Raises if only some ranks have a parameter's gradient. Every rank must call this."""
     params = [param for group in groups for param in group["params"]]
     if (position := owners.disputed_gradient(params)) is not None:
-        group, number = places[position]
+        group, number = places_of(groups)[position]
         raise ValueError(
             f"{param_name(groups[group], group, number)} has a gradient on some ranks and none on "
             "others, but this optimizer needs whole tensors; give it a gradient of zeros where it "
             "has none"
         )
+
+
+def active_params(groups: list[Group], positions: list[int] | None = None) -> list[ActiveParam]:
+    """The parameters at `positions`, or anywhere, that have gradients. Each is listed once, with
+    its gradient sharded as the parameter is. Every rank must call this."""
+    if positions is None:
+        check_ranks_agree(groups)
+    places, params = places_of(groups), [param for group in groups for param in group["params"]]
     distinct: dict[int, ActiveParam] = {}
-    for position, param in enumerate(params):
+    for position in range(len(params)) if positions is None else positions:
+        param = params[position]
         if param.grad is not None and id(param) not in distinct:
             grad = checks.settled(param.grad, param)
             distinct[id(param)] = ActiveParam(position, *places[position], param, grad)
@@ -75,11 +83,12 @@ class WholeStep:
         self.meshes: list[Any] = dtensor.meshes_of(p for group in groups for p in group["params"])
 
     def norm(self) -> Norm:
-        grads = {row: x.grad for row, x in enumerate(self._active)}
-        return Norm(self._settings[0].backend, grads, self.meshes)
+        grads = [x.grad for x in self._active]
+        return Norm(self._settings[0].backend, grads, range(len(grads)), self.meshes)
 
     def gradients(self) -> Tensors:
-        return Tensors.located([_tensors.addressable(dtensor.local(x.grad)) for x in self._active])
+        flat = with_codes([dtensor.local(x.grad) for x in self._active])
+        return Tensors.located(list(map(_tensors.addressable, flat)))
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
         steps = []

@@ -12,6 +12,7 @@ from torch_bridge._adam import SRAdamW
 from torch_bridge._lion import SRLion
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._sgd import SRSGD
+from torch_bridge.hf._backward import uses_ddp
 
 _COUNTERPARTS = {"adamw": SRAdamW, "lion": SRLion, "sgd": SRSGD}
 # The Trainer's names for one algorithm differ in who implements it, and in the bits of its state.
@@ -22,11 +23,8 @@ _OPTIM = re.compile(
 
 def _replicas(trainer: Any) -> Any:
     """The group of all ranks, if the Trainer will give them the same gradients through DDP."""
-    accelerator = trainer.accelerator
-    is_ddp = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
-    is_plain = accelerator.parallelism_config is None and not trainer.is_fsdp_enabled
     ignores = getattr(trainer.model, "_ddp_params_and_buffers_to_ignore", None)
-    return torch.distributed.group.WORLD if is_ddp and is_plain and not ignores else None
+    return torch.distributed.group.WORLD if uses_ddp(trainer) and not ignores else None
 
 
 def _optim_args(text: str | None) -> dict[str, Any]:

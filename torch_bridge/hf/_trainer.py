@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from jax_opt._for_torch import arguments
+from torch_bridge import _in_backward
 from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
+from torch_bridge.hf import _backward
 from torch_bridge.hf._choice import Choice
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
@@ -50,6 +53,13 @@ def _train(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
     return type(trainer).train(trainer, *args, **kwargs)
 
 
+def _training_step(trainer: Any, in_backward: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer = _ours(trainer.optimizer)
+    context = optimizer and _backward.micro_batch(trainer, model, optimizer, in_backward)
+    with context or contextlib.nullcontext():
+        return type(trainer).training_step(trainer, model, *args, **kwargs)
+
+
 def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
     """The Trainer's own method makes the groups."""
     accelerator = trainer.accelerator
@@ -77,6 +87,8 @@ def _clip_in_the_step(
     """Returns the norm for the Trainer to log, and leaves the gradients as they are."""
     accelerator, optimizer = trainer.accelerator, _ours(trainer.optimizer)
     is_trainers = max_norm in (trainer.args.max_grad_norm, math.inf) and norm_type == 2
+    if optimizer and optimizer._in_backward and is_trainers:
+        max_norm = choice.max_grad_norm(trainer.args) or math.inf
     if optimizer is None or optimizer._in_backward or not is_trainers:
         return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
     for group in optimizer.param_groups:  # a checkpoint may have brought another limit
@@ -102,7 +114,7 @@ def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     return prepared
 
 
-def _check(trainer: Any, choice: Choice) -> None:
+def _check(trainer: Any, choice: Choice, step_in_backward: bool) -> None:
     if "weight_decay" in choice.given(trainer.args):
         raise TypeError(
             "the Trainer's groups would override weight_decay; set it in the training arguments"
@@ -118,28 +130,39 @@ def _check(trainer: Any, choice: Choice) -> None:
         raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
     # Any fault in the options shows now, and not once the data has been loaded.
     group = {"params": [torch.zeros(1, 1)], "weight_decay": trainer.args.weight_decay}
-    choice.optimizer_cls([group], **choice.settings(trainer))
+    optimizer = choice.optimizer_cls([group], **choice.settings(trainer))
+    arguments.check_flag("step_in_backward", step_in_backward)
+    if step_in_backward:
+        _backward.check_can_step_in_backward(trainer, choice.max_grad_norm(trainer.args))
+        _in_backward.step_in_backward(optimizer).remove()
 
 
 def configure(
-    trainer: Any, optimizer_cls: type[torch.optim.Optimizer] | None = None, **options: Any
+    trainer: Any,
+    optimizer_cls: type[torch.optim.Optimizer] | None = None,
+    *,
+    step_in_backward: bool = False,
+    **options: Any,
 ) -> None:
     """Makes a `transformers.Trainer`, or one of TRL's, train with `optimizer_cls`.
 
     The rate, betas, eps, decay groups, clipping and `optim_args` come from the training arguments,
     and an `optim` with 8 or 4 bits gives int8 state. The logged `grad_norm` is that of the unscaled
     gradients before clipping. float16 weights get a loss scale, and a step that overflows pauses
-    the schedule. Under FSDP2 the weights stay in 16 bits. Under DDP the ranks share the work of
-    Muon and PSGD.
+    the schedule. Under FSDP2 the weights stay in 16 bits. Under DDP the gradients are held
+    only in its buckets, and the ranks share the work of Muon and PSGD.
 
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
       optimizer_cls: one of halfstep's. By default the counterpart of `optim`, usually `SRAdamW`.
-      **options: its further arguments. They override the training arguments.
+      step_in_backward: whether to step each parameter during the last micro-batch's backward pass,
+        and free its gradient. It cannot clip, so it needs `max_grad_norm=0`.
+      **options: the optimizer's further arguments, such as `grad_dtype="int8"`. They override the
+      training arguments.
     """
     if not (hasattr(trainer, "create_optimizer") and hasattr(trainer, "accelerator")):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
-    _check(trainer, choice := Choice.of(trainer, optimizer_cls, options))
+    _check(trainer, choice := Choice.of(trainer, optimizer_cls, options), step_in_backward)
     if all(param.itemsize > 2 for param in _trained(trainer.model).values()):
         warnings.warn(
             "halfstep saves no memory here, as no trained parameter has 16 bits (bf16=True does "
@@ -150,6 +173,10 @@ def configure(
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     trainer.train = functools.partial(_train, trainer, choice)
+    trainer.training_step = functools.partial(_training_step, trainer, step_in_backward)
+    _backward.set_up_ranks(
+        trainer, step_in_backward or bool(choice.given(trainer.args).get("grad_dtype"))
+    )
     trainer.create_optimizer = functools.partial(_create_optimizer, trainer, choice)
     accelerator.clip_grad_norm_ = functools.partial(_clip_in_the_step, trainer, choice)
     accelerator.prepare = functools.partial(_prepare, accelerator)

@@ -41,7 +41,7 @@ def runtime() -> ctypes.CDLL:
     address, number, factor = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
     library.halfstep_register.argtypes = number, address
     library.halfstep_step_at.argtypes = [number, *[address] * 3, *[number] * 3]
-    library.halfstep_sum_squares_at.argtypes = factor, address, number, number
+    library.halfstep_sum_squares_at.argtypes = number, factor, address, number, number
     library.halfstep_sum_squares_at.restype = ctypes.c_float
     return library
 
@@ -64,7 +64,8 @@ def kernel_id(body: Body, dtypes: Operands) -> int:
 def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
     fits = isinstance(body, Round) or (
-        len(dtypes.moments) <= (_MOST_CODED_MOMENTS if body.format else _MOST_MOMENTS)
+        len(dtypes.flat[2:]) <= _MOST_MOMENTS
+        and len(dtypes.scales) <= _MOST_CODED_MOMENTS
         and body.scalar_count <= _MOST_SCALARS
     )
     if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
@@ -120,7 +121,8 @@ class Cpu(Backend):
         return cls(automatic)
 
     def supports(self, body: Body, leaf: Operands) -> bool:
-        return leaf.source.size > 0 and has_kernel(body, dtypes_of(leaf), self.automatic)
+        is_plain = leaf.source.size > 0 and not leaf.factors  # which JAX has broadcast
+        return is_plain and has_kernel(body, dtypes_of(leaf), self.automatic)
 
     def run(
         self,

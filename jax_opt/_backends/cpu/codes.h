@@ -1,4 +1,4 @@
-// The loop of a step whose moments are one-byte codes. kernels_pallas/formats/coded.py explains them.
+// Loads and stores of one-byte codes. kernels_pallas/formats/coded.py explains them.
 //
 // source.py prints each moment's Decode, Measure, Magnitude, Scale and Code. A leaf's kept arrays
 // are the codes of all its moments, then their scales. Every stretch is whole groups.
@@ -9,7 +9,6 @@
 
 namespace {
 
-static_assert(kMomentCount <= 2, "a moment is measured against the leader that comes just before it");
 constexpr int kGroupPairs = kGroup / kPairLanes;
 
 typedef uint8_t PairBytes __attribute__((vector_size(kPairLanes), aligned(1), may_alias));
@@ -83,6 +82,18 @@ INLINE FloatPair LoadScale(const char* array, int64_t at) {
   return Twice((Floats)((Words)(PairShorts{} + high_half) << 16));
 }
 
+// `decode` is a printed one, for codes that have no leader.
+template <typename Decoder>
+INLINE FloatPair LoadCoded(Decoder decode, Dtype dtype, const char* codes, const char* scales,
+                           int64_t at) {
+  FloatPair in[] = {LoadCodes(dtype == kI8, codes, at), LoadScale(scales, at), {}};
+  decode(0, in, in);
+  return in[0];
+}
+
+#if defined(IS_CODED)
+static_assert(kMomentCount <= 2, "a moment is measured against the leader that comes just before it");
+
 // Decodes the moments of the group at `at` into `moments`, and calls `use(v)` for its pair v.
 template <typename Use>
 INLINE void LoadGroup(char* const* kept, int64_t at, FloatPair* moments, Use use) {
@@ -142,5 +153,6 @@ INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
     }
   }
 }
+#endif
 
 }  // namespace

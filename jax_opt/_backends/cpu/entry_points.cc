@@ -151,6 +151,7 @@ extern "C" int halfstep_step_at(int64_t id, const int64_t* table, const float* n
     leaf.source = reinterpret_cast<char*>(next());
     leaf.weight = leaf.value = reinterpret_cast<char*>(next());
     for (int m = 0; m < kernel->moment_count; ++m) leaf.moments[m] = reinterpret_cast<char*>(next());
+    if (kernel->factor_count) leaf.matrices = next(), leaf.height = next(), leaf.width = next();
     leaf.gap_count = gap_count, leaf.gaps = gaps.data() + 2 * gap_count * row;
     for (int64_t i = 0; i < 2 * gap_count; ++i) gaps[2 * gap_count * row + i] = next();
     kernel->prepare(numbers + group * kernel->number_count, seeds + 2 * group, steps, position, leaf);
@@ -161,12 +162,15 @@ extern "C" int halfstep_step_at(int64_t id, const int64_t* table, const float* n
   return 1;
 }
 
-// `table` has the gradients' dtypes, then their sizes, then their addresses.
-extern "C" float halfstep_sum_squares_at(float factor, const int64_t* table, int64_t count,
-                                         int64_t threads) {
+// `table` has the gradients' sizes, then their addresses, then their dtypes. If `adder` is not 0, it
+// is the kernel that adds to these gradients, which are codes, and the last are their scales' addresses.
+extern "C" float halfstep_sum_squares_at(int64_t adder, float factor, const int64_t* table,
+                                         int64_t count, int64_t threads) {
+  const Kernel* kernel = adder ? FindKernel(adder) : nullptr;
   std::vector<Gradient> grads;
   for (const int64_t* row = table; row < table + count; ++row)
-    grads.push_back({row[0], row[count], reinterpret_cast<char*>(row[2 * count])});
+    grads.push_back({row[2 * count], row[0], reinterpret_cast<char*>(row[count]), kernel,
+                     reinterpret_cast<char*>(row[2 * count])});
   return TotalSquares(grads, factor, TorchTeam(threads));
 }
 

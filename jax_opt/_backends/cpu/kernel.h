@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int kMostMoments = 6, kMostScalars = 32;
+constexpr int kGroup = 64;  // the codes that share a scale, as in kernels_pallas/formats/coded.py
 constexpr int kTile = 512;  // the elements that a step's loops take in turn
 constexpr int kTilePairs = kTile / kPairLanes;
 
@@ -22,7 +23,8 @@ struct Leaf {
   const char* source;  // the gradient, or the values to round
   const char* weight;
   char* value;  // the new weight, its update, or the rounded values
-  char* moments[kMostMoments];
+  char* moments[kMostMoments];  // then their scales, the source's scales and the factors
+  int64_t matrices, height, width;  // of the whole array, if there are factors
   float scalars[kMostScalars];
 };
 
@@ -32,7 +34,10 @@ struct Kernel {
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
                   Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
-  int moment_count;  // the scales of coded moments count too
+  int moment_count;  // of all the arrays in a leaf's `moments`
+  int factor_count;
+  // For a kernel that adds to a coded gradient: the sum of squares of one stretch of such codes.
+  double (*sum_squares)(const char* codes, const char* scales, float factor, int64_t size);
 };
 
 // Runs whole pairs of vectors, whose first element has the given index.
@@ -50,7 +55,7 @@ void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, in
   auto put_back = [&](char* array, const char* copy, Dtype dtype) {
     std::memcpy(array + begin * ItemSize(dtype), copy, (end - begin) * ItemSize(dtype));
   };
-  int moments = leaf.kernel->moment_count;
+  int moments = leaf.kernel->moment_count - leaf.kernel->factor_count;
   Leaf copy = leaf;
   copy.source = pad(0, leaf.source, dtypes[0]);
   copy.weight = pad(1, leaf.weight, dtypes[1]);

@@ -98,6 +98,17 @@ INLINE FloatPair LoadPair(bool alternates, Dtype dtype, const char* array, int64
   return {(Floats)(both << 16), (Floats)(both & 0xFFFF0000)};
 }
 
+// Float32 values, in the order that the other operands have.
+INLINE FloatPair LoadFloats(bool alternates, const float* values) {
+  FloatPair x = LoadPair(false, kF32, (const char*)values, 0), taken;
+  if (!alternates) return x;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+    const Floats& half = lane < kLanes / 2 ? x.first : x.second;
+    taken.first[lane] = half[2 * lane % kLanes], taken.second[lane] = half[2 * lane % kLanes + 1];
+  }
+  return taken;
+}
+
 INLINE void StorePair(bool alternates, Dtype dtype, char* array, int64_t at, FloatPair x,
                       WordPair noise) {
   if (!alternates) {

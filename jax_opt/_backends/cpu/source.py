@@ -6,7 +6,6 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
-from kernels_pallas.formats.coded import GROUP, Format
 
 DTYPES = tuple(
     jnp.dtype(name)
@@ -81,30 +80,37 @@ def _cut_after_root(program: Program, scalar_count: int) -> tuple[Program, Progr
     return Program(inputs, operations[:cut], carried), rest
 
 
-def _codecs(format: Format) -> str:
+def _by_moment(name: str, programs: list[Program]) -> str:
+    cases = "\n".join(f"if (m == {m}) {_block(x)}" for m, x in enumerate(programs))
+    return f"INLINE void {name}(int m, const FloatPair* in, FloatPair* out) {{\n{cases}\n}}"
+
+
+def _codecs(body: Step) -> str:
     """What codes.h needs: each method of the codecs, as a function of the moment's number."""
-    programs = list(map(printer.trace_codec, format.codecs))
-    lines = [
-        "#define IS_CODED",
-        f"constexpr int kGroup = {GROUP}, kOrder[] = {{{', '.join(map(str, format.order))}}};",
-    ]
-    for name in programs[0]:
-        cases = "\n".join(f"if (m == {m}) {_block(x[name])}" for m, x in enumerate(programs))
-        lines.append(f"INLINE void {name.title()}(int m, const FloatPair* in, FloatPair* out) {{")
-        lines.append(f"{cases}\n}}")
+    lines: list[str] = []
+    if body.format:
+        programs, order = list(map(printer.trace_codec, body.format.codecs)), body.format.order
+        lines += "#define IS_CODED", f"constexpr int kOrder[] = {{{', '.join(map(str, order))}}};"
+        lines += (_by_moment(name.title(), [x[name] for x in programs]) for name in programs[0])
+        lines += ["#define ADDS_TO_A_GRADIENT"] * body.rule.buffers[0].is_gradient
+    if body.source_format:
+        decode = printer.trace_codec(*body.source_format.codecs)["decode"]
+        lines += "#define IS_SOURCE_CODED", _by_moment("DecodeSource", [decode])
     return "\n".join(lines)
 
 
 def step_source(body: Step, dtypes: Operands) -> str:
     direction, descent = printer.trace_halves(body)
     to_root, from_root = _cut_after_root(direction, body.scalar_count)
-    alternates = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in dtypes.flat)
+    streamed = dtypes._replace(factors=()).flat
+    alternates = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in streamed)
     codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)
     return f"""#include "pairs.h"
 namespace {{
 constexpr Dtype kDtypes[] = {{{codes}}};
 constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
 constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
+constexpr int kFactorCount = {len(dtypes.factors)};
 constexpr int kActive = {SharedScalars._fields.index("active")};
 constexpr bool kAlternates = {int(alternates)};
 constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body.writes_value)};
@@ -112,7 +118,7 @@ constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body
 {_function("DirectionToRoot", to_root)}
 {_function("DirectionFromRoot", from_root)}
 {_function("Descent", descent)}
-{_codecs(body.format) if body.format else ""}
+{_codecs(body)}
 }}
 #include "step.h"
 """

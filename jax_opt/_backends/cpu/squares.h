@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "vectors.h"
+#include "pairs.h"
 
 namespace {
 
@@ -11,21 +11,16 @@ namespace {
 // all but never shows in the float32 total.
 constexpr int64_t kColumns = 1024, kStretch = 32 * kColumns;
 
-template <Dtype kDtype>
-double SumStretch(const char* grad, float factor, int64_t size) {
+// `load(at)` gives a pair of vectors, with zeros past the end.
+template <typename Load>
+INLINE double SumColumns(Load load, float factor, int64_t size) {
   Floats sums[kColumns / kLanes];
-  int64_t used = size < kColumns ? (size + kLanes - 1) / kLanes : kColumns / kLanes;
+  int64_t used = 2 * (size < kColumns ? (size + kPairLanes - 1) / kPairLanes : kColumns / kPairLanes);
   for (int64_t i = 0; i < used; ++i) sums[i] = Floats{};
-  auto add = [&](const char* array, int64_t at, uint64_t column) LAMBDA {
-    Floats x = Load(kDtype, array, at) * factor;
-    sums[column % kColumns / kLanes] += x * x;
-  };
-  int64_t at = 0;
-  for (; at + kLanes <= size; at += kLanes) add(grad, at, at);
-  if (at < size) {
-    char padded[sizeof(Floats)] = {};
-    std::memcpy(padded, grad + at * ItemSize(kDtype), (size - at) * ItemSize(kDtype));
-    add(padded, 0, at);
+  for (int64_t at = 0; at < size; at += kPairLanes) {
+    FloatPair x = load(at) * Twice(Splat(factor));
+    Floats* column = sums + uint64_t(at) % kColumns / kLanes;
+    column[0] += x.first * x.first, column[1] += x.second * x.second;
   }
   constexpr int kTotals = 16;  // whatever kLanes is, so that every CPU gives the same bits
   double totals[kTotals] = {}, total = 0;
@@ -35,12 +30,15 @@ double SumStretch(const char* grad, float factor, int64_t size) {
   return total;
 }
 
-double SumSquares(Dtype dtype, const char* grad, float factor, int64_t begin, int64_t end) {
-  auto sum = dtype == kBf16 ? SumStretch<kBf16> : dtype == kF16 ? SumStretch<kF16> : SumStretch<kF32>;
-  double total = 0;
-  for (; begin < end; begin += kStretch)
-    total += sum(grad + begin * ItemSize(dtype), factor, end - begin < kStretch ? end - begin : kStretch);
-  return total;
+template <Dtype kDtype>
+double SumStretch(const char* grad, const char*, float factor, int64_t size) {
+  auto load = [&](int64_t at) LAMBDA {
+    if (at + kPairLanes <= size) return LoadPair(false, kDtype, grad, at);
+    char padded[sizeof(FloatPair)] = {};
+    std::memcpy(padded, grad + at * ItemSize(kDtype), (size - at) * ItemSize(kDtype));
+    return LoadPair(false, kDtype, padded, 0);
+  };
+  return SumColumns(load, factor, size);
 }
 
 }  // namespace

@@ -4,15 +4,27 @@
 // the constants that are used here, and then includes this file. With -ffp-contract=off each
 // operation is one of IEEE's, so the bits depend neither on the CPU nor on how the work is split.
 
-#include "kernel.h"
-#if defined(IS_CODED)
 #include "codes.h"
-#endif
+#include "squares.h"
 
 namespace {
 
-constexpr int kKeptCount = sizeof kDtypes / sizeof *kDtypes - 2;  // moments, and any scales
+constexpr int kKeptCount = sizeof kDtypes / sizeof *kDtypes - 2;  // all in a leaf's `moments`
 constexpr Dtype kWeights = kDtypes[1];
+
+// The product of each element's two factors, as `factor_places` in indexing.py finds them.
+INLINE void MultiplyFactors(const Leaf& leaf, uint64_t index, int count, float* products) {
+  auto factors = (const float* const*)leaf.moments + kKeptCount - kFactorCount;
+  int64_t row = index / leaf.width, column = index % leaf.width;
+  // A padded tail may reach past the last row.
+  for (int done = 0; done < count && row < leaf.matrices * leaf.height; ++row, column = 0) {
+    const float of_row = factors[0][row], *of_column = factors[1] + row / leaf.height * leaf.width;
+    int stop = count - done < leaf.width - column ? count : done + leaf.width - column;
+    for (; done + kLanes <= stop; done += kLanes, column += kLanes)
+      Store(kF32, (char*)products, done, of_row * Load(kF32, (const char*)of_column, column), Words{});
+    while (done < stop) products[done++] = of_row * of_column[column++];
+  }
+}
 
 // Each tile takes several short loops: one long chain from load to square root, division and
 // store is more than the CPU can overlap with the next. Each loop has at most one root or quotient,
@@ -22,7 +34,7 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
   // Local copies, since a store might change `leaf` for all that the compiler knows.
   char *value = leaf.value, *arrays[2 + kKeptCount] = {(char*)leaf.source, (char*)leaf.weight};
   UNROLLED for (int m = 0; m < kKeptCount; ++m) arrays[2 + m] = leaf.moments[m];
-  FloatPair in[kScalarCount + 2 + kMomentCount + kCarriedCount], *operands = in + kScalarCount;
+  FloatPair in[kScalarCount + 3 + kMomentCount + kCarriedCount], *operands = in + kScalarCount;
   UNROLLED for (int i = 0; i < kScalarCount; ++i) in[i] = Twice(Splat(leaf.scalars[i]));
   Hashes hashes(leaf.key, index, kAlternates);
 
@@ -31,6 +43,8 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     WordPair hashed[kTilePairs];
     FloatPair carried[kTilePairs][kCarriedCount];
     FloatPair directions[kTilePairs], moments[kMomentCount + 1][kTilePairs];
+    float products[kTile];
+    if (kFactorCount) MultiplyFactors(leaf, index + tile - begin, pairs * kPairLanes, products);
 
     auto start = [&](int i) LAMBDA {
       int64_t at = tile + i * kPairLanes;
@@ -38,6 +52,12 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
         if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
         if (kDtypes[k] <= kF32) operands[k] = LoadPair(kAlternates, kDtypes[k], arrays[k], at);
       }
+#if defined(IS_SOURCE_CODED)
+      operands[0] = LoadCoded(DecodeSource, kDtypes[0], arrays[0],
+                              arrays[1 + kKeptCount - kFactorCount], at);
+#endif
+      if (kFactorCount)
+        operands[2 + kMomentCount] = LoadFloats(kAlternates, products + i * kPairLanes);
       hashed[i] = (WordPair)operands[0];  // as `with_source` in noise.py
       if (kDtypes[0] != kBf16) hashed[i] = hashed[i] & Each(0xFFFF0000);
       DirectionToRoot(in, carried[i]);
@@ -102,7 +122,16 @@ void Prepare(const float* numbers, const uint32_t* seed, uint64_t count, uint32_
   for (int i = 0; i < 2; ++i) leaf.key[i] = ((Words)out[kScalarCount + i].first)[0];
 }
 
-const Kernel kKernel = {StepRange, Prepare, kNumberCount, kKeptCount};
+#if defined(ADDS_TO_A_GRADIENT)
+double SumCodedStretch(const char* codes, const char* scales, float factor, int64_t size) {
+  auto load = [&](int64_t at) LAMBDA { return LoadCoded(Decode, kDtypes[2], codes, scales, at); };
+  return SumColumns(load, factor, size);
+}
+#else
+constexpr auto SumCodedStretch = nullptr;
+#endif
+
+const Kernel kKernel = {StepRange, Prepare, kNumberCount, kKeptCount, kFactorCount, SumCodedStretch};
 
 }  // namespace
 

@@ -61,14 +61,28 @@ void Run(const std::vector<Leaf>& leaves, const Team& team) {
 struct Gradient {
   int64_t dtype, size;
   const char* data;
+  const Kernel* adder = nullptr;  // if the data are codes, which this kernel can decode
+  const char* scales = nullptr;
 };
+
+double SumSquares(const Gradient& grad, float factor, int64_t begin, int64_t end) {
+  Dtype dtype = grad.adder ? kI8 : Dtype(grad.dtype);
+  auto sum = dtype == kBf16 ? SumStretch<kBf16> : dtype == kF16 ? SumStretch<kF16> : SumStretch<kF32>;
+  if (grad.adder) sum = grad.adder->sum_squares;
+  double total = 0;
+  for (; begin < end; begin += kStretch)
+    total += sum(grad.data + begin * ItemSize(dtype),
+                 grad.adder ? grad.scales + begin / kGroup * 2 : nullptr, factor,
+                 std::min(end - begin, kStretch));
+  return total;
+}
 
 float TotalSquares(const std::vector<Gradient>& grads, float factor, const Team& team) {
   auto chunks = Split(grads);
   std::vector<double> sums(chunks.size());
   ForEachChunk(chunks, team, [&](int64_t i) {
     auto [grad, begin, end] = chunks[i];
-    sums[i] = SumSquares(Dtype(grad->dtype), grad->data, factor, begin, end);
+    sums[i] = SumSquares(*grad, factor, begin, end);
   });
   double total = 0;
   for (double sum : sums) total += sum;

@@ -36,7 +36,9 @@ def train_sharded(optimizer, params, steps):
         set_grads(plain := parameters([p.shape for p in params]), t)
         for p, source in zip(params, plain, strict=True):
             mesh = p.device_mesh
-            everywhere = DTensor.from_local(source.grad, mesh, [Replicate()] * mesh.ndim)
+            everywhere = DTensor.from_local(
+                source.grad.to(p.dtype), mesh, [Replicate()] * mesh.ndim
+            )
             p.grad = everywhere.redistribute(placements=p.placements)
         optimizer.step()
 

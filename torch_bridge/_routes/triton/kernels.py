@@ -135,6 +135,17 @@ def store(first, values, at, end, LANES: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
+def load_factors(rows, columns, index, height, width, positions, end):
+    """Each element's two factors, from the places that `indexing.factor_places` gives."""
+    row, mask = index // width, None if end is None else positions < low(end)
+    column = row // height * width + (index - row * width)
+    return (
+        tl.load(pointer(rows, tl.float32, False) + row, mask),
+        tl.load(pointer(columns, tl.float32, False) + column, mask),
+    )
+
+
+@triton.jit
 def walk(run_block: tl.constexpr, context, size, source_address, kept_addresses):
     """Calls `run_block(context, at, end, LANES, SOURCE_ALIGNED, ALIGNED)` over `size` elements.
 
@@ -180,15 +191,42 @@ def _add_squares(sums, address, size, unit, TYPE: tl.constexpr):
 
 
 @triton.jit
-def halfstep_squares(table, totals):
-    """Each program's sum of (gradient * unit) ** 2. The fields are each gradient's size, its
-    address, and its dtype: 0 for bfloat16, 1 for float16 and 2 for float32. The unit is the
-    header's factor or, failing that, the float32 that follows the fields."""
+def _stretch_of_norm(table):
+    """Where this program starts in its gradient, how many elements it takes, the gradient's two
+    fields after its size, and the unit. That is the header's factor or, failing that, the float32
+    that follows the fields."""
     fields, count, start = find_stretch(table, NORM_STRETCH)
     size = tl.minimum(tl.load(fields) - start, NORM_STRETCH).to(tl.int32)
-    address, dtype = tl.load(fields + count), tl.load(fields + 2 * count)
     unit = tl.load((table + HEADER + 4 * count).to(tl.pointer_type(tl.float32)))
     unit = load_or(tl.load(table + FACTOR), unit)
+    return start, size, tl.load(fields + count), tl.load(fields + 2 * count), unit
+
+
+@triton.jit
+def sum_coded_squares(decode: tl.constexpr, table, totals, TYPE: tl.constexpr):
+    """As `halfstep_squares`, for codes. The last field is the address of a gradient's scales. Codes
+    have memory of their own, which is aligned."""
+    start, size, address, of_scales, unit = _stretch_of_norm(table)
+    codes = pointer(address + start, TYPE, True)
+    scales = pointer(of_scales + start // GROUP * 2, tl.uint16, False)
+    at, sums = tl.full((), 0, tl.int32), tl.zeros((BLOCK // GROUP, GROUP), tl.float32)
+    while at + NORM_UNROLLED * BLOCK <= size:
+        for _ in tl.static_range(NORM_UNROLLED):
+            whole = decode(load(codes, at, None, BLOCK, 1), load(scales, at, None, BLOCK, GROUP))
+            sums += _squares(whole[0], unit)
+            at += BLOCK
+    while at < size:
+        ragged = decode(load(codes, at, size, BLOCK, 1), load(scales, at, size, BLOCK, GROUP))
+        sums += tl.where(offsets(at, BLOCK, 1) < low(size), _squares(ragged[0], unit), 0.0)
+        at += BLOCK
+    tl.store(totals + tl.program_id(0), tl.sum(sums.to(tl.float64)))
+
+
+@triton.jit
+def halfstep_squares(table, totals):
+    """Each program's sum of (gradient * unit) ** 2. The fields are each gradient's size, its
+    address, and its dtype: 0 for bfloat16, 1 for float16 and 2 for float32."""
+    start, size, address, dtype, unit = _stretch_of_norm(table)
     sums = tl.zeros((BLOCK,), tl.float32)
     if dtype == 0:
         sums = _add_squares(sums, address + 2 * start, size, unit, tl.uint16)

@@ -14,6 +14,7 @@ import torch
 
 from kernels_pallas.elementwise.body import Body, Operands, Round
 from kernels_pallas.elementwise.printer import fits_a_kernel
+from kernels_pallas.formats.coded import Format
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import trial
@@ -21,6 +22,7 @@ from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.route import (
     ALL_ON_HOST,
     DeviceValues,
+    Gradients,
     Launch,
     LaunchedParam,
     Number,
@@ -114,7 +116,7 @@ class _StepLaunch:
         huge = any(member.place.huge for member in members)
         dtypes = work.dtypes.map(_tensors.jax_dtype)
         self._kernel = _step_kernel(work.body, dtypes, huge, fields.gap_count)
-        self._long_indices = huge or fields.gap_count > 1
+        self._long_indices = huge or fields.gap_count > 1 or bool(dtypes.factors)
 
     def _point_to(self, values: DeviceValues) -> list[torch.Tensor]:
         """Writes their addresses. Returns what must stay alive until the launch."""
@@ -139,14 +141,21 @@ class _StepLaunch:
         written.update(self._fields.rows)
 
 
+@functools.cache
+def _squares_kernel(format: Format | None) -> Any:
+    return source.load(source.squares_source(format)) if format else _kernels().halfstep_squares
+
+
 class _Squares:
-    def __init__(self, rows: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
-        self._device, self._count = grads[0].device, len(rows)
-        sizes, codes = [g.numel() for g in grads], [_DTYPES.index(g.dtype) for g in grads]
+    def __init__(self, grads: Gradients) -> None:
+        rows, models, format, scale_rows = grads
+        self._device, self._count = models[0].device, len(rows)
+        sizes, last = [x.numel() for x in models], scale_rows
+        last = last if format else [_DTYPES.index(x.dtype) for x in models]
         ends = _program_ends(sizes, layout.NORM_STRETCH)
-        self._table = np.concatenate([Header(len(rows)), ends, sizes, rows, codes, [0]])
-        self._copy_addresses = copier(rows, self._table[_HEADER + 2 * len(rows) :])
-        self._programs = int(ends[-1])
+        self._table = np.concatenate([Header(len(rows)), ends, sizes, rows, last, [0]])
+        self._copy_addresses = copier([*rows, *scale_rows], self._table[_HEADER + 2 * len(rows) :])
+        self._programs, self._kernel = int(ends[-1]), _squares_kernel(format)
 
     def __call__(self, unit: Number, tensors: Tensors) -> Number:
         held: list[torch.Tensor] = []
@@ -156,14 +165,7 @@ class _Squares:
         self._table[-1:].view(np.float32)[0] = unit if live is None else 0
         totals = torch.empty(self._programs, dtype=torch.float64, device=self._device)
         if self._programs:
-            launch(
-                _kernels().halfstep_squares,
-                self._programs,
-                self._table,
-                self._device,
-                False,
-                totals,
-            )
+            launch(self._kernel, self._programs, self._table, self._device, False, totals)
         return totals.sum()
 
 
@@ -201,20 +203,19 @@ class Triton(Route):
         return None
 
     def supports(self, work: Work, places: Sequence[Place]) -> bool:
-        floats = work.dtypes[:2] if work.dtypes.scales else work.dtypes.flat
-        has_kernel = set(floats) <= set(_DTYPES) and fits_a_kernel(work.body)
+        floats = {dtype for dtype in work.dtypes.flat if dtype.is_floating_point}
+        has_kernel = floats <= set(_DTYPES) and fits_a_kernel(work.body)
         return has_kernel and trial.steps_right(self, self.backend, work, places)
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         return _StepLaunch(work, members)
 
-    def prepare_squares(
-        self, rows: Sequence[int], grads: Sequence[torch.Tensor], dtype: np.dtype
-    ) -> SumSquares | None:
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
         if dtype != np.float32:
             return None
-        is_right = trial.sums_right(self.name, self.backend, grads[0].device, _Squares, _DTYPES)
-        return _Squares(rows, grads) if is_right else None
+        device, stored_as = grads.models[0].device, grads.format or _DTYPES
+        is_right = trial.sums_right(self.name, self.backend, device, _Squares, stored_as)
+        return _Squares(grads) if is_right else None
 
     def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
         given = tensor.dtype if tensor.dtype in _DTYPES else torch.float32

@@ -13,9 +13,15 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Round, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+from kernels_pallas.formats.coded import Format
 from torch_bridge._routes.table import Fields
 from torch_bridge._routes.triton import layout
 
+_IMPORTS = """
+import triton
+import triton.language as tl
+from torch_bridge._routes.triton.kernels import *
+"""
 _TEMPLATES = {
     "neg": "-{0}",
     "abs": "tl.abs({0})",
@@ -76,9 +82,13 @@ def _names(prefix: str, count: int) -> str:
     return "".join(f"{prefix}{i}, " for i in range(count))
 
 
+def _matrix(dtypes: Operands) -> str:
+    return "height, width, " if dtypes.factors else ""
+
+
 def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
-    """`run_block`. Its context has the addresses, the index of the stretch's first element, each
-    gap with its divider, and the inputs that all elements share."""
+    """`run_block`. Its context has the addresses, a factored matrix's sizes, the index of the
+    stretch's first element, each gap with its divider, and the inputs that all elements share."""
     program = printer.trace_element(body, dtypes, huge)
     results = dtypes.kept._replace(value=body.value_dtype(dtypes)).flat
     spans = (*dtypes.spans, 1) if dtypes.weight is None else dtypes.spans  # for a rounding's result
@@ -90,15 +100,21 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
         aligned = "SOURCE_ALIGNED" if number == 0 else "ALIGNED" if spans[number] == 1 else "False"
         return f"pointer(address{number}, {_type(dtype)}, {aligned})"
 
+    streamed = len(dtypes.flat) - len(dtypes.factors)
     lines = [
-        f"{_names('address', 1 + len(results))}origin, {gaps}{shared} = context",
+        f"{_names('address', len(spans))}{_matrix(dtypes)}origin, {gaps}{shared} = context",
         *(
             f"old{i} = load({first(i, dtype)}, at, end, LANES, {spans[i]})"
-            for i, dtype in enumerate(dtypes.flat)
+            for i, dtype in enumerate(dtypes.flat[:streamed])
         ),
         "positions = offsets(at, LANES, 1)",
         f"index = {word}(origin) + positions",
         *(f"index += runs_ended(positions, divider{i}) * {word}(gap{i})" for i in range(gap_count)),
+        *[
+            f"old{streamed}, old{streamed + 1} = load_factors(address{streamed}, "
+            f"address{streamed + 1}, index, {word}(height), {word}(width), positions, end)"
+        ]
+        * bool(dtypes.factors),
         f"{_names('new', len(results))} = "
         f"element({shared}{words}, {_names('old', len(dtypes.flat))})",
         *(
@@ -108,11 +124,7 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
         ),
     ]
     statements = "\n    ".join(lines)
-    return f"""
-import triton
-import triton.language as tl
-from torch_bridge._routes.triton.kernels import *
-
+    return f"""{_IMPORTS}
 {_function("element", program, _APPROXIMATE)}
 
 @triton.jit
@@ -126,6 +138,8 @@ def run_block(
 def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str:
     operands, numbers = len(dtypes.flat), len(body.hyperparameters) + 1
     names = [*Fields._fields, *(f"address{i}" for i in range(operands))]
+    names += ["matrices", "height", "width"] if dtypes.factors else []
+    kept = [i for i, span in enumerate(dtypes.spans) if i and span == 1]
     names += [f"{name}{i}" for i in range(gap_count) for name in ("run", "gap")]
     words, gaps = layout.GroupWords(), range(gap_count)
     lines = [
@@ -148,14 +162,14 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         *(
             f"address{i} += start // {span} * {dtype.itemsize}"
             for i, (dtype, span) in enumerate(zip(dtypes.flat, dtypes.spans, strict=True))
+            if span
         ),
-        f"context = ({_names('address', operands)}origin, "
+        f"context = ({_names('address', operands)}{_matrix(dtypes)}origin, "
         f"{''.join(f'gap{i}, run_divider(start, run{i}), ' for i in gaps)}"
         f"{_names('derived', body.scalar_count + 2)})",
         "size = tl.minimum(size - start, STEP_STRETCH).to(tl.int32)",
         "if is_active(table):",
-        "    walk(run_block, context, size, address0, "
-        f"{' | '.join(f'address{i}' for i in range(1, operands - len(dtypes.scales)))})",
+        f"    walk(run_block, context, size, address0, {' | '.join(f'address{i}' for i in kept)})",
     ]
     statements = "\n    ".join(lines)
     return f"""{_block(body, dtypes, huge, gap_count)}
@@ -186,8 +200,20 @@ def halfstep_kernel(table):
 """
 
 
+def squares_source(format: Format) -> str:
+    """The source of the norm's kernel for gradients in this format."""
+    return f"""{_IMPORTS}
+{_function("decode", printer.trace_conversions(format)[0], _APPROXIMATE)}
+
+@triton.jit
+def halfstep_kernel(table, totals):
+    sum_coded_squares(decode, table, totals, {_type(format.codecs[0].dtype)})
+"""
+
+
 def compiler_options(warp_size: int, is_amd: bool, long_indices: bool) -> dict[str, Any]:
-    """`long_indices` is for kernels whose indices have two words or several gaps."""
+    """`long_indices` is for kernels whose indices have two words or several gaps, or find
+    factors."""
     options = {
         "num_warps": layout.BLOCK // layout.THREAD_SHARE // warp_size,
         "enable_fp_fusion": False,

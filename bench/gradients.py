@@ -1,0 +1,100 @@
+"""The time that int8 gradients, factored state and the hooks on gradients take."""
+
+import operator
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import torch_bridge
+from bench._contenders import Shapes, count, torch_optimizer, torch_step
+from bench._options import Options
+from bench._table import Table
+from bench._timing import Contender, on_gpu, race, rows, torch_device, wait_for_torch
+from bench.memory import llama
+
+_MICRO_BATCHES = 4
+_INT8 = {"state_dtype": "int8"}
+
+
+def _with_gradients(shapes: Shapes, **options: Any) -> tuple[Any, list[Any], list[torch.Tensor]]:
+    like: Any = {"dtype": torch.bfloat16, "device": torch_device()}
+    params = [torch.nn.Parameter(0.02 * torch.randn(shape, **like)) for shape in shapes]
+    optimizer = torch_bridge.SRAdamW(params, **options)
+    addends = [torch.randn_like(param) for param in params]
+    torch.autograd.backward(params, [x.clone() for x in addends])
+    return optimizer, [param.grad for param in params], addends
+
+
+def _adding(shapes: Shapes, grad_dtype: str | None) -> Contender:
+    _, grads, addends = _with_gradients(shapes, grad_dtype=grad_dtype)
+    return Contender(lambda: list(map(operator.iadd, grads, addends)), wait_for_torch)
+
+
+def _stepping(shapes: Shapes, **options: Any) -> Contender:
+    return Contender(_with_gradients(shapes, **_INT8, **options)[0].step, wait_for_torch)
+
+
+def _passes(model: Any, tokens: int, count: int) -> None:
+    ids = torch.arange(tokens, device=torch_device()) % model[0].num_embeddings
+    for _ in range(count):
+        torch.nn.functional.cross_entropy(model(ids), ids).backward()
+
+
+def _training(sizes: tuple[int, int, int], tokens: int, grad_dtype: str | None) -> Contender:
+    model, options = llama(*sizes), {**_INT8, "grad_dtype": grad_dtype, "max_grad_norm": 1.0}
+    optimizer = torch_optimizer("torch_bridge.SRAdamW", options, model.parameters())
+
+    def step() -> None:
+        _passes(model, tokens, _MICRO_BATCHES)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Contender(step, wait_for_torch)
+
+
+def _hooked(path: str) -> Contender:
+    """On so small a model, the hooks' share of a pass is at its largest."""
+    optimizer = torch_optimizer(path, {}, (model := llama(64, 30, 64)).parameters())
+    _passes(model, 8, 1)
+    optimizer.step()
+
+    def step() -> None:
+        optimizer.zero_grad()
+        _passes(model, 8, _MICRO_BATCHES)
+
+    return Contender(step, wait_for_torch)
+
+
+def run(options: Options) -> Iterator[Table]:
+    shapes = [(64, 64) if options.small else (2048, 2048)] * (64 if on_gpu() else 8)
+    of = f"{count(shapes):,} bf16 parameters"
+    makers = {"torch add_": None, "halfstep int8": "int8"}
+    results = race({name: partial(_adding, shapes, x) for name, x in makers.items()})
+    yield Table(f"Adding to the gradients of {of}", rows(results, "torch add_"))
+
+    steps = {
+        "torch Adafactor": partial(torch_step, torch.optim.Adafactor, shapes, "bfloat16"),
+        "halfstep int8 state": partial(_stepping, shapes),
+        "halfstep int8 state and gradients": partial(_stepping, shapes, grad_dtype="int8"),
+        "halfstep factored": partial(_stepping, shapes, factored=True),
+        "halfstep factored, int8 gradients": partial(
+            _stepping, shapes, factored=True, grad_dtype="int8"
+        ),
+    }
+    yield Table(f"A step on {of}", rows(race(steps), "halfstep int8 state"))
+
+    sizes, tokens = ((64, 1, 64), 8) if options.small else ((576, 30, 49152), 512)
+    tokens *= 16 if on_gpu() else 1
+    makers = {"halfstep bf16 gradients": None, "halfstep int8 gradients": "int8"}
+    trainings = {name: partial(_training, sizes, tokens, x) for name, x in makers.items()}
+    results = race(trainings, 1 if options.small else 7, dict.fromkeys(makers, 1))
+    title = f"A clipped training step of a Llama: {_MICRO_BATCHES} micro-batches of {tokens} tokens"
+    yield Table(title, rows(results, "halfstep bf16 gradients"))
+
+    paths = {"torch": "torch.optim.SGD", "halfstep": "torch_bridge.SRSGD"}
+    results = race(
+        {name: partial(_hooked, x) for name, x in paths.items()}, 1 if options.small else 60
+    )
+    yield Table("Short sums: forward and backward passes of a tiny Llama", rows(results, "torch"))

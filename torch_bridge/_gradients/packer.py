@@ -1,0 +1,55 @@
+"""Decides which gradients are held in 8 bits, and packs each as the backward pass makes it."""
+
+from typing import Any
+
+import torch
+
+from kernels_pallas.formats.coded import FORMATS, Format
+from kernels_pallas.rules.sum import SUM_RULE
+from torch_bridge._distributed import dtensor
+from torch_bridge._gradients import streams
+from torch_bridge._gradients.packed import PackedGradient
+from torch_bridge._routes.packing import Packer
+from torch_bridge._state.layout import keeps_groups_whole
+
+
+def format_for(grad_dtype: str, param: torch.Tensor) -> Format | None:
+    """None if the parameter's gradient stays as it is."""
+    format = FORMATS[grad_dtype]
+    is_taken = format.takes(param.shape) and param.dtype != torch.float64
+    return format.of(SUM_RULE.buffers) if is_taken and keeps_groups_whole(param) else None
+
+
+class GradientPacker:
+    """Packs the gradients of one parameter."""
+
+    def __init__(self, position: int) -> None:
+        self._position = position
+        self._made_for: object = None
+        self._packer: Packer | None = None
+
+    def pack(
+        self, param: torch.Tensor, grad_dtype: str, backend: str, seed: tuple[int, int]
+    ) -> bool:
+        """Takes a parameter whose gradient is still plain. Returns whether it is packed now."""
+        grad: Any = param.grad
+        shard = dtensor.local(grad)
+        # A gradient that is part of a graph, sparse, or still to be summed over ranks is left
+        # alone.
+        is_usual = shard.layout == torch.strided and not shard.requires_grad
+        if not is_usual or dtensor.distribution(grad) != dtensor.distribution(param):
+            return False
+        facts = grad_dtype, backend, shard.shape, shard.dtype, shard.device
+        if facts != self._made_for:
+            format, place = format_for(grad_dtype, param), dtensor.locate(param)
+            self._packer = Packer(format, backend, self._position, place) if format else None
+            self._made_for = facts
+        if dtensor.is_sharded(grad) and shard.is_cpu:
+            streams.wait_for([(grad, streams.maker_of(grad))])
+        if self._packer:
+            (packed := self._packer.zeros(shard, seed)).add(shard)
+            param.grad = dtensor.with_local(grad, PackedGradient.of(packed, shard.dtype))
+        elif dtensor.is_sharded(grad) and shard.untyped_storage().nbytes() > shard.nbytes:
+            # FSDP2 gives a layer's gradients one buffer, which a small one would keep alive.
+            param.grad = dtensor.with_local(grad, shard.clone())
+        return bool(self._packer)

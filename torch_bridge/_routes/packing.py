@@ -1,0 +1,152 @@
+"""A gradient that is held as codes and scales, and the launches that add to it and read it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.formats.coded import GROUP, Format
+from kernels_pallas.rules.move import Move
+from torch_bridge import _tensors
+from torch_bridge._distributed.dtensor import Place
+from torch_bridge._routes import selection
+from torch_bridge._routes.route import (
+    Gradients,
+    Launch,
+    LaunchedParam,
+    StepValues,
+    SumSquares,
+    Tensors,
+    Work,
+    adding,
+)
+
+_ELEMENTS_AT_ONCE = {"cpu": 2**18, "other": 2**24}
+
+
+def elements_at_once(device: torch.device) -> int:
+    """How many values to hold in float32 while reading a gradient. On a CPU they fit the cache."""
+    return _ELEMENTS_AT_ONCE.get(device.type, _ELEMENTS_AT_ONCE["other"])
+
+
+class Packer:
+    """The launches for one parameter's gradients, which it keeps from step to step."""
+
+    def __init__(self, format: Format, backend: str, position: int, place: Place) -> None:
+        self.format, self.backend, self._position, self._place = format, backend, position, place
+        self._launches: dict[tuple[Work, int], Launch] = {}
+        self._squares: SumSquares | None = None
+
+    def zeros(self, like: torch.Tensor, seed: tuple[int, int]) -> "Packed":
+        """`seed` is that of the noise with which this gradient will be rounded."""
+        _, _, (codes,), (scales,), *_ = adding(self.format, like.device, like.dtype).dtypes
+        return Packed(
+            self,
+            torch.empty(like.shape, dtype=codes, device=like.device),
+            torch.zeros(like.numel() // GROUP, dtype=scales, device=like.device),
+            seed,
+            [0],
+        )
+
+    def launch(self, work: Work, operands: Operands, numbers: Sequence[float], count: int) -> None:
+        """`numbers` are a group's in `StepValues`."""
+        if not (size := operands.source.numel()):
+            return
+        if (work, size) not in self._launches:
+            rows = operands.like(range(len(operands.flat)))
+            members = [LaunchedParam(0, self._position, 0, size, self._place, rows)]
+            route = selection.route_for(self.backend, work, members)
+            self._launches[work, size] = route.prepare(work, members)
+        values = StepValues([tuple(numbers)], [count], set())
+        self._launches[work, size](values, Tensors.located(list(operands.flat)))
+
+    def squares(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        if self._squares is None:
+            grads = Gradients([0], [codes], self.format, [1])
+            self._squares = selection.prepare_squares(self.backend, grads, np.dtype(np.float32))
+        total = self._squares(1.0, Tensors.located([codes, scales]))
+        return torch.as_tensor(total, dtype=torch.float32, device=codes.device)
+
+
+class Packed(NamedTuple):
+    """This rank's part of one gradient."""
+
+    packer: Packer
+    codes: torch.Tensor  # of the gradient's shape
+    scales: torch.Tensor  # flat
+    seed: tuple[int, int]
+    additions: list[int]  # one number, which gives each addition its own noise
+
+    def add(self, addend: torch.Tensor, alpha: float = 1.0) -> None:
+        addend = _tensors.addressable(addend)
+        work = adding(self.packer.format, addend.device, addend.dtype)
+        operands = Operands(addend, addend, (self.codes,), (self.scales,))
+        rate, decay, kept = 0.0, 0.0, 1.0
+        self.packer.launch(work, operands, (*self.seed, rate, decay, kept, alpha), *self.additions)
+        self.additions[0] += 1
+
+    def assign(self, values: torch.Tensor) -> None:
+        self.scales.zero_()
+        self.add(values)
+
+    def squares(self) -> torch.Tensor:
+        return self.packer.squares(self.codes, self.scales)
+
+    def stretch(self, start: int, stop: int) -> torch.Tensor:
+        """Some whole groups of the flattened gradient, in float32."""
+        codes, scales = self.codes.view(-1)[start:stop], self.scales[start // GROUP : stop // GROUP]
+        values = torch.zeros_like(codes, dtype=torch.float32)
+        # Decoding is a step of plain descent from zero, at a rate of -1.
+        operands = Operands(codes, values, source_scales=(scales,))
+        body = Step(Move("decoupled"), decays=False, source_format=self.packer.format)
+        work = Work(body, codes.device, operands.map(lambda x: x.dtype))
+        self.packer.launch(work, operands, (0, 0, -1.0, 0.0, 1.0), 0)
+        return values
+
+    def decoded(self, dtype: torch.dtype) -> torch.Tensor:
+        values = torch.empty_like(self.codes, dtype=dtype)
+        length = elements_at_once(values.device)
+        for start in range(0, values.numel(), length):
+            values.view(-1)[start : start + length] = self.stretch(start, start + length)
+        return values
+
+
+def packed_form(shard: Any) -> Packed | None:
+    """What stands behind a `PackedGradient`. None for any other tensor."""
+    return None if type(shard) is torch.Tensor else getattr(shard, "packed", None)
+
+
+def scale_rows(shards: Sequence[Any]) -> dict[int, int]:
+    """For each packed one of these gradients, where `with_codes` puts its scales."""
+    rows = [row for row, shard in enumerate(shards) if packed_form(shard)]
+    return {row: number - len(rows) for number, row in enumerate(rows)}
+
+
+def with_codes(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """The same tensors, with each packed gradient's codes in its place and its scales at the
+    end."""
+    forms = list(map(packed_form, tensors))
+    flat = [form.codes if form else x for x, form in zip(tensors, forms, strict=True)]
+    return flat + [form.scales for form in forms if form]
+
+
+def in_rows(shard: torch.Tensor, sizes: tuple[int, int, int]) -> Iterator[tuple[Any, torch.Tensor]]:
+    """Reads a gradient of so many matrices, rows and columns, a bounded part at a time. It yields
+    the slices of the matrices and rows in each part, and a float32 or float64 copy of its
+    values."""
+    (count, height, width), most = sizes, elements_at_once(shard.device)
+    packed, wide = packed_form(shard), torch.promote_types(shard.dtype, torch.float32)
+    plain = None if packed else shard.reshape(sizes)
+    matrices, rows = max(most // (height * width), 1), min(max(most // width, 1), height)
+    for first in range(0, count, matrices):
+        for top in range(0, height, rows):
+            box = slice(first, first + matrices), slice(top, top + rows)
+            if plain is not None:
+                yield box, plain[box].to(wide, copy=True)
+            elif packed:
+                shape = min(matrices, count - first), min(rows, height - top), width
+                start = (first * height + top) * width
+                yield box, packed.stretch(start, start + math.prod(shape)).view(shape)
