@@ -9,4 +9,4 @@ from bench.pretrained import compare
 
 
 def run(options: Options) -> Iterator[Table]:
-    return compare(options, ACCUMULATING, (1e-5, 1e-4), 60, 8)
+    return compare(options, ACCUMULATING, (1e-5, 1e-4), 45, 8, seeds=2)

@@ -1,11 +1,13 @@
 """The time that int8 gradients, factored state and the hooks on gradients take."""
 
+import contextlib
 import operator
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_bridge
 from bench._contenders import Shapes, count, torch_optimizer, torch_step
@@ -36,6 +38,16 @@ def _stepping(shapes: Shapes, **options: Any) -> Contender:
     return Contender(_with_gradients(shapes, **_INT8, **options)[0].step, wait_for_torch)
 
 
+class _WideProducts(TorchDispatchMode):
+    """Multiplies matrices in float32. A CPU without bfloat16 instructions is otherwise so slow at
+    it that any other cost would vanish."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default:
+            return (args[0].float() @ args[1].float()).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
 def _passes(model: Any, tokens: int, count: int) -> None:
     ids = torch.arange(tokens, device=torch_device()) % model[0].num_embeddings
     for _ in range(count):
@@ -47,7 +59,8 @@ def _training(sizes: tuple[int, int, int], tokens: int, grad_dtype: str | None) 
     optimizer = torch_optimizer("torch_bridge.SRAdamW", options, model.parameters())
 
     def step() -> None:
-        _passes(model, tokens, _MICRO_BATCHES)
+        with contextlib.nullcontext() if on_gpu() else _WideProducts():
+            _passes(model, tokens, _MICRO_BATCHES)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -85,11 +98,11 @@ def run(options: Options) -> Iterator[Table]:
     }
     yield Table(f"A step on {of}", rows(race(steps), "halfstep int8 state"))
 
-    sizes, tokens = ((64, 1, 64), 8) if options.small else ((576, 30, 49152), 512)
-    tokens *= 16 if on_gpu() else 1
+    sizes, tokens = ((64, 1, 64), 8) if options.small else ((576, 30, 49152), 256)
+    tokens *= 32 if on_gpu() else 1
     makers = {"halfstep bf16 gradients": None, "halfstep int8 gradients": "int8"}
     trainings = {name: partial(_training, sizes, tokens, x) for name, x in makers.items()}
-    results = race(trainings, 1 if options.small else 7, dict.fromkeys(makers, 1))
+    results = race(trainings, 1 if options.small else 5, dict.fromkeys(makers, 1))
     title = f"A clipped training step of a Llama: {_MICRO_BATCHES} micro-batches of {tokens} tokens"
     yield Table(title, rows(results, "halfstep bf16 gradients"))
 

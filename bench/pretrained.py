@@ -71,7 +71,7 @@ def _train(
 
 
 def run(options: Options) -> Iterator[Table]:
-    return compare(options, RECIPES, (1e-5, 1e-6), 300, 1)
+    return compare(options, RECIPES, (1e-5, 1e-6), 300, 1, seeds=3)
 
 
 def compare(
@@ -80,9 +80,10 @@ def compare(
     rates: Sequence[float],
     steps: int,
     micro_batches: int,
+    seeds: int,
 ) -> Iterator[Table]:
     pretrained, rows, held_out = _load(options)
-    steps, seeds = (3, 2) if options.small else (steps, 3)
+    steps, seeds = (3, 2) if options.small else (steps, seeds)
     judge = copy.deepcopy(pretrained)
 
     @torch.no_grad()
@@ -107,7 +108,8 @@ def compare(
                 continue
             print(f"{name} at {rate:g}", file=sys.stderr)
             train = functools.partial(_train, recipe, recipe.cast(copy.deepcopy(pretrained)), rate)
-            peak = torch_peak_bytes(functools.partial(list, train(0, order(0)[:2])))
+            few = order(0)[:2, :2]  # later steps and micro-batches take no more memory
+            peak = torch_peak_bytes(functools.partial(list, train(0, few)))
             runs = (train(x, order(x), _loss if on_gpu() else _widened_loss) for x in range(seeds))
             curves = np.array([[*map(validation_loss, each)] for each in runs])
             means = [before, *curves.mean(0).tolist()]

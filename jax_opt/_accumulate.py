@@ -1,7 +1,8 @@
-"""Gradient accumulation in 16 bits."""
+"""Gradient accumulation in 16 or 8 bits."""
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from jax_opt._core import guard, moments
-from jax_opt._core.arguments import SharedOptions, parse_dtype
+from jax_opt._core import conversion, guard, moments, rows
+from jax_opt._core.arguments import SharedOptions, dtype_name
+from jax_opt._core.elementwise import step_rule
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, optimizer_state, widen
 from jax_opt._core.stepping import AVERAGE, in_place_if, leaf_keys, move_scalars, run_steps
@@ -25,10 +27,11 @@ from jax_opt._core.transform import (
 from jax_opt._step import step
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.verdict import Verdict
-from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import is_coded
 from kernels_pallas.formats.plain import DTYPES
+from kernels_pallas.rules.sum import SUM_RULE
 
-_MEAN = Buffer("mean", "mean")
+_DTYPE_NAMES = (*(dtype.name for dtype in DTYPES), "int8")
 _STREAM = np.uint32(2**30)  # far from those of the optimizer inside
 
 
@@ -40,14 +43,54 @@ class AccumulationState(NamedTuple):
     inner_state: Any
 
 
+class _FormChanged(Exception):
+    """A step of `tx` converts its state to the form in `args[0]`. A loop cannot carry that."""
+
+
 @jax.jit
-def _add(call: StepCall, count: jax.Array, mini_step: jax.Array, means: list[jax.Array]) -> Any:
+def _add(
+    call: StepCall, count: jax.Array, mini_step: jax.Array, means: list[Any]
+) -> tuple[list[jax.Array], list[Any]]:
+    """Returns the weights, unchanged, and the means with these gradients in them."""
     share, factor = 1 / (mini_step + jnp.float32(1)), call.verdict().grad_factor
+    has_codes = list(map(is_coded, means))
+    is_plain = [not x for x in has_codes]
+
+    plain = call.only(is_plain)
     scalars_in = functools.partial(move_scalars, share, 1.0, Verdict(-factor, True))
-    keys = leaf_keys(call.seed, count, call.positions, _STREAM)
-    leaves = list(map(Operands, call.grads, means))
-    results = run_steps(call.selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
-    return [each.value for each in results]
+    keys = leaf_keys(call.seed, count, plain.positions, _STREAM)
+    leaves = list(map(Operands, plain.grads, itertools.compress(means, is_plain)))
+    averaged = run_steps(call.selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
+
+    no = (False,) * sum(has_codes)
+    coded = dataclasses.replace(call.only(has_codes), emits_update=no)
+    hyper = {"learning_rate": 0.0, "weight_decay": 0.0, "kept": 1 - share}
+    held = [[x] for x in itertools.compress(means, has_codes)]
+    # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
+    weights, held = step_rule(
+        SUM_RULE, no, coded, hyper, count, Verdict(share * factor, True), held, _STREAM
+    )
+
+    results = {
+        False: zip(plain.params, (x.value for x in averaged), strict=True),
+        True: zip(weights, (x for (x,) in held), strict=True),
+    }
+    pairs = [next(results[x]) for x in has_codes]
+    return [weight for weight, _ in pairs], [mean for _, mean in pairs]
+
+
+def _as_gradient(mean: Any) -> jax.Array:
+    if not is_coded(mean):
+        return mean
+    return conversion.decoded(SUM_RULE.buffers, [mean])[0].astype(jnp.bfloat16)
+
+
+def _cleared(params: list[jax.Array], means: list[Any]) -> list[Any]:
+    # The compiler would shard a kernel's new scales as it sees fit.
+    return [
+        x._replace(scales=rows.placed_as_scales(x.scales, p)) if is_coded(x) else x
+        for x, p in zip(optax.tree.zeros_like(means), params, strict=True)
+    ]
 
 
 def accumulate(
@@ -64,7 +107,9 @@ def accumulate(
       tx: the optimizer. Its state is `state.inner_state`, and its schedules count windows.
       every: the micro-batches in a window.
       dtype: of the mean. By default bfloat16 for 16-bit parameters, and otherwise the parameter's.
-        Beyond about 256 micro-batches, use float32.
+        Beyond about 256 micro-batches, use float32. "int8" holds the mean of matrices and
+        convolutions in a byte an element, and that of other leaves in bfloat16. It suits windows
+        of up to about 64. `tx` is given the mean decoded to bfloat16.
 
     Example:
       >>> import jax.numpy as jnp, jax_opt
@@ -79,7 +124,7 @@ def accumulate(
     check_transformation(tx)
     if isinstance(every, bool) or not isinstance(every, int | np.integer) or every < 1:
         raise ValueError(f"every must be a whole number of at least 1, got {every!r}")
-    dtype = None if dtype is None else parse_dtype("dtype", dtype, DTYPES)
+    dtype = None if dtype is None else dtype_name("dtype", dtype, _DTYPE_NAMES)
     options = SharedOptions(dtype, 0, "auto", None, False)
     if isinstance(tx.update, Update):
         own = tx.update.options
@@ -89,23 +134,23 @@ def accumulate(
     def init(leaves: Leaves) -> AccumulationState:
         inner_state = inner.init(leaves.unflatten(leaves.arrays))
         zero = guard.zero_count
-        means = (moments.zeros(p, options.plain_dtype(_MEAN, p.dtype)) for p in leaves.arrays)
-        return AccumulationState(zero(), zero(), leaves.unflatten(means), inner_state)
+        mean = moments.new_fields(SUM_RULE, options, leaves)["mean"]
+        return AccumulationState(zero(), zero(), mean, inner_state)
 
     def advance(
         leaves: Leaves, call: StepCall, state: AccumulationState, extra: dict[str, Any]
     ) -> tuple[list[jax.Array], AccumulationState]:
         check_state(state, AccumulationState)
-
-        means = _add(call, state.count, state.mini_step, leaves.state_buffer("mean", state.mean))
-        mean_tree = leaves.unflatten(means)
-        mean_tree = mean_tree.fast if extra.pop(FAST_GRADIENTS_ONLY, False) else mean_tree
+        means = [x for (x,) in moments.from_state(SUM_RULE, options, leaves, state)]
+        params, means = _add(call, state.count, state.mini_step, means)
+        fast_only = extra.pop(FAST_GRADIENTS_ONLY, False)
 
         def take_step(before: tuple[list[jax.Array], Any]) -> Any:
             """From what each leaf would give, and the state, if `tx` did not run."""
-            held = zip(before[0], call.params, call.emits_update, strict=True)
+            held = zip(before[0], params, call.emits_update, strict=True)
             weights = [weight if emits_update else x for x, weight, emits_update in held]
-            arguments = mean_tree, before[1], leaves.unflatten(weights)
+            grads = leaves.unflatten(map(_as_gradient, means))
+            arguments = grads.fast if fast_only else grads, before[1], leaves.unflatten(weights)
             if all(call.emits_update) and isinstance(inner.update, Update):
                 tree, inner_state = inner.update(*arguments, **extra)
                 results = leaves.matching("the updates of tx", tree, "")
@@ -116,14 +161,21 @@ def accumulate(
                     widen(new) - widen(old) if emits_update else new
                     for (new, old), emits_update in zip(pairs, call.emits_update, strict=True)
                 ]
+            if len({jax.tree.structure(x) for x in (inner_state, before[1])}) > 1:
+                raise _FormChanged(jax.eval_shape(lambda: inner_state))
             return optax.tree.cast_like((results, inner_state), before)
 
-        pairs = zip(call.params, call.emits_update, strict=True)
+        pairs = zip(params, call.emits_update, strict=True)
         waiting = [jnp.zeros_like(x) if emits_update else x for x, emits_update in pairs]
         due = state.mini_step + 1 >= every
-        taken, (results, inner_state) = in_place_if(due, take_step, (waiting, state.inner_state))
+        try:
+            taken, after = in_place_if(due, take_step, (waiting, state.inner_state))
+        except _FormChanged as change:
+            inner_state = conversion.all_in_form_of(change.args[0], state.inner_state)
+            taken, after = in_place_if(due, take_step, (waiting, inner_state))
+        results, inner_state = after
         # No weighting would take an inf out of the next window's mean.
-        _, means = in_place_if(taken, optax.tree.zeros_like, means)
+        _, means = in_place_if(taken, functools.partial(_cleared, call.params), means)
         count, _ = guard.tally(state.count, state.count, jnp.bool(True))
         mini_step = jnp.where(due, 0, state.mini_step + 1)
         mean = leaves.unflatten(means, frozen=state.mean)

@@ -16,7 +16,7 @@ class SRAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # steps taken
     skipped: jax.Array  # steps skipped
     mu: Any  # the first moment
-    nu_sqrt: Any  # the square root of the second moment, which needs half the exponent range
+    nu_sqrt: Any  # the square root of the second moment, or a matrix's `Factors` of that
     max_nu_sqrt: Any  # its running maximum; None without AMSGrad
 
 
@@ -38,6 +38,7 @@ def sr_adamw(
     eps_root: ArrayLike = NO_EPS_ROOT,
     mu_dtype: DTypeLike | None = None,
     nesterov: bool = False,
+    factored: bool = False,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -66,9 +67,16 @@ def sr_adamw(
       eps_root: added under the square root.
       mu_dtype: optax's name for the first moment's dtype. It overrides `state_dtype`.
       nesterov: whether to look ahead along the momentum, as `optax.adamw` does.
+      factored: whether to keep each matrix's `v` by rows and columns, in float32. This is another
+        algorithm: `v` is Adafactor's estimate (Shazeer and Stern, 2018), the row's mean times the
+        column's over the matrix's, and each element of `u` is held to [-3, 3]. Each matrix of a
+        stack has its own, and a kernel of shape (outputs, inputs, *window) has a row for each
+        output. Vectors and small or thin leaves keep a full `v`. A state with full moments is
+        converted at its first step. XLA steps these matrices, whatever the `backend`.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
-        matrices in a byte an element.
+        matrices and convolutions in a byte an element. "int8_matrices" leaves out kernels of
+        shape (outputs, inputs, *window), to restore a checkpoint in which those have 16 bits.
       seed: of the rounding noise.
       backend: "auto", "xla", "pallas" or "cpu". `python -m jax_opt.info` shows what "auto" is.
       max_grad_norm: clips the unscaled gradients to this global norm.
@@ -86,7 +94,13 @@ def sr_adamw(
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
     hyper = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root, "weight_decay": weight_decay}
     rule = _rule("decoupled", amsgrad, nesterov, eps_root)
-    return elementwise_optimizer(rule, learning_rate, hyper, mask, options)
+    check_flag("factored", factored)
+    if factored and amsgrad:
+        raise ValueError(
+            "factored=True cannot go with amsgrad=True, whose maximum needs a full second moment; "
+            "omit one of them"
+        )
+    return elementwise_optimizer(rule, learning_rate, hyper, mask, options, bool(factored))
 
 
 def sr_adam(

@@ -10,14 +10,13 @@ import optax
 from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
 from jax_opt._core import moments
-from jax_opt._core.leaves import Leaves, flatten_state, owners, shape_of
+from jax_opt._core.conversion import in_form_of
+from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.pending import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
 from jax_opt._muon.optimizer import SRMuonState
-from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._sgd import SRSGDState
 from jax_opt._wrapper import StochasticRoundingState
-from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import is_coded
 
 _COUNTERPARTS: dict[type, Any] = {
@@ -26,7 +25,6 @@ _COUNTERPARTS: dict[type, Any] = {
     SRSGDState: optax.TraceState,
     SRMuonState: (optax.contrib.MuonState, optax.ScaleByAdamState),
 }
-_CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"))
 _CURE = (
     "Restore the checkpoint with the old optimizer's own state as the target, and give tx the "
     "same links and masks. Where halfstep has no counterpart, use with_stochastic_rounding."
@@ -106,21 +104,6 @@ def _from_multi_steps(path: str, theirs: Any) -> AccumulationState:
     return AccumulationState(count, mini_step, theirs.acc_grads, theirs.inner_opt_state)
 
 
-def _in_format_of(wanted: Any, theirs: Any, fields: tuple[str, ...]) -> Any:
-    """Takes each leaf's moments to the format of `wanted`. A misfit is refused later."""
-    names = [name for name in fields if getattr(wanted, name, None) is not None]
-    ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, theirs))
-    if not names or any(form != ours[0][1] for _, form in others):
-        return theirs
-    buffers, rows = tuple(Buffer(name, name, is_root=name == "nu_sqrt") for name in names), []
-    for row in range(len(ours[0][0])):
-        like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
-        fits = all(shape_of(x) == shape_of(like[0]) for x in held)
-        rows.append(moments.converted(buffers, held, like) if fits else held)
-    columns = ([row[i] for row in rows] for i in range(len(names)))
-    return theirs._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
-
-
 def _one_level(node: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
 
@@ -144,9 +127,8 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
             theirs = StochasticRoundingState(count, jnp.int32(0), theirs)
         else:
             theirs = _from_counterpart(path, wanted, theirs)
-    if type(wanted) in (*_COUNTERPARTS, PSGDState):
-        for names in _CODED_TOGETHER:
-            theirs = _in_format_of(wanted, theirs, names)
+    if is_optimizer_state(wanted) and type(theirs) is type(wanted):
+        theirs = in_form_of(wanted, theirs)  # a misfit is refused below
     if _is_injected(wanted) and _is_injected(theirs):
         # Each side has arguments that the other lacks. One that is zero has no effect.
         kept = {k: x for k, x in theirs.hyperparams.items() if k in wanted.hyperparams or x}
@@ -165,8 +147,9 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
 
 
 def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> Any:
-    """`tx`'s state, from its optax counterpart's or from its own in another `state_dtype`.
+    """`tx`'s state, from its optax counterpart's or from its own in another form.
 
+    The form may differ in `state_dtype`, in `factored`, or in the `dtype` of `accumulate`.
     The moments and the count of steps carry over, so a schedule goes on where it was. It works
     through `chain`, `partition`, `masked` and `inject_hyperparams`. `state` is left as it is.
 
@@ -199,5 +182,5 @@ def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> An
         if is_coded(flat[i]):
             moments.check_groups_are_whole(leaves.name(row), leaves.arrays[row])
         if (sharding := getattr(leaves.arrays[row], "sharding", None)) is not None:
-            flat[i] = jax.device_put(flat[i], sharding)
+            flat[i] = jax.device_put(flat[i], moments.sharding_of(flat[i], sharding))
     return jax.tree.unflatten(treedef, flat)

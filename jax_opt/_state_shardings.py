@@ -6,7 +6,7 @@ import jax
 import optax
 
 from jax_opt._core.leaves import Leaves, flatten_state
-from jax_opt._core.moments import check_groups_are_whole
+from jax_opt._core.moments import check_groups_are_whole, sharding_of
 from jax_opt._matrix.optimizer import state_by_layer
 from jax_opt._matrix.spreading import own_sharding
 from jax_opt._step import step
@@ -16,7 +16,8 @@ from kernels_pallas.formats.coded import is_coded
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     """A tree like `tx.init(params)` of shardings. Allocates nothing.
 
-    A moment is sharded like its parameter, PSGD's factors by layer, and all else is replicated.
+    A moment is sharded like its parameter, and PSGD's factors by layer. The int8 scales of a
+    convolution's kernel follow its first axis. All else is replicated, Adam's factors included.
     Use it as `out_shardings`, or to restore a checkpoint onto another mesh.
 
     Args:
@@ -42,8 +43,9 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
             return own_sharding(everywhere.mesh, flat[i].shape)
         if i in mirrored and is_coded(flat[i]):
             check_groups_are_whole(leaves.name(mirrored[i]), leaves.arrays[mirrored[i]])
-        sharding = shardings[mirrored[i]] if i in mirrored else everywhere
-        return jax.tree.map(lambda _: sharding, flat[i])
+        if i in mirrored:
+            return sharding_of(flat[i], shardings[mirrored[i]])
+        return jax.tree.map(lambda _: everywhere, flat[i])
 
     return jax.tree.unflatten(treedef, list(map(shardings_of, range(len(flat)))))
 

@@ -14,7 +14,7 @@ from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import guard
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.flow import Flow, try_to_trace
-from jax_opt._core.leaves import Leaves, flatten_state, owners, shape_of
+from jax_opt._core.leaves import Leaves, flatten_state, is_compound, owners, shape_of
 from jax_opt._core.pending import StepCall, optimizer_state, widen
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
@@ -26,7 +26,6 @@ from jax_opt._core.transform import (
 from jax_opt._round import round_leaves
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.verdict import Verdict
-from kernels_pallas.formats.coded import is_coded
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -44,7 +43,7 @@ def _find_moments(leaves: Leaves, inner_state: Any) -> dict[int, tuple[int, int]
     streams: collections.Counter[int] = collections.Counter()
     moments = {}
     for i, row in leaves.mirrors(inner_state).items():
-        if not is_coded(flat[i]) and jnp.issubdtype(flat[i].dtype, jnp.floating):
+        if not is_compound(flat[i]) and jnp.issubdtype(flat[i].dtype, jnp.floating):
             streams[row] += 1
             moments[i] = leaves.positions[row], streams[row]
     return moments
@@ -142,7 +141,7 @@ def with_stochastic_rounding(
         inner_state = inner.init(leaves.unflatten(map(widen, leaves.arrays)))
         flat, treedef = flatten_state(inner_state)
         for i, row in leaves.mirrors(inner_state).items():
-            if not is_coded(flat[i]):
+            if not is_compound(flat[i]):
                 flat[i] = sharded_like(flat[i], leaves.arrays[row])
         for i in _find_moments(leaves, inner_state) if narrows else ():
             flat[i] = flat[i].astype(_BFLOAT16)

@@ -83,7 +83,8 @@ def _placed_alike(leaf: Operands) -> Operands:
     """A leaf's operands, all with the explicit sharding of its weight, or else of its moments."""
     kept = leaf.model, *leaf.moments
     model = next((x for x in kept if any(jax.typeof(x).sharding.spec)), leaf.model)
-    return leaf.map(lambda x: sharding.placed_like(x, model))
+    placed = leaf._replace(factors=()).map(lambda x: sharding.placed_like(x, model))
+    return placed._replace(factors=leaf.factors)  # which are whole on every device
 
 
 @jax.named_scope("halfstep_elementwise")

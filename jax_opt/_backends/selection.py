@@ -31,6 +31,11 @@ class Selection:
     def name(self) -> str:
         return self.backends[0].name
 
+    @property
+    def allows_custom_calls(self) -> bool:
+        """Whoever names "xla" is promised a program without them."""
+        return self.automatic or any(backend.platform for backend in self.backends)
+
     def backend_for(self, body: Body, leaf: Operands) -> Backend:
         return next(backend for backend in self.backends if backend.supports(body, leaf))
 

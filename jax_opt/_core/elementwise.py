@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from jax_opt._core import guard, moments
+from jax_opt._backends.sharding import keeping_shardings
+from jax_opt._core import factors, guard, moments, rows
 from jax_opt._core.arguments import (
     Mask,
     Rate,
@@ -26,7 +27,6 @@ from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import check_state, transformation
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.verdict import Verdict
-from kernels_pallas.formats.coded import format_in
 from kernels_pallas.rules.rule import Hyper, Rule
 
 _State = TypeVar("_State", bound=type)
@@ -75,18 +75,32 @@ def step_rule(
     count: jax.Array,
     verdict: Verdict,
     held: list[list[Any]],
+    stream: Any = 0,
 ) -> tuple[list[jax.Array], list[list[Any]]]:
     """Returns each parameter's new weight or update, and its new moments."""
-    formats = [format_in(each, rule.buffers) for each in held]
-    pairs = zip(call.bodies(Step(rule), decaying), formats, strict=True)
+    held, leading = list(held), rule
+    for row, (means, old) in enumerate(map(factors.split, held)):
+        if old:
+            held[row] = [*means, factors.updated(old, call.grads[row], hyper["b2"], verdict)]
+            leading = moments.rule_for(rule, held[row])  # its scalars serve the other leaves too
+    bodies = [
+        dataclasses.replace(body, rule=moments.rule_for(rule, x), format=moments.format_of(rule, x))
+        for body, x in zip(call.bodies(Step(rule), decaying), held, strict=True)
+    ]
+    leaves = list(map(moments.operands, call.grads, call.params, held))
+    kernels = {i: x for i, x in enumerate(leaves) if x.scales and rows.is_kernel(x.source.shape)}
     results = run_steps(
         call.selection,
-        [dataclasses.replace(body, format=format) for body, format in pairs],
-        functools.partial(step_scalars, Step(rule), hyper, count, verdict),
-        leaf_keys(call.seed, count, call.positions),
-        list(map(moments.operands, call.grads, call.params, held)),
+        bodies,
+        functools.partial(step_scalars, Step(leading), hyper, count, verdict),
+        leaf_keys(call.seed, count, call.positions, stream),
+        [rows.operands_as_rows(x) if i in kernels else x for i, x in enumerate(leaves)],
     )
-    return [each.value for each in results], list(map(moments.held_in, results, formats))
+    restored = {i: rows.results_from_rows(results[i], leaf) for i, leaf in kernels.items()}
+    if call.selection.allows_custom_calls:  # a kernel whose rows were gathered might stay so
+        restored = keeping_shardings(restored, {i: leaf.kept for i, leaf in kernels.items()})
+    results = [restored.get(i, x) for i, x in enumerate(results)]
+    return [each.value for each in results], list(map(moments.held_in, results, held))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -105,9 +119,15 @@ def _step(
 
 
 def elementwise_optimizer(
-    rule: Rule, learning_rate: Rate, hyper: Hyper, mask: Mask, options: SharedOptions
+    rule: Rule,
+    learning_rate: Rate,
+    hyper: Hyper,
+    mask: Mask,
+    options: SharedOptions,
+    is_factored: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`hyper` has the rule's hyperparameters and "weight_decay", which may be a schedule."""
+    """`hyper` has the rule's hyperparameters and "weight_decay", which may be a schedule.
+    `is_factored` keeps the second moments of Adam's matrices by rows and columns."""
     decay = hyper["weight_decay"]
     check_hyper(rule, hyper)
     check_rate(learning_rate)
@@ -118,14 +138,14 @@ def elementwise_optimizer(
     def init(leaves: Leaves) -> Any:
         leaves.select(mask)
         warn_of_formats(rule, hyper, options, {p.dtype for p in leaves.arrays})
-        buffers = moments.new_fields(rule, options, leaves)
+        buffers = moments.new_fields(rule, options, leaves, is_factored)
         return make_state(state_type, (guard.zero_count(), guard.zero_count()), buffers)
 
     def advance(leaves: Leaves, call: StepCall, state: Any, _: Any) -> tuple[list[jax.Array], Any]:
         check_state(state, state_type)
         check_unused_fields(state, names)
         leaves.refuse_lost_gradients()
-        held = moments.from_state(rule, options, leaves, state)
+        held = moments.from_state(rule, options, leaves, state, is_factored)
         decaying = tuple(on and not is_zero(decay) for on in leaves.select(mask))
         values = {
             **hyper,

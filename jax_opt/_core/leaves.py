@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.tree_util import keystr
 from jax_opt._core.arguments import Mask
 from kernels_pallas.formats.coded import from_fields, is_coded
 from kernels_pallas.formats.plain import DTYPES
+from kernels_pallas.rules.factored import Factors
 
 STATE_CURE = "Pass the state that this optimizer's init made for these parameters."
 
@@ -62,14 +63,28 @@ def _as_array_or_none(leaf: Any) -> Any:
     return leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) if is_trainable(leaf) else None
 
 
+def is_compound(node: Any) -> bool:
+    """Whether a node of a state is one moment in several arrays: codes and scales, or factors."""
+    return is_coded(node) or isinstance(node, Factors)
+
+
+def _with_its_type(node: Any) -> Any:
+    """Flax's NNX turns a compound moment into a mapping at every step."""
+    if isinstance(node, Mapping) and set(node) == set(Factors._fields):
+        return Factors(**node)
+    return from_fields(node)
+
+
 def shape_of(leaf: Any) -> tuple[int, ...]:
-    """The shape of a leaf of `flatten_state`, which for a coded moment is that of its codes."""
+    """The shape of a leaf of `flatten_state`, or of the moment that a compound one stands for."""
+    if isinstance(leaf, Factors):
+        return tuple(map(max, np.shape(leaf.rows), np.shape(leaf.columns)))
     return np.shape(leaf[0] if is_coded(leaf) else leaf)
 
 
 def flatten_state(state: Any) -> tuple[list[Any], Any]:
-    """Flattens a state. A moment's codes and scales count as one leaf."""
-    return jax.tree.flatten(state, is_leaf=is_coded)
+    """Flattens a state. A compound moment counts as one leaf."""
+    return jax.tree.flatten(state, is_leaf=is_compound)
 
 
 def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
@@ -77,7 +92,7 @@ def owners(paths: Sequence[Any], state: Any) -> dict[int, int]:
     rows = {path: row for row, path in enumerate(paths)}
     found = {
         i: next((rows[path[n:]] for n in range(len(path) + 1) if path[n:] in rows), None)
-        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state, is_leaf=is_coded))
+        for i, (path, _) in enumerate(jax.tree.leaves_with_path(state, is_leaf=is_compound))
     }
     return {i: row for i, row in found.items() if row is not None}
 
@@ -157,7 +172,7 @@ class Leaves:
         for row, (position, param) in enumerate(zip(self.positions, self.arrays, strict=True)):
             if not jax.tree.leaves(nodes[position]):
                 raise ValueError(f"{self.name(row, name)} is {nodes[position]}. {cure}")
-            if not is_coded(array := from_fields(nodes[position])):
+            if not is_compound(array := _with_its_type(nodes[position])):
                 array = _as_float_array(self.name(row, name), array)
             if shape_of(array) != param.shape:
                 raise ValueError(

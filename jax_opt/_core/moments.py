@@ -1,12 +1,10 @@
 """The moments of a rule in an optax state.
 
 The state has a field for each moment, which is a tree like the parameters. A leaf of that tree is
-an array, or the codes and scales of a format. `held` is the list of one parameter's moments.
+an array, the codes and scales of a format, or a matrix's `Factors`.
+`held` is the list of one parameter's moments.
 """
 
-import functools
-import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,86 +13,92 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_opt._backends.sharding import sharded_like
+from jax_opt._core import factors, rows
 from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.conversion import converted
 from jax_opt._core.leaves import STATE_CURE, Leaves
 from kernels_pallas.elementwise.body import Operands, Results
 from kernels_pallas.formats import coded
-from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import Format, format_in
 from kernels_pallas.formats.plain import compute_dtype
-from kernels_pallas.formats.rounding import HALFWAY
+from kernels_pallas.rules.factored import Factors, Matrices, factored
 from kernels_pallas.rules.rule import Rule
 
 
 def check_groups_are_whole(name: str, param: Any) -> None:
-    """Raises if the parameter's shards would split a group of codes. Under jit an automatic
+    """Raises if a matrix's shards would split a group of codes. Under jit an automatic
     sharding cannot be seen, and the compiler then gathers such a leaf."""
     is_traced = isinstance(param, jax.core.Tracer)
     sharding = jax.typeof(param).sharding if is_traced else getattr(param, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or len(sharding.spec) < param.ndim:
         return
-    shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-1]))
-    if param.shape[-1] % (shards * coded.GROUP):
+    shards = rows.shard_count(sharding.mesh, sharding.spec[-1])
+    if param.shape[-1] % (shards * coded.GROUP) and not rows.is_kernel(param.shape):
         raise ValueError(
             f"the rows of {name}, {param.shape[-1]} wide, are cut into {shards} shards, which "
             f"splits state_dtype's groups of {coded.GROUP}. Shard it along another axis, or give "
-            "it state_dtype='bfloat16' with optax.partition."
+            "it state_dtype='bfloat16' (in accumulate, dtype='bfloat16') with optax.partition."
         )
+
+
+def sharding_of(moment: Any, sharding: Any) -> Any:
+    """A tree like a leaf of `flatten_state` that mirrors a parameter with this sharding."""
+    if coded.is_coded(moment):
+        return type(moment)(sharding, rows.scales_sharding(sharding, moment[0].shape))
+    if isinstance(moment, Factors) and isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P())
+    return jax.tree.map(lambda _: sharding, moment)
+
+
+def rule_for(rule: Rule, held: Sequence[Any]) -> Rule:
+    """The rule that steps a parameter with these moments."""
+    return factored(rule) if factors.split(held)[1] else rule
+
+
+def format_of(rule: Rule, held: Sequence[Any]) -> Format | None:
+    return format_in(held, rule_for(rule, held).buffers)
 
 
 def zeros(param: jax.Array, dtype: np.dtype) -> jax.Array:
     return sharded_like(jnp.zeros_like(param, dtype), param)
 
 
+def _committed_sharding(param: jax.Array) -> Any:
+    """None if the parameter is traced, or free to move to another device."""
+    is_placed = not isinstance(param, jax.core.Tracer) and getattr(param, "committed", True)
+    return getattr(param, "sharding", None) if is_placed else None
+
+
 def _zero_scales(param: jax.Array) -> jax.Array:
-    if isinstance(param, jax.core.Tracer):
-        return zeros(coded.in_groups(param)[..., 0], coded.SCALE_DTYPE)
-    sharding = getattr(param, "sharding", None) if getattr(param, "committed", True) else None
-    return jnp.zeros(coded.scales_shape(param.shape), coded.SCALE_DTYPE, device=sharding)
+    shape = coded.scales_shape(param.shape)
+    if not isinstance(param, jax.core.Tracer):
+        sharding = rows.scales_sharding(_committed_sharding(param), param.shape)
+        return jnp.zeros(shape, coded.SCALE_DTYPE, device=sharding)
+    # The scales take their sharding from a traced array of their shape.
+    if rows.is_kernel(param.shape):
+        by_output = param.max(axis=tuple(range(1, param.ndim)))
+        return zeros(jnp.broadcast_to(by_output[:, None], shape), coded.SCALE_DTYPE)
+    return zeros(coded.in_groups(param)[..., 0], coded.SCALE_DTYPE)
 
 
-def _new(rule: Rule, options: SharedOptions, leaves: Leaves, row: int) -> list[Any]:
+def _new(
+    rule: Rule, options: SharedOptions, leaves: Leaves, row: int, is_factored: bool
+) -> list[Any]:
     param = leaves.arrays[row]
+    if is_factored and (matrices := Matrices.of(param.shape)):
+        means = _new(factored(rule), options, leaves, row, False)
+        new, sharding = factors.zeros(matrices, param.dtype), _committed_sharding(param)
+        return [*means, jax.device_put(new, sharding_of(new, sharding)) if sharding else new]
     if format := options.format_for(rule.buffers, param.shape):
         check_groups_are_whole(leaves.name(row), param)
         return [format.Arrays(zeros(param, x.dtype), _zero_scales(param)) for x in format.codecs]
     return [zeros(param, options.plain_dtype(x, param.dtype)) for x in rule.buffers]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]:
-    """Coded moments as float32, and plain ones as they are."""
-    if not (format := format_in(held, buffers)):
-        return list(held)
-    codes, scales = [coded.in_groups(x) for x, _ in held], [x[..., None] for _, x in held]
-    return list(map(coded.out_of_groups, format.decode(codes, scales)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def encoded(format: Format, held: Sequence[jax.Array]) -> list[Any]:
-    """Rounds to the nearest code, which suits a conversion: it happens once."""
-    values = [coded.in_groups(x.astype(jnp.float32)) for x in held]
-    halfway = [jnp.uint32(HALFWAY)] * len(values)
-    pairs = zip(
-        *format.encode(values, halfway, coded.largest_in_last_axis, operator.mul), strict=True
-    )
-    return [format.Arrays(*map(coded.out_of_groups, pair)) for pair in pairs]
-
-
-def converted(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[Any]) -> list[Any]:
-    """One parameter's moments, in the format or the dtypes of those in `like`."""
-    if (wanted := format_in(like, buffers)) and wanted == format_in(held, buffers):
-        return list(held)
-    wide = decoded(buffers, held)
-    if wanted:
-        return encoded(wanted, wide)
-    return [jnp.asarray(x, each.dtype) for x, each in zip(wide, like, strict=True)]
-
-
 def _check_codes(rule: Rule, format: Format, leaves: Leaves, row: int, held: list[Any]) -> None:
     """Kernels take these arrays on trust."""
     shape = leaves.arrays[row].shape
-    for buffer, codec, moment in zip(rule.buffers, format.codecs, held, strict=True):
+    for buffer, codec, moment in zip(rule.buffers, format.codecs, held, strict=False):
         found = [(x.shape, x.dtype) for x in jax.tree.leaves(moment)]
         wanted = [(shape, codec.dtype), (coded.scales_shape(shape), coded.SCALE_DTYPE)]
         if found != wanted or not format.takes(shape):
@@ -104,26 +108,52 @@ def _check_codes(rule: Rule, format: Format, leaves: Leaves, row: int, held: lis
             )
 
 
+def _checked_factors(name: str, found: Factors, param: jax.Array, is_factored: bool) -> Factors:
+    if not is_factored:
+        raise ValueError(
+            f"{name} is kept by rows and columns, but this optimizer keeps full moments. Pass it "
+            "factored=True, or convert the state with jax_opt.adopt_state."
+        )
+    matrices, shapes = Matrices.of(param.shape), tuple(map(np.shape, found))
+    if not matrices or shapes != matrices.factor_shapes():
+        raise ValueError(
+            f"{name} has factors of shapes {shapes}, which do not fit its parameter of shape "
+            f"{param.shape}. {STATE_CURE}"
+        )
+    return Factors(*(jnp.asarray(x, compute_dtype(param.dtype)) for x in found))
+
+
 def _checked(
-    rule: Rule, options: SharedOptions, leaves: Leaves, row: int, held: list[Any]
+    rule: Rule, options: SharedOptions, leaves: Leaves, row: int, held: list[Any], is_factored: bool
 ) -> list[Any]:
-    """One parameter's moments. A `state_dtype` that was given overrides their saved format."""
-    if format := format_in(held, rule.buffers):
+    """One parameter's moments. A `state_dtype` that was given overrides their saved format, and
+    `is_factored` a full second moment."""
+    param, (means, found) = leaves.arrays[row], factors.split(held)
+    if found:
+        name = leaves.name(row, f"state.{rule.buffers[-1].jax_name}")
+        held = [*means, _checked_factors(name, found, param, is_factored)]
+    if format := format_of(rule, held):
         _check_codes(rule, format, leaves, row, held)
-    shape = leaves.arrays[row].shape
+    if is_factored and not found and (matrices := Matrices.of(param.shape)):
+        like = [*held[:-1], factors.zeros(matrices, param.dtype)]
+        held = converted(rule.buffers, held, like)
+        format = format_of(rule, held)
     if options.state_dtype is None:
         pairs = zip(rule.buffers, held, strict=True)
         return [x.astype(compute_dtype(x.dtype)) if of.wants_float32 else x for of, x in pairs]
-    if format == options.format_for(rule.buffers, shape):
+    if format == options.format_for(rule_for(rule, held).buffers, param.shape):
         return held
-    return converted(rule.buffers, held, jax.eval_shape(lambda: _new(rule, options, leaves, row)))
+    like = jax.eval_shape(lambda: _new(rule, options, leaves, row, is_factored))
+    return converted(rule.buffers, held, like)
 
 
-def from_state(rule: Rule, options: SharedOptions, leaves: Leaves, state: Any) -> list[list[Any]]:
+def from_state(
+    rule: Rule, options: SharedOptions, leaves: Leaves, state: Any, is_factored: bool = False
+) -> list[list[Any]]:
     """Each trained parameter's moments, checked."""
     columns = [leaves.state_buffer(x.jax_name, getattr(state, x.jax_name)) for x in rule.buffers]
     return [
-        _checked(rule, options, leaves, row, [column[row] for column in columns])
+        _checked(rule, options, leaves, row, [column[row] for column in columns], is_factored)
         for row in range(len(leaves.arrays))
     ]
 
@@ -139,17 +169,22 @@ def as_fields(
     }
 
 
-def new_fields(rule: Rule, options: SharedOptions, leaves: Leaves) -> dict[str, Any]:
-    rows = range(len(leaves.arrays))
-    return as_fields(rule, leaves, [_new(rule, options, leaves, row) for row in rows])
+def new_fields(
+    rule: Rule, options: SharedOptions, leaves: Leaves, is_factored: bool = False
+) -> dict[str, Any]:
+    held = [_new(rule, options, leaves, row, is_factored) for row in range(len(leaves.arrays))]
+    return as_fields(rule, leaves, held)
 
 
 def operands(grad: jax.Array, weight: jax.Array, held: Sequence[Any]) -> Operands:
-    if any(map(coded.is_coded, held)):
-        return Operands(grad, weight, *zip(*held, strict=True))
-    return Operands(grad, weight, tuple(held))
+    means, found = factors.split(held)
+    kept = zip(*means, strict=True) if any(map(coded.is_coded, means)) else [tuple(means)]
+    return Operands(grad, weight, *kept)._replace(factors=tuple(found or ()))
 
 
-def held_in(results: Results, format: Format | None) -> list[Any]:
-    """The inverse of `operands`."""
-    return list(map(format.Arrays, results.moments, results.scales) if format else results.moments)
+def held_in(results: Results, old: Sequence[Any]) -> list[Any]:
+    """The inverse of `operands`. The factors, which a step only reads, are those in `old`."""
+    means: Any = results.moments
+    if results.scales:
+        means = map(type(old[0]), results.moments, results.scales)
+    return [*means, *old[len(results.moments) :]]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._core import moments
+from jax_opt._core import conversion
 from jax_opt._core.stepping import in_place_if
 from jax_opt._matrix.layers import Layering, LayerRange, Stack
 from jax_opt._matrix.method import Block, Context, Layer, Method
@@ -58,7 +58,7 @@ class Arrays(NamedTuple):
 
 
 def decoded(momentum: Any) -> jax.Array:
-    return moments.decoded(MOMENTUM_RULE.buffers, [momentum])[0]
+    return conversion.decoded(MOMENTUM_RULE.buffers, [momentum])[0]
 
 
 # Most leaves are alike, and these two are then traced once for all of them.

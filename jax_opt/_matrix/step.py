@@ -98,8 +98,7 @@ def matrix_step(
     step = letting_xla_shard(functools.partial(_step, spec), (call.params, momenta, owns))
     results, new, owns = step(call, hyper, verdict, count, positions, momenta, owns)
     # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
-    # Whoever names "xla" is promised a program without custom calls.
-    if call.selection.automatic or any(x.platform for x in call.selection.backends):
+    if call.selection.allows_custom_calls:
         results, new = keeping_shardings((results, new), (list(call.params), list(momenta)))
     return results, new, owns
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernels_pallas.elementwise.body import Body, Operands, Results, SharedScalars, Step
-from kernels_pallas.elementwise.indexing import Index, box_indices, is_huge
+from kernels_pallas.elementwise.indexing import Index, box_indices, factor_places, is_huge
 from kernels_pallas.elementwise.noise import Key, element_hash
 from kernels_pallas.formats import coded
 
@@ -23,9 +23,10 @@ Shape = tuple[int, ...]
 def run_at(body: Body, scalars: jax.Array, key: Key, index: Index, operands: Operands) -> Results:
     """Runs `body` on elements with the given indices, with which the key's words broadcast."""
     hashed = element_hash(key, index)
-    if not operands.scales:
+    if not operands.has_groups:
         return body(list(scalars), hashed, operands, differentiable=True)
-    grouped = operands.in_groups()._replace(scales=tuple(x[..., None] for x in operands.scales))
+    factors = (jnp.broadcast_to(x, operands.source.shape) for x in operands.factors)
+    grouped = operands._replace(factors=tuple(factors)).in_groups(lambda x: x[..., None])
     results = body(list(scalars), coded.in_groups(hashed), grouped, differentiable=True)
     return results.map(coded.out_of_groups)
 
@@ -76,20 +77,36 @@ def _run_in_chunks(body: Step, scalars: jax.Array, words: jax.Array, operands: O
     """
     key, size, active = Key.from_array(words), operands.source.size, scalars[_ACTIVE] != 0
     # XLA would widen a whole bfloat16 array to slice it, so the loop carries integers.
-    flat = operands.map(lambda x: _as_bits(x).ravel())
+    flat = operands._replace(factors=()).map(lambda x: _as_bits(x).ravel())
+
+    def factors_at(places: jax.Array) -> tuple[jax.Array, ...]:
+        if not operands.factors:
+            return ()
+        rows, columns = operands.factors
+        pairs = zip(
+            (rows, columns),
+            factor_places(places, size // columns.size, size // rows.size),
+            strict=True,
+        )
+        return tuple(x.ravel().at[at].get(mode="promise_in_bounds") for x, at in pairs)
 
     def run_chunk(length: int, start: Any, held: Results) -> Results:
         weight = held.value if body.overwrites_weight else flat.weight
-        now = zip(Operands(flat.source, weight, *held[1:]).flat, flat.spans, strict=True)
-        chunk = flat.like(lax.dynamic_slice_in_dim(x, start // n, length // n) for x, n in now)
-        index = key.origin(False).plus(Index(lax.iota(jnp.uint32, length) + jnp.uint32(start)))
+        now = zip(held._replace(value=weight).flat, flat.spans[1:], strict=True)
+        old = held.like(lax.dynamic_slice_in_dim(x, start // n, length // n) for x, n in now)
 
         def work() -> Results:
-            return run_at(body, scalars, key, index, _viewed_as(chunk, operands)).map(_as_bits)
+            # Sliced in here, the source needs no copy as integers.
+            source = lax.dynamic_slice_in_dim(operands.source.ravel(), start, length)
+            places = lax.iota(jnp.uint32, length) + jnp.uint32(start)
+            weight, moments, scales = _viewed_as(old, operands.kept)
+            chunk = Operands(source, weight, moments, scales, factors=factors_at(places))
+            index = key.origin(False).plus(Index(places))
+            return run_at(body, scalars, key, index, chunk).map(_as_bits)
 
-        unchanged = jnp.zeros_like(chunk.weight) if body.emits_update else chunk.weight
+        unchanged = jnp.zeros_like(old.value) if body.emits_update else old.value
         # The conditional keeps XLA from reading the whole arrays in the loops that write them.
-        results = lax.cond(active, work, lambda: chunk.kept._replace(value=unchanged))
+        results = lax.cond(active, work, lambda: old._replace(value=unchanged))
         return held.like(
             lax.dynamic_update_slice_in_dim(x, new, start // span, 0)
             for x, new, span in zip(held.flat, results.flat, flat.spans[1:], strict=True)
@@ -117,7 +134,8 @@ def run(
     plain = functools.partial(_run_box, body, whole)
     if isinstance(body, Step) and operands.moments and operands.source.size >= _COPIES_MATTER_FROM:
         ordered = functools.partial(_run_weight_first, body, whole)
-        if operands.scales and is_local and math.prod(whole) == operands.source.size < 2**31:
+        can_chunk = operands.scales and is_local and not body.source_format
+        if can_chunk and math.prod(whole) == operands.source.size < 2**31:
             ordered = functools.partial(_run_in_chunks, body)
         return lax.platform_dependent(scalars, key, operands, cpu=ordered, default=plain)
     return plain(scalars, key, operands)

@@ -324,3 +324,68 @@ def test_accumulation_takes_no_collective(axis_type):
     got, hlo = sharded_steps(tx, axis_type)
     assert_same_bits(got, unsharded_steps(tx))
     assert collectives(hlo) == []
+
+
+SMALL_STATE_LEAVES = [
+    ((4, 32, 128), P("x", None, "y")),
+    ((16, 128, 3, 3), P("x", "y")),  # each shard of the inputs has whole groups
+    ((16, 96, 2, 2), P(None, "x", None, "y")),  # these shards split them
+]
+SMALL_STATES = {
+    "factored": jax_opt.sr_adamw(0.01, state_dtype="int8", factored=True),
+    "accumulated": jax_opt.accumulate(jax_opt.sr_adamw(0.01, state_dtype="int8"), 2, dtype="int8"),
+    "muon": jax_opt.sr_muon(
+        0.01,
+        state_dtype="int8",
+        muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 0),
+    ),
+}
+
+
+@functools.cache
+def small_state_steps(name):
+    leaves = SMALL_STATE_LEAVES[-1:] if name == "muon" else SMALL_STATE_LEAVES
+    whole = [normal(i, shape, "bfloat16") for i, (shape, _) in enumerate(leaves)]
+    return whole, leaves, jax.device_get(two_steps(SMALL_STATES[name], whole, whole)[0])
+
+
+@axis_types
+@pytest.mark.parametrize("name", SMALL_STATES)
+def test_small_states_take_any_sharding_of_a_kernel(name, axis_type):
+    tx, mesh, (whole, leaves, expected) = (
+        SMALL_STATES[name],
+        mesh_of(axis_type),
+        small_state_steps(name),
+    )
+    shardings = [jax.NamedSharding(mesh, spec) for _, spec in leaves]
+    params = jax.device_put(whole, shardings)
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        got, _ = two_steps(tx, params, params)
+        states = [got[1], tx.init(params), jax.jit(tx.init)(params)]
+        if name == "factored":
+            old = jax_opt.sr_adamw(0.01).init(params)
+            states += jax_opt.adopt_state(tx, old, params), jax_opt.step(tx, params, old, params)[1]
+        wanted = jax.tree.leaves((shardings, jax_opt.state_shardings(tx, params)))
+    for number, state in enumerate(states):
+        for x, sharding in zip(jax.tree.leaves((got[0], state)), wanted, strict=True):
+            assert x.ndim == 0 or x.sharding.is_equivalent_to(sharding, x.ndim), (number, x.shape)
+    got = jax.device_get(got)
+    if name == "accumulated":
+        assert_same_bits(got, expected)
+    # Sums over shards are taken in another order, which may tip a few roundings.
+    for x, y in zip(got[0], expected[0], strict=True):
+        assert np.mean(x != y) < (0.1 if name == "muon" else 0.002)
+
+
+def test_factored_state_with_uneven_shards():
+    tx, whole = jax_opt.sr_adamw(0.01, factored=True), normal(0, (67, 99))
+    sharding = jax.NamedSharding(mesh_of(AxisType.Auto), P("x", "y"))
+
+    def train(weight):
+        return jax_opt.step(tx, weight**3, tx.init(weight), weight)
+
+    sharded = jax.jit(lambda x: train(jax.lax.with_sharding_constraint(x, sharding)))
+    assert "all-reduce" in collectives(sharded.lower(whole).compile().as_text())
+    chex.assert_trees_all_close(
+        *jax.device_get((sharded(whole), train(whole))), rtol=1e-5, atol=1e-7
+    )

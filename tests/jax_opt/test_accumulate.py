@@ -9,6 +9,8 @@ import pytest
 
 import jax_opt
 from tests.helpers import assert_same_bits, normal, repeat, update_then_apply
+from tests.reference import int8
+from tests.reference.rounding import wide
 
 WEIGHT, GRAD = normal(0, (64, 64), "bfloat16"), normal(1, (64, 64), "bfloat16")
 ADAMW = jax_opt.sr_adamw(0.01)
@@ -95,12 +97,51 @@ def test_before_a_later_link_and_beside_a_frozen_leaf():
     assert new["w"].mean(dtype="float32") == pytest.approx(1.4, abs=0.003)
 
 
+def test_an_int8_mean_against_the_reference(backend):
+    tx = jax_opt.accumulate(jax_opt.sr_sgd(1.0, backend=backend), 3, dtype="int8")
+    shapes = {"kernel": (16, 64, 2, 2), "matrix": (9, 576), "vector": (70,)}
+    params = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+    state, means = tx.init(params), dict.fromkeys(("kernel", "matrix"), 0)
+    assert state.mean["vector"].dtype == jnp.bfloat16
+    take_step, seen = jax.jit(functools.partial(jax_opt.step, tx, grad_scale=2.0)), []
+    for t in range(3):
+        seen.append({name: normal([t, len(x)], x, "bfloat16") for name, x in shapes.items()})
+        new, state = take_step(seen[t], state, params)
+        for name in means if t < 2 else ():
+            assert_same_bits(new, params)
+            exact = (t * means[name] + wide(seen[t][name]) / 2) / (t + 1)
+            int8.assert_gradient_coded_from(*state.mean[name], exact)
+            means[name] = int8.fourth_powers(*state.mean[name])
+    for name in shapes:
+        exact = -np.mean([wide(grads[name]) for grads in seen], axis=0) / 2
+        assert np.linalg.norm(new[name] - exact) < 0.03 * np.linalg.norm(exact)
+    assert_same_bits(state.mean, tx.init(params).mean)
+
+
+def test_an_int8_mean_shows_an_overflow_to_its_own_window_alone():
+    tx = jax_opt.accumulate(jax_opt.sr_sgd(1.0, skip_nonfinite=True), 2, dtype="int8")
+    grads = jnp.ones((8, 64, 64), "bfloat16").at[0, 0, 0].set(jnp.nan).at[3, 1, 1].set(jnp.inf)
+    weight, state = run(tx, grads.at[4, 2, 2].set(-jnp.inf), 0 * WEIGHT)
+    assert (state.inner_state.count, state.inner_state.skipped) == (1, 3)
+    assert np.all(weight == -1)
+
+
+def test_an_int8_mean_carries_on_from_multi_steps():
+    grads, weight = normal(2, (4, 64, 64)), jnp.zeros((64, 64))
+    theirs = optax.MultiSteps(optax.sgd(1.0), 4)
+    ours = jax_opt.accumulate(jax_opt.sr_sgd(1.0), 4, dtype="int8")
+    state = jax_opt.adopt_state(ours, run(theirs, grads[:3], weight)[1], weight)
+    assert state.mean.codes.dtype == jnp.int8
+    error = run(ours, grads[3:], weight, state)[0] + grads.mean(axis=0)
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(grads.mean(axis=0))
+
+
 def test_bad_arguments():
     make = functools.partial(jax_opt.accumulate, ADAMW)
     for every in (0, 2.0, True):
         with pytest.raises(ValueError, match="every must be a whole number"):
             make(every)
     with pytest.raises(ValueError, match="dtype must be one of"):
-        make(2, dtype="int8")
+        make(2, dtype="int16")
     with pytest.raises(TypeError, match="tx must be an optax transformation"):
         jax_opt.accumulate(jax_opt.sr_adamw, 2)

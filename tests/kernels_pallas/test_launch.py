@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_opt._core.moments import encoded
+from jax_opt._core.conversion import encoded
 from kernels_pallas.elementwise import launch, xla
 from kernels_pallas.elementwise.body import Operands, Round, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index

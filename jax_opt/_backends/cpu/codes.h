@@ -1,7 +1,8 @@
 // Loads and stores of one-byte codes. kernels_pallas/formats/coded.py explains them.
 //
-// source.py prints each moment's Decode, Measure, Magnitude, Scale and Code. A leaf's kept arrays
-// are the codes of all its moments, then their scales. Every stretch is whole groups.
+// source.py prints each moment's Decode, Measure, Magnitude, Scale and Code, and as Roots the start of
+// Code up to its last square root. A leaf's kept arrays are the codes of all its moments, then their
+// scales. Every stretch is whole groups.
 
 #pragma once
 
@@ -119,6 +120,14 @@ INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
   // Pass k codes the moment that the pass before it has measured, and measures the next.
   UNROLLED for (int k = 0; k <= kMomentCount; ++k) {
     int coded = k ? kOrder[k - 1] : -1, measured = k < kMomentCount ? kOrder[k] : -1;
+    // Roots are slow to arrive, so each group's are started while the group before it is coded.
+    FloatPair roots[kGroupPairs][kRootsCount + 1];
+    auto start_roots = [&](int group, int v) LAMBDA {
+      int i = group * kGroupPairs + v;
+      FloatPair in[] = {values[coded][i], Twice(scales[group]), (FloatPair)BufferNoise(hashed[i], 1 + coded)};
+      Roots(coded, in, roots[v]);
+    };
+    UNROLLED for (int v = 0; k && v < kGroupPairs; ++v) start_roots(0, v);
     for (int group = 0; group < groups; ++group) {
       FloatPair scale = k ? Twice(scales[group]) : FloatPair{}, largest = {};
       UNROLLED for (int v = 0; v < kGroupPairs; ++v) {
@@ -127,7 +136,10 @@ INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
         if (coded < 0) {
           before(i);
         } else {
-          FloatPair in[] = {values[coded][i], scale, (FloatPair)BufferNoise(hashed[i], 1 + coded)};
+          FloatPair in[3 + kRootsCount] = {values[coded][i], scale,
+                                           (FloatPair)BufferNoise(hashed[i], 1 + coded)};
+          UNROLLED for (int r = 0; r < kRootsCount; ++r) in[3 + r] = roots[v][r];
+          start_roots(group + 1 < groups ? group + 1 : group, v);
           Code(coded, in, in);
           StoreCodes(kDtypes[2 + coded] == kI8, kept[coded], tile + i * kPairLanes, in[0]);
           Decode(coded, in, &leader);

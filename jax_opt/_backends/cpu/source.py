@@ -67,12 +67,17 @@ def _function(name: str, program: Program) -> str:
     return f"INLINE void {name}(const FloatPair* in, FloatPair* out) {_block(program)}"
 
 
-def _cut_after_root(program: Program, scalar_count: int) -> tuple[Program, Program]:
-    """Up to its first square root, if it has one, and the rest. That takes the scalars, and then
-    the outputs of the first part."""
+def _after_roots(program: Program) -> list[int]:
+    """The place just after each of its square roots."""
+    return [
+        i + 1 for i, operation in enumerate(program.operations) if operation.primitive == "sqrt"
+    ]
+
+
+def _split(program: Program, cut: int, scalar_count: int) -> tuple[Program, Program]:
+    """The operations before `cut`, and the rest. The rest takes the first `scalar_count` inputs,
+    and then the outputs of the first part."""
     inputs, operations, outputs = program
-    primitives = [operation.primitive for operation in operations]
-    cut = primitives.index("sqrt") + 1 if "sqrt" in primitives else len(operations)
     made = [*inputs[scalar_count:], *(operation.result for operation in operations[:cut])]
     needed = {x.name for x in outputs} | {x.name for y in operations[cut:] for x in y.operands}
     carried = [x for x in made if x.name in needed]
@@ -91,6 +96,10 @@ def _codecs(body: Step) -> str:
     if body.format:
         programs, order = list(map(printer.trace_codec, body.format.codecs)), body.format.order
         lines += "#define IS_CODED", f"constexpr int kOrder[] = {{{', '.join(map(str, order))}}};"
+        for each in programs:
+            cut = max(_after_roots(code := each["code"]), default=0)
+            each["roots"], each["code"] = _split(code, cut, len(code.inputs))
+        lines += [f"constexpr int kRootsCount = {max(len(x['roots'].outputs) for x in programs)};"]
         lines += (_by_moment(name.title(), [x[name] for x in programs]) for name in programs[0])
         lines += ["#define ADDS_TO_A_GRADIENT"] * body.rule.buffers[0].is_gradient
     if body.source_format:
@@ -101,7 +110,8 @@ def _codecs(body: Step) -> str:
 
 def step_source(body: Step, dtypes: Operands) -> str:
     direction, descent = printer.trace_halves(body)
-    to_root, from_root = _cut_after_root(direction, body.scalar_count)
+    cut = min(_after_roots(direction), default=len(direction.operations))
+    to_root, from_root = _split(direction, cut, body.scalar_count)
     streamed = dtypes._replace(factors=()).flat
     alternates = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in streamed)
     codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)

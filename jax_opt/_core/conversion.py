@@ -1,0 +1,99 @@
+"""Takes moments from one stored form to another: plain, coded or factored."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_opt._core import factors, rows
+from jax_opt._core.leaves import flatten_state, shape_of
+from jax_opt._core.pending import is_optimizer_state
+from kernels_pallas.formats import coded
+from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.coded import Format, format_in
+from kernels_pallas.formats.rounding import HALFWAY
+
+_CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"), ("mean",))  # fields of the optax states
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]:
+    """Coded moments as float32, and plain ones as they are."""
+    if not (format := format_in(held, buffers)):
+        return list(held)
+    codes = [coded.in_groups(rows.as_rows(x)) for x, _ in held]
+    values = format.decode(codes, [x[..., None] for _, x in held])
+    return [rows.from_rows(coded.out_of_groups(x), held[0][0]) for x in values]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encoded(format: Format, held: Sequence[jax.Array]) -> list[Any]:
+    """Rounds to the nearest code, which suits a conversion: it happens once."""
+    values = [coded.in_groups(rows.as_rows(x.astype(jnp.float32))) for x in held]
+    halfway = [jnp.uint32(HALFWAY)] * len(values)
+    stored = format.encode(values, halfway, coded.largest_in_last_axis, operator.mul)
+    return [
+        format.Arrays(rows.from_rows(codes, held[0]), rows.placed_as_scales(scales, held[0]))
+        for codes, scales in zip(*jax.tree.map(coded.out_of_groups, stored), strict=True)
+    ]
+
+
+def converted(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """One parameter's moments, in the form and the dtypes of those in `like`."""
+    (held, own_factors), (like, wanted_factors) = factors.split(held), factors.split(like)
+    if own_factors and wanted_factors:
+        return [*converted(buffers[:-1], held, like), own_factors]
+    if wanted_factors:
+        *means, root = decoded(buffers, held)
+        new_factors = factors.from_root(root, wanted_factors.rows.dtype)
+        return [*converted(buffers[:-1], means, like), new_factors]
+    if own_factors:
+        means = decoded(buffers[:-1], held)
+        # The zeros shard the product as the mean is.
+        root = jnp.zeros_like(means[0], own_factors.rows.dtype) + own_factors.rows
+        held = [*means, root * own_factors.columns]
+    if (wanted := format_in(like, buffers)) and wanted == format_in(held, buffers):
+        return list(held)
+    wide = decoded(buffers, held)
+    if wanted:
+        return encoded(wanted, wide)
+    return [jnp.asarray(x, each.dtype) for x, each in zip(wide, like, strict=True)]
+
+
+def _with_fields_converted(wanted: Any, state: Any, fields: tuple[str, ...]) -> Any:
+    names = [name for name in fields if getattr(wanted, name, None) is not None]
+    ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, state))
+    if not names or any(form != ours[0][1] for _, form in others):
+        return state
+    buffers = tuple(Buffer(x, x, is_root=x == "nu_sqrt", is_gradient=x == "mean") for x in names)
+    new = []
+    for row in range(len(ours[0][0])):
+        like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
+        fits = all(shape_of(x) == shape_of(like[0]) for x in held)
+        new.append(converted(buffers, held, like) if fits else held)
+    columns = ([row[i] for row in new] for i in range(len(names)))
+    return state._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
+
+
+def in_form_of(wanted: Any, state: Any) -> Any:
+    """One optimizer's state, with its own moments in the form of `wanted`'s. Those that do not fit
+    are left as they are."""
+    for fields in _CODED_TOGETHER:
+        state = _with_fields_converted(wanted, state, fields)
+    return state
+
+
+def all_in_form_of(wanted: Any, state: Any) -> Any:
+    """The same for every optimizer of halfstep's within any optax state."""
+
+    def convert(like: Any, node: Any) -> Any:
+        if not is_optimizer_state(node):
+            return node
+        if hasattr(node, "inner_state"):
+            node = node._replace(inner_state=all_in_form_of(like.inner_state, node.inner_state))
+        return in_form_of(like, node)
+
+    return jax.tree.map(convert, wanted, state, is_leaf=is_optimizer_state)
