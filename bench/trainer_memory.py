@@ -28,9 +28,11 @@ _OURS: dict[str, Any] = {
     "SRAdamW, int8 state and gradients": ("SRAdamW", _BOTH),
     "SRAdamW, factored, int8 state and gradients": ("SRAdamW", {**_BOTH, "factored": True}),
     "SRLion, int8 state and gradients": ("SRLion", _BOTH),
+    "SRMuon, int8 state and gradients": ("SRMuon", _BOTH),
     "SRAdamW, int8 state, in backward": ("SRAdamW", _EARLY),
     "SRAdamW, factored, int8 state, in backward": ("SRAdamW", {**_EARLY, "factored": True}),
     "SRLion, int8 state, in backward": ("SRLion", _EARLY),
+    "SRMuon, int8 state, in backward": ("SRMuon", _EARLY),
 }
 
 

@@ -102,11 +102,13 @@ def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
 
 
 def _joined(stack: matrix.Stack, states: list[State]) -> psgd.Preconditioner:
+    def layers(state: State, buffer: Buffer) -> jax.Array:
+        of_one = buffer.shape(())[len(stack.plan.layering.layers) :]
+        return _to_jax(state[buffer.torch_name]).reshape(-1, *of_one)
+
     *factors, lipschitz = (
-        jnp.concatenate(
-            [_to_jax(states[row][buffer.torch_name]).reshape(-1, *shape[1:]) for row in stack.rows]
-        )
-        for buffer, shape in zip(stack.plan.buffers(), stack.buffer_shapes(), strict=True)
+        stack.as_stored(jnp.concatenate([layers(states[row], buffer) for row in stack.rows]))
+        for buffer in stack.plan.buffers()
     )
     return psgd.Preconditioner(tuple(factors), lipschitz)
 
@@ -165,11 +167,9 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
         )
     for stack, arrays in zip(pairing.stacks, held, strict=True):
         for buffer, array in zip(stack.plan.buffers(), arrays, strict=True):
-            key = buffer.torch_name
+            key, by_layer = buffer.torch_name, stack.by_layer(np.asarray(array))
             for row, layers in stack.spans().items():
-                states[row][key] = _to_torch(np.asarray(array)[layers]).reshape(
-                    states[row][key].shape
-                )
+                states[row][key] = _to_torch(by_layer[layers]).reshape(states[row][key].shape)
 
     saved, by_id = pairing.saved, dict(zip(map(id, pairing.params), states, strict=True))
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):

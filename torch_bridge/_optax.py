@@ -139,9 +139,9 @@ class OptaxOptimizer(HalfstepOptimizer):
             )
         super().add_param_group(param_group)
 
-    def _check_param(self, param: torch.Tensor, name: str) -> None:
+    def _check_new_param(self, group: Group, param: torch.Tensor, name: str) -> None:
         _tensors.check_plain(name, param)  # the transformation may couple a tensor's elements
-        super()._check_param(param, name)
+        super()._check_new_param(group, param, name)
 
     def _first_position(self, group: Group) -> int:
         index = next(i for i, g in enumerate(self.param_groups) if g["params"] is group["params"])

@@ -3,11 +3,12 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._for_torch import arguments, psgd
+from jax_opt._for_torch import arguments, matrix, psgd
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
+from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
 from torch_bridge._state.layout import Group
-from torch_bridge._state.settings import Algorithm, constructor_arguments, plain
+from torch_bridge._state.settings import Algorithm, constructor_arguments, setting
 
 _SHARED = (
     "momentum",
@@ -31,7 +32,11 @@ class PSGDKron(MatrixOptimizer):
     `SRMuon`.
 
     `stacked`, usually set for one group, says which axes of each parameter count layers or
-    experts, each of which gets its own factors: True for the first, or an axis, or several.
+    experts, each of which gets its own factors: True for the first, an axis, several, or
+    "leading" for all but the last two.
+
+    Given a model in place of `params`, it makes a group for each role, as `SRMuon` does, and sets
+    `stacked` for the experts.
     """
 
     _kind = "PSGDKron"
@@ -40,7 +45,7 @@ class PSGDKron(MatrixOptimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | torch.nn.Module,
         lr: float | torch.Tensor = 1e-3,
         *,
         momentum: float = 0.9,
@@ -54,7 +59,7 @@ class PSGDKron(MatrixOptimizer):
         precond_ramp_steps: int = 100,
         max_dense_size: int | None = None,
         max_dense_skew: float | None = None,
-        stacked: bool | int | tuple[int, ...] = False,
+        stacked: bool | int | str | tuple[int, ...] = False,
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
@@ -70,14 +75,22 @@ class PSGDKron(MatrixOptimizer):
     def _parse(cls, group: Group) -> Algorithm:
         return _algorithm(group, cls._setting_names)
 
+    @staticmethod
+    def _settings_of_role(role: roles.Role) -> Group:
+        return {"stacked": True} if role.kind == roles.EXPERTS else {}
+
     def _method(self, group: Group) -> psgd.Whitening:
         return psgd.Whitening(scale_free=True)
 
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
-        layer_axes = psgd.layer_axes_of(name, tuple(param.shape), plain(group["stacked"]))
+        shape, stacked = tuple(param.shape), setting(group, "stacked")
+        layer_axes, by_expert = (
+            matrix.layer_axes_of(name, shape, stacked),
+            matrix.is_leading(stacked),
+        )
         size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.KRON_MAX_DENSE_SIZE)
         skew = psgd.shape_limit("max_dense_skew", group["max_dense_skew"])
-        return psgd.plan_kron(tuple(param.shape), arithmetic_dtype(param), layer_axes, size, skew)
+        return psgd.plan_kron(shape, arithmetic_dtype(param), layer_axes, size, skew, by_expert)
 
 
 class PSGDPro(MatrixOptimizer):
@@ -98,7 +111,7 @@ class PSGDPro(MatrixOptimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | torch.nn.Module,
         lr: float | torch.Tensor = 3e-3,
         weight_decay: float = 0.01,
         momentum: float = 0.9,

@@ -105,6 +105,13 @@ def _injection_hint(name: str) -> str:
     return f"optax.inject_hyperparams calls it as a schedule unless given static_args=({name!r},)"
 
 
+def check_stacked(stacked: Any) -> None:
+    if not isinstance(stacked, str):
+        check_mask(stacked, "stacked")
+    elif stacked != "leading":
+        raise ValueError(f"stacked is {stacked!r}; the only word that it takes is 'leading'")
+
+
 def check_mask(mask: Mask, name: str = "mask") -> None:
     if isinstance(mask, np.dtype | str | type):
         raise TypeError(f"{name} is {mask!r}; pass a dtype by name, as in mu_dtype={mask!r}")

@@ -7,7 +7,9 @@ that is too large for a piece goes through in *blocks* of rows.
 
     layers     how a leaf is seen as layers, and a stack cut into pieces
     method     the interface for one layer's direction
-    loop       the loop over a stack
+    stack      which loop a stack takes
+    loop       the loops over pieces and over blocks
+    experts    a row of experts as one layer, so that they stay on their devices
     spreading  which device takes which layers, and keeps their state
     products   the precision of each matrix product
     step       the momentum, then the loop with the rounded write

@@ -12,7 +12,7 @@ import numpy as np
 from jax_opt._backends.selection import Selection
 from jax_opt._core.stepping import leaf_keys
 from jax_opt._matrix import loop
-from jax_opt._matrix.layers import Stack, stacks
+from jax_opt._matrix.layers import Stack, is_leading, layer_axes_of, stacks
 from jax_opt._matrix.method import Block, Context, Layer, Method
 from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
@@ -28,6 +28,8 @@ __all__ = [
     "Stack",
     "directions",
     "initial_buffers",
+    "is_leading",
+    "layer_axes_of",
     "layer_origins",
     "stacks",
 ]

@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -31,6 +32,7 @@ class Layering:
     axes: tuple[int, ...]  # () for an empty leaf
     layer_axes: tuple[int, ...] = ()  # in ascending order
     order: tuple[int, ...] | None = None  # of the other axes, numbered among themselves
+    by_expert: bool = False  # whether the last of `layer_axes` counts experts: see `experts.py`
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -39,6 +41,11 @@ class Layering:
     @property
     def count(self) -> int:
         return math.prod(self.layers)
+
+    @property
+    def experts(self) -> int:
+        """0 unless the leaf is taken by expert."""
+        return self.layers[-1] if self.by_expert and self.layers else 0
 
     @property
     def _others(self) -> list[int]:
@@ -107,6 +114,32 @@ class Layering:
         return layers.squeeze(0) if self._is_own_view else jnp.moveaxis(layers, 0, self.axis)
 
 
+def is_axes(value: Any) -> bool:
+    """Whether this is a tuple of axes, and not a branch of a tree of flags."""
+    return type(value) is tuple and all(
+        isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in value
+    )
+
+
+def is_leading(stacked: Any) -> bool:
+    return isinstance(stacked, str) and stacked == "leading"
+
+
+def layer_axes_of(name: str, shape: tuple[int, ...], stacked: Any) -> tuple[int, ...]:
+    """The axes that count layers or experts, by one leaf's value of the argument `stacked`."""
+    if stacked is None or isinstance(stacked, bool | np.bool_):
+        return (0,) if stacked and shape else ()
+    if is_leading(stacked):
+        return tuple(range(len(shape) - 2))
+    axes: Any = (stacked,) if isinstance(stacked, numbers.Integral) else stacked
+    if is_axes(axes) and all(-len(shape) <= axis < len(shape) for axis in axes):
+        return tuple(sorted({int(axis) % len(shape) for axis in axes}))
+    raise ValueError(
+        f"stacked is {stacked!r} for {name}, of shape {shape}; give True, False, 'leading', one of "
+        "its axes or a tuple of them"
+    )
+
+
 class LeafPlan(Protocol):
     """How a method treats one leaf. A method's own plans are frozen dataclasses."""
 
@@ -136,16 +169,27 @@ class LayerRange(NamedTuple):
 class Stack:
     """The layers of all leaves of one kind, in the leaves' order."""
 
-    def __init__(self, plans: Sequence[LeafPlan], rows: list[int]) -> None:
+    def __init__(self, plans: Sequence[LeafPlan] | Mapping[int, Any], rows: list[int]) -> None:
         self.rows = rows
         self.plan: Any = plans[rows[0]]  # with whatever else its optimizer has put there
         self.layerings = {row: plans[row].layering for row in rows}
         self.layers = [(row, n) for row in rows for n in range(self.layerings[row].count)]
 
     def buffer_shapes(self) -> list[tuple[int, ...]]:
-        """The shapes of the method's own state, with one axis for all of the stack's layers."""
-        skipped = len(self.plan.layering.layers)
-        return [(len(self.layers), *x.own_shape[skipped:]) for x in self.plan.buffers()]
+        """The shapes of the method's own state. One axis counts all of the stack's layers or, if
+        they are experts, one counts the experts and the next counts the rest."""
+        skipped, experts = len(self.plan.layering.layers), self.plan.layering.experts
+        layers = (experts, len(self.layers) // experts) if experts else (len(self.layers),)
+        return [(*layers, *x.own_shape[skipped:]) for x in self.plan.buffers()]
+
+    def as_stored(self, own: Any) -> Any:
+        """An array with one axis of layers, in the form of `buffer_shapes`."""
+        experts = self.plan.layering.experts
+        return own.reshape(-1, experts, *own.shape[1:]).swapaxes(0, 1) if experts else own
+
+    def by_layer(self, own: Any) -> Any:
+        """The inverse of `as_stored`."""
+        return own.swapaxes(0, 1).reshape(-1, *own.shape[2:]) if self.plan.layering.experts else own
 
     def spans(self) -> dict[int, slice]:
         """Where each leaf's layers stand in the stack."""
@@ -187,5 +231,5 @@ def stacks(plans: Sequence[Any]) -> list[Stack]:
     rows = collections.defaultdict(list)
     for row, plan in enumerate(plans):
         if plan.layering.axes:
-            rows[plan.kind].append(row)
+            rows[plan.kind, plan.layering.experts].append(row)
     return [Stack(plans, alike) for alike in rows.values()]

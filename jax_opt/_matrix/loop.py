@@ -23,13 +23,13 @@ from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 
 _AT_ONCE = 2**22  # the elements of a piece that are worked on together
-_MOST_BLOCKS = 8
 
 
 class Part(NamedTuple):
     """Some of a leaf's direction."""
 
     row: int
+    layering: Layering
     axis: int  # along which it is a stretch of the leaf's view
     start: Any  # an int, or a traced one
     direction: jax.Array
@@ -122,7 +122,7 @@ def over_first_axis(function: Callable[..., Any], *stacked: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacked)))
 
 
-def _over_layers(function: Callable[..., Any], size: int, *stacked: Any) -> Any:
+def over_layers(function: Callable[..., Any], size: int, *stacked: Any) -> Any:
     total, most = len(jax.tree.leaves(stacked)[0]), max(_AT_ONCE // size, 1)
     # A divisor, since a remainder would be compiled separately.
     together = max(n for n in range(1, min(most, total) + 1) if total % n == 0)
@@ -138,7 +138,7 @@ def _layer_keys(stack: Stack, keys: jax.Array, places: np.ndarray) -> jax.Array:
     return starting_at(keys[rows], origin)
 
 
-def _in_pieces(
+def in_pieces(
     method: Method,
     context: Context,
     stack: Stack,
@@ -147,7 +147,9 @@ def _in_pieces(
     own: Any,
     write: Write,
 ) -> tuple[dict[int, jax.Array], Any]:
-    plan, narrow = stack.plan, _has_narrow_momenta(stack, arrays)
+    """Steps a stack a piece at a time. Returns its targets' new views, and the method's new
+    state."""
+    plan, narrow, axis = stack.plan, _has_narrow_momenta(stack, arrays), dealer.own_axis
     starts, places = stack.pieces(dealer.devices, arrays.targets)
     pieces, keys = list(map(stack.runs, places)), _layer_keys(stack, arrays.keys, places)
 
@@ -173,13 +175,15 @@ def _in_pieces(
             new, finish = method.direction(local, plan, Layer(lambda _: block, narrow), old, key)
             return jax.tree.map(functools.partial(jnp.where, is_present), new, old), finish(block)
 
-        old = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, len(present)), own)
-        new, directions = _over_layers(
-            one_layer, math.prod(plan.layering.axes), old, present, *piece
-        )
-        return jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, start, 0), own, new
-        ), directions
+        def read_own(x: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, len(present), axis).swapaxes(0, axis)
+
+        def write_own(x: jax.Array, new: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(x, new.swapaxes(0, axis), start, axis)
+
+        size = math.prod(plan.layering.axes)
+        new, directions = over_layers(one_layer, size, jax.tree.map(read_own, own), present, *piece)
+        return jax.tree.map(write_own, own, new), directions
 
     lengths = {tuple(run.stop - run.start for run in runs) for runs in pieces}
 
@@ -188,7 +192,13 @@ def _in_pieces(
         if len(lengths) > 1:
             each = lax.split(directions, [run.stop - run.start for run in runs])
         parts = [
-            Part(row, stack.layerings[row].axis, start, _from_layers(stack.layerings[row], layers))
+            Part(
+                row,
+                layering := stack.layerings[row],
+                layering.axis,
+                start,
+                _from_layers(layering, layers),
+            )
             for (row, start, _), layers in zip(runs, each, strict=True)
             if row is not None
         ]
@@ -227,7 +237,8 @@ def _in_pieces(
         if row in arrays.targets
     }
     views, own = _loop(len(pieces), turn, (views, dealer.by_layer(own)))
-    return views, dealer.at_rest(jax.tree.map(lambda x: x[: len(stack.layers)], own))
+    own = jax.tree.map(lambda x: lax.slice_in_dim(x, 0, len(stack.layers), axis=axis), own)
+    return views, dealer.at_rest(own)
 
 
 def in_blocks(
@@ -275,7 +286,7 @@ def in_blocks(
     own = jax.tree.map(functools.partial(jnp.where, context.active), new, own)
 
     def write_block(start: Any, size: int, direction: jax.Array, views: Any) -> Any:
-        part = Part(row, axis, start, lax.slice_in_dim(direction, 0, size, axis=axis))
+        part = Part(row, layering, axis, start, lax.slice_in_dim(direction, 0, size, axis=axis))
         return _written(write, [part], views)
 
     def turn(number: Any, views: dict[int, jax.Array]) -> Any:
@@ -287,33 +298,3 @@ def in_blocks(
         return _write_one_of(jnp.int32(number == last), writers, views)
 
     return _loop(last + 1, turn, {row: arrays.targets[row]})[row], own
-
-
-@jax.named_scope("halfstep_directions")
-def run_stack(
-    method: Method, context: Context, stack: Stack, arrays: Arrays, own: Any, write: Write
-) -> tuple[dict[int, jax.Array], Any]:
-    """Returns the new targets of its leaves, and the new `own`: state with an axis of layers."""
-    rows = [row for row in stack.rows if row in arrays.targets]
-    if not rows:
-        return {}, own
-    dealer = LayerDealer(([arrays.sharded.get(row) for row in rows], own), len(stack.layers))
-    are_long = all(layering.long_axis is not None for layering in stack.layerings.values())
-    # Each such matrix is compiled by itself. Under a mesh, sharding has already made it small.
-    if (
-        are_long
-        and len(stack.rows) <= 2
-        and dealer.mesh is None
-        and method.takes_blocks(stack.plan)
-    ):
-        views, layers = {}, [jax.tree.map(lambda x, i=i: x[i], own) for i in range(len(stack.rows))]
-        for row in rows:
-            i = stack.rows.index(row)
-            blocks = min(stack.layerings[row].piece_count, _MOST_BLOCKS)
-            views[row], layers[i] = in_blocks(
-                method, context, stack, row, arrays, layers[i], write, blocks
-            )
-        own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
-    else:
-        views, own = _in_pieces(method, context, stack, dealer, arrays, own, write)
-    return {row: stack.layerings[row].from_view(view) for row, view in views.items()}, own

@@ -17,7 +17,7 @@ from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, is_optimizer_state
 from jax_opt._core.transform import check_state, transformation
 from jax_opt._matrix import spreading
-from jax_opt._matrix.layers import LeafPlan, stacks
+from jax_opt._matrix.layers import LeafPlan, Stack, stacks
 from jax_opt._matrix.method import Method
 from jax_opt._matrix.step import StepSpec, matrix_step
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
@@ -47,6 +47,10 @@ def state_by_layer(state: Any) -> list[Any]:
 def _hyper_at(count: jax.Array, learning_rate: Rate, hyper: Hyper) -> Hyper:
     decay = rate_at(hyper["weight_decay"], count, "weight_decay")
     return {**hyper, "learning_rate": rate_at(learning_rate, count), "weight_decay": decay}
+
+
+def _initial(method: Method, stack: Stack, hyper: Hyper) -> Any:
+    return jax.tree.map(stack.as_stored, method.init(stack.plan, len(stack.layers), hyper))
 
 
 def _check_own_state(method: Method, holders: Leaves, plans: Sequence[Any], own: Any) -> None:
@@ -120,9 +124,7 @@ def matrix_optimizer(
         for rule, part in zip(rules, parts, strict=True):
             fields |= moments.new_fields(rule, options, part)
         if field:
-            makers = (
-                functools.partial(method.init, x.plan, len(x.layers), hyper) for x in stacks(plans)
-            )
+            makers = (functools.partial(_initial, method, x, hyper) for x in stacks(plans))
             own = [spreading.allocate(make, leaves.arrays) for make in makers]
             # optax.tree.map_params calls init on a tree with no leaves, and needs the result to be
             # a prefix of any real state. A leaf is one; an empty list is not.

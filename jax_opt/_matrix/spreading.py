@@ -1,7 +1,8 @@
 """Which device takes which layers of a stack, and keeps their own state."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,18 +33,21 @@ def allocate(make: Callable[[], Any], params: list[Any]) -> Any:
     return (lax.with_sharding_constraint if mesh.are_all_axes_auto else jax.reshard)(make(), wanted)
 
 
+@dataclasses.dataclass(frozen=True)
 class LayerDealer:
-    """The devices among which a stack's layers are dealt out.
+    """The devices among which a stack's layers are dealt out."""
 
-    With few layers, as of an embedding, the compiler shares out each one's products instead.
-    """
+    mesh: Any
+    devices: int
+    own_axis: int = 0  # along which the method's own state counts layers
 
-    def __init__(self, arrays: Any, layers: int) -> None:
+    @staticmethod
+    def of(arrays: Any, layers: int) -> "LayerDealer":
+        """With few layers, as of an embedding, the compiler shares out each one's products
+        instead."""
         meshes = map(automatic_mesh, jax.tree.leaves(arrays))
-        self.mesh = cast(Any, next((x for x in meshes if x is not None), None))
-        self._layers = layers
-        deals_out = self.mesh is not None and 2 * layers > self.mesh.size
-        self.devices = self.mesh.size if deals_out else 1
+        mesh = next((x for x in meshes if x is not None), None)
+        return LayerDealer(mesh, mesh.size if mesh is not None and 2 * layers > mesh.size else 1)
 
     def dealt_out(self, piece: Any) -> Any:
         return piece if self.devices == 1 else self.at_rest(piece)
@@ -58,9 +62,11 @@ class LayerDealer:
     def by_layer(self, own: Any) -> Any:
         if self.devices == 1:
             return own
-        padding = (0, -self._layers % self.devices)
-        padded = jax.tree.map(lambda x: jnp.pad(x, [padding, *[(0, 0)] * (x.ndim - 1)]), own)
-        return self.at_rest(padded)
+
+        def padded(x: jax.Array) -> jax.Array:
+            return jnp.pad(x, [(0, -len(x) % self.devices), *[(0, 0)] * (x.ndim - 1)])
+
+        return self.at_rest(jax.tree.map(padded, own))
 
     def at_rest(self, own: Any) -> Any:
         if self.mesh is None:

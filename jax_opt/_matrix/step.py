@@ -17,8 +17,9 @@ from jax_opt._core.elementwise import step_rule
 from jax_opt._core.pending import StepCall
 from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars
 from jax_opt._matrix.layers import LeafPlan, stacks
-from jax_opt._matrix.loop import Arrays, Part, run_stack
+from jax_opt._matrix.loop import Arrays, Part
 from jax_opt._matrix.method import Context, Method
+from jax_opt._matrix.stack import run_stack
 from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
@@ -66,7 +67,7 @@ def _move(
     numbers = [spec.rows.index(part.row) for part in parts]
     leaves, wholes, origins = [], [], []
     for part, target, number in zip(parts, targets, numbers, strict=True):
-        view = spec.plans[part.row].layering.view(weights[number])
+        view = part.layering.view(weights[number])
         leaves.append(
             Operands(part.direction, part.of(view) if call.emits_update[number] else target)
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from jax import lax
 
 from jax_opt._core import guard
 from jax_opt._matrix import products
-from jax_opt._matrix.layers import Layering
+from jax_opt._matrix.layers import Layering, is_axes
 from jax_opt._matrix.method import Block, Context, Layer, Method, norm
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.powers import one_minus_power
@@ -53,10 +54,19 @@ class Matrices:
     layering: Layering
     scale: float
     dtype: np.dtype
+    output_axis: int = 0  # of a layer
+    parts: tuple[
+        "Matrices", ...
+    ] = ()  # if a layer is several matrices, side by side along that axis
 
     @property
     def kind(self) -> Any:
-        return self.layering.axes, self.scale, self.dtype
+        return (
+            self.layering.axes,
+            self.scale,
+            self.dtype,
+            self.parts and (self.output_axis, self.parts),
+        )
 
     def buffers(self) -> tuple[Buffer, ...]:
         return ()
@@ -68,8 +78,11 @@ def plan_matrices(
     inputs: tuple[int, ...],
     outputs: tuple[int, ...],
     fixes_rms: bool,
+    split: tuple[int, ...] = (),
+    by_expert: bool = False,
 ) -> Matrices:
-    """Axes that are neither inputs nor outputs count layers."""
+    """Axes that are neither inputs nor outputs count layers. `split` has the outputs of each
+    part."""
     fan_in, fan_out = (math.prod(shape[axis] for axis in axes) for axes in (inputs, outputs))
     if 0 in shape:
         return Matrices(Layering(shape, ()), 1.0, dtype)
@@ -81,9 +94,23 @@ def plan_matrices(
     used = sorted(first + second)
     layer_axes = tuple(axis for axis in range(len(shape)) if axis not in used)
     axes = tuple(math.prod(shape[axis] for axis in each) for each in (first, second))
-    return Matrices(
-        Layering(shape, axes, layer_axes, tuple(map(used.index, first + second))), scale, dtype
-    )
+    layering = Layering(shape, axes, layer_axes, tuple(map(used.index, first + second)), by_expert)
+    parts = tuple(plan_matrices((n, fan_in), dtype, (1,), (0,), fixes_rms) for n in split)
+    return Matrices(layering, scale, dtype, int(second == outputs), parts)
+
+
+def split_sizes(name: str, outputs: int, split: Any) -> tuple[int, ...]:
+    """The outputs of each part, by the argument `split`. Empty if there is only one."""
+    if split is None:
+        return ()
+    is_count = type(split) is int and split > 0
+    sizes = (outputs // split,) * split if is_count else split
+    if not (is_axes(sizes) and sum(sizes) == outputs and min(sizes, default=0) > 0):
+        raise ValueError(
+            f"split is {split!r} for {name}, which has {outputs} outputs; give a number of parts "
+            f"that divides {outputs}, or sizes that add up to it, in a group for such parameters"
+        )
+    return sizes if len(sizes) > 1 else ()
 
 
 def _first_scale(preconditioning: str, gram: jax.Array, eps: jax.Array) -> jax.Array:
@@ -139,9 +166,37 @@ class Muon(Method):
             x = x * _first_scale(self.preconditioning, gram_of(x), eps)
         return lax.scan(turn, x, jnp.array(self.coefficients, x.dtype).reshape(-1, 3))[0]
 
+    def takes_blocks(self, plan: Matrices) -> bool:
+        return not plan.parts
+
     def direction(
         self, context: Context, plan: Matrices, layer: Layer, own: Any, key: jax.Array
     ) -> tuple[Any, Callable[[Block], jax.Array]]:
+        if not plan.parts:
+            return own, self._of_matrix(context, plan, layer)
+        return own, functools.partial(self._of_parts, context, plan, layer.is_narrow)
+
+    def _of_parts(
+        self, context: Context, plan: Matrices, is_narrow: bool, whole: Block
+    ) -> jax.Array:
+        """Neighbouring parts of one size are worked on together."""
+
+        def of_part(part: Matrices, momentum: Any, grad: Any) -> jax.Array:
+            block = Block(momentum, grad)
+            return self._of_matrix(context, part, Layer(lambda _: block, is_narrow))(block)
+
+        arrays = jax.tree.map(lambda x: x.swapaxes(0, plan.output_axis), whole[:2])
+        found, start = [], 0
+        for part, alike in itertools.groupby(plan.parts):
+            height, width = part.layering.shape
+            rows = slice(start, start := start + height * len(list(alike)))
+            stacked = [x if x is None else x[rows].reshape(-1, height, width) for x in arrays]
+            found.append(jax.vmap(functools.partial(of_part, part))(*stacked).reshape(-1, width))
+        return jnp.concatenate(found).swapaxes(0, plan.output_axis)
+
+    def _of_matrix(
+        self, context: Context, plan: Matrices, layer: Layer
+    ) -> Callable[[Block], jax.Array]:
         is_tall, shares = (
             plan.layering.axes[0] > plan.layering.axes[1],
             self._shares(context, plan.dtype),
@@ -185,4 +240,4 @@ class Muon(Method):
                 return products.exact(square, as_wide(block) / size)
 
         factor = scale * plan.scale * (overlap * size if self.adaptive else 1)
-        return own, lambda block: factor * (orthogonal(block).T if is_tall else orthogonal(block))
+        return lambda block: factor * (orthogonal(block).T if is_tall else orthogonal(block))

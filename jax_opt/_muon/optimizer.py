@@ -16,10 +16,12 @@ from jax_opt._core.arguments import (
     check_mask,
     check_number,
     check_rate,
+    check_stacked,
     is_zero,
 )
 from jax_opt._core.elementwise import state_of
 from jax_opt._core.leaves import Leaves
+from jax_opt._matrix.layers import is_axes, layer_axes_of
 from jax_opt._matrix.optimizer import Companion, matrix_optimizer
 from jax_opt._muon.method import PRECONDITIONINGS, Matrices, Muon, coefficients_for, plan_matrices
 from kernels_pallas.formats.plain import compute_dtype
@@ -39,21 +41,28 @@ class SRMuonState(NamedTuple):
     nu_sqrt: Any
 
 
-def _plan(name: str, param: jax.Array, numbers: Any, fixes_rms: bool) -> Matrices:
+def _plan(
+    name: str, param: jax.Array, numbers: Any, layer_axes: tuple[int, ...], fixes_rms: bool
+) -> Matrices:
+    """`numbers` count the axes that are not among `layer_axes`."""
     if not isinstance(numbers, _Axes):
         raise TypeError(
             f"muon_weight_dimension_numbers has {numbers!r} for {name}; give an "
             "optax.contrib.MuonDimensionNumbers, or None for Adam"
         )
-    given = [np.ravel(axes).tolist() for axes in numbers]
-    inputs, outputs = (tuple(axis % max(param.ndim, 1) for axis in axes) for axes in given)
-    in_range = all(-param.ndim <= axis < param.ndim for axis in given[0] + given[1])
-    if not (in_range and inputs and outputs) or len({*inputs, *outputs}) < len(inputs + outputs):
+    axes = [axis for axis in range(param.ndim) if axis not in layer_axes]
+    given = [np.ravel(each).tolist() for each in numbers]
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    if all(-len(axes) <= axis < len(axes) for axis in given[0] + given[1]):
+        inputs, outputs = (tuple(axes[axis] for axis in each) for each in given)
+    if not (inputs and outputs) or len({*inputs, *outputs}) < len(inputs + outputs):
         raise ValueError(
-            f"{numbers} does not fit {name}, of shape {param.shape}; name distinct axes of it, or "
-            "give None for Adam"
+            f"{numbers} does not fit {name}, of shape {param.shape}; name distinct axes of "
+            f"{'one of its layers' if layer_axes else 'it'}, or give None for Adam"
         )
-    return plan_matrices(param.shape, compute_dtype(param.dtype), inputs, outputs, fixes_rms)
+    dtype = compute_dtype(param.dtype)
+    return plan_matrices(param.shape, dtype, inputs, outputs, fixes_rms, (), bool(layer_axes))
 
 
 def _preset(name: str) -> Any:
@@ -85,6 +94,7 @@ def sr_muon(
     adam_learning_rate: Rate | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: ArrayLike | None = None,
+    stacked: Mask = None,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -114,6 +124,8 @@ def sr_muon(
         name count layers. By default Muon takes all leaves of two axes, embeddings included.
       consistent_rms: the update's RMS, such as 0.2 to share AdamW's rate. By default `scale` is
         sqrt(max(1, outputs / inputs)).
+      stacked: as in `psgd_kron`, the axes that count layers or experts. "leading" is all but the
+        last two. `muon_weight_dimension_numbers` and its default then apply to one layer.
       state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:
@@ -147,19 +159,24 @@ def sr_muon(
     check_rate(learning_rate)
     check_rate(adam_rate)
     check_mask(weight_decay_mask, "weight_decay_mask")
+    check_stacked(stacked)
     check_hyper(MOMENTUM_RULE, hyper, {"momentum": "beta"})
     spelled = {name: f"adam_{name}" for name in ("b1", "b2", "eps_root", "weight_decay")}
     check_hyper(adam, adam_hyper := {**adam_hyper, "weight_decay": adam_weight_decay}, spelled)
 
     def make_plans(leaves: Leaves) -> list[Matrices | None]:
-        chosen = [_Axes() if p.ndim == 2 else None for p in leaves.arrays]
+        names, params = map(leaves.name, range(len(leaves.arrays))), leaves.arrays
+        each = list(zip(names, params, leaves.choose(stacked, "stacked", is_axes), strict=True))
+        layers = [layer_axes_of(name, p.shape, choice) for name, p, choice in each]
+        chosen = [
+            _Axes() if p.ndim - len(x) == 2 else None for p, x in zip(params, layers, strict=True)
+        ]
         if (given := muon_weight_dimension_numbers) is not None:
             name = "muon_weight_dimension_numbers"
             chosen = leaves.choose(given, name, lambda x: isinstance(x, _Axes))
-        fixes_rms = consistent_rms is not None
         return [
-            None if axes is None else _plan(leaves.name(row), leaves.arrays[row], axes, fixes_rms)
-            for row, axes in enumerate(chosen)
+            None if axes is None else _plan(name, p, axes, layer_axes, consistent_rms is not None)
+            for (name, p, _), axes, layer_axes in zip(each, chosen, layers, strict=True)
         ]
 
     return matrix_optimizer(

@@ -2,7 +2,7 @@
 
 from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import PSGDState
-from jax_opt._psgd._plan import Factoring, Preconditioner, layer_axes_of, plan_all_dense, plan_kron
+from jax_opt._psgd._plan import Factoring, Preconditioner, plan_all_dense, plan_kron
 from jax_opt._psgd._settings import (
     KRON_MAX_DENSE_SIZE,
     PRO_MAX_DENSE_SIZE,
@@ -18,7 +18,6 @@ __all__ = [
     "Preconditioner",
     "Whitening",
     "check_psgd_hyper",
-    "layer_axes_of",
     "plan_all_dense",
     "plan_kron",
     "shape_limit",

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -89,25 +88,6 @@ def _merge_small_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def is_axes(value: Any) -> bool:
-    """Whether this is a tuple of axes, and not a branch of a tree of flags."""
-    return type(value) is tuple and all(
-        isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in value
-    )
-
-
-def layer_axes_of(name: str, shape: tuple[int, ...], stacked: Any) -> tuple[int, ...]:
-    if stacked is None or isinstance(stacked, bool | np.bool_):
-        return (0,) if stacked and shape else ()
-    axes: Any = (stacked,) if isinstance(stacked, numbers.Integral) else stacked
-    if is_axes(axes) and all(-len(shape) <= axis < len(shape) for axis in axes):
-        return tuple(sorted({int(axis) % len(shape) for axis in axes}))
-    raise ValueError(
-        f"stacked is {stacked!r} for {name}, of shape {shape}; give True, False, one of its axes "
-        "or a tuple of them"
-    )
-
-
 @functools.lru_cache(maxsize=4096)  # torch asks for every parameter at every step
 def plan_kron(
     shape: tuple[int, ...],
@@ -115,6 +95,7 @@ def plan_kron(
     layer_axes: tuple[int, ...],
     max_size: int,
     max_skew: float | None,
+    by_expert: bool = False,
 ) -> Factoring:
     if 0 in shape:
         return Factoring(Layering(shape, ()), (), dtype)
@@ -124,7 +105,8 @@ def plan_kron(
         skew = (4 if n <= _CHEAP_AXIS else 1) if max_skew is None else max_skew
         return 1 < n <= max_size and n * n <= skew * math.prod(axes)
 
-    return Factoring(Layering(shape, axes, layer_axes), tuple(map(is_dense, axes)), dtype)
+    layering = Layering(shape, axes, layer_axes, by_expert=by_expert)
+    return Factoring(layering, tuple(map(is_dense, axes)), dtype)
 
 
 def plan_all_dense(name: str, shape: tuple[int, ...], dtype: np.dtype, max_size: int) -> Factoring:

@@ -5,8 +5,9 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_mask
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, check_stacked
 from jax_opt._core.leaves import Leaves
+from jax_opt._matrix.layers import is_axes, is_leading, layer_axes_of
 from jax_opt._psgd import _plan, _settings
 from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import MakeFactorings, psgd_optimizer
@@ -18,19 +19,20 @@ _KRON, _PRO = Whitening(scale_free=True), Whitening(scale_free=False)
 def _kron_plans(
     max_dense_size: int | None, max_dense_skew: float | None, stacked: Mask
 ) -> MakeFactorings:
-    check_mask(stacked, "stacked")
+    check_stacked(stacked)
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.KRON_MAX_DENSE_SIZE)
     skew = _settings.shape_limit("max_dense_skew", max_dense_skew)
 
     def make_plans(leaves: Leaves) -> list[_plan.Factoring]:
-        choices = leaves.choose(stacked, "stacked", _plan.is_axes)
+        choices = leaves.choose(stacked, "stacked", is_axes)
         return [
             _plan.plan_kron(
                 p.shape,
                 compute_dtype(p.dtype),
-                _plan.layer_axes_of(leaves.name(row), p.shape, choice),
+                layer_axes_of(leaves.name(row), p.shape, choice),
                 size,
                 skew,
+                is_leading(choice),
             )
             for row, (p, choice) in enumerate(zip(leaves.arrays, choices, strict=True))
         ]
@@ -86,7 +88,8 @@ def psgd_kron(
         others. Default: 4 for an axis of up to 512; beyond that 1, so that no large factor
         has more elements than its parameter.
       stacked: like `mask`, says which axes of a leaf count layers or experts, each of which gets
-        its own factors: True for the first, or an axis, or a tuple of axes. By default, none.
+        its own factors: True for the first, an axis, a tuple of axes, or
+        "leading" for all but the last two, which suits experts. By default, none.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:

@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 import jax_opt
 from tests import h100
 from tests.helpers import assert_same_bits, normal
+from tests.jax_opt.on_8_devices import collectives, two_steps
 
 P, AUTO, EXPLICIT = jax.P, AxisType.Auto, AxisType.Explicit
 WEIGHT = np.asarray(normal(0, (8, 512), "bfloat16"))
@@ -120,3 +121,28 @@ def test_inside_a_shard_map_on_8_h100s(name, spec):
     hlo = h100.compile_for_h100(mapped, weight, mesh=mesh).hlo
     by_kernel = name == "pallas" or (spec == P() and jax.__version_info__ >= (0, 11, 2))
     assert bool(re.search(r'call_target="[^"]*(mosaic|triton)', hlo)) == by_kernel
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "axis_type"),
+    [
+        (jax_opt.sr_muon, (8,), AUTO),
+        (jax_opt.sr_muon, (2, 4), EXPLICIT),
+        (jax_opt.psgd_kron, (8,), EXPLICIT),
+    ],
+    ids=["muon", "muon, two axes", "psgd"],
+)
+def test_whole_experts_stay_on_their_devices(make, shape, axis_type):
+    names = ("data", "experts")[-len(shape) :]
+    mesh = jax.make_mesh(shape, names, (axis_type,) * len(shape))
+    whole = [normal(i, x) for i, x in enumerate([(8, 16, 32), (8, 16, 32), (3, 8, 16, 32)])]
+    shardings = [jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 3), "experts")) for x in whole]
+    tx, params = make(0.1, stacked="leading"), jax.device_put(whole, shardings)
+    with jax.set_mesh(mesh):
+        (got, _), hlo = two_steps(tx, params, params)
+    assert collectives(hlo) == []
+    assert [
+        x.sharding.is_equivalent_to(y, x.ndim) for x, y in zip(got, shardings, strict=True)
+    ] == [True] * 3
+    expected = two_steps(tx, whole, whole)[0][0]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), got, expected)

@@ -39,15 +39,15 @@ def assert_has_the_settings(trainer):
     assert decayed["max_grad_norm"] == trainer.args.max_grad_norm
 
 
-def assert_trains_and_resumes(make, folder):
+def assert_trains_and_resumes(make, folder, *optimizer_cls):
     """`make` returns a new trainer that saves to `folder` after 2 of its 4 steps."""
-    hf.configure(whole := make())
+    hf.configure(whole := make(), *optimizer_cls)
     before = weights_of(whole.model)
     whole.train()
     after = weights_of(whole.model)
     assert any((x != y).any() for x, y in zip(before, after, strict=True))
     assert {p.dtype for p in after} == {before[0].dtype}
-    hf.configure(resumed := make())
+    hf.configure(resumed := make(), *optimizer_cls)
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     assert_equal(weights_of(resumed.model), after)
     return whole

@@ -30,6 +30,7 @@ from tests.stacks.helpers import (
     run_recipe,
     weights_of,
 )
+from tests.stacks.models import MODELS, dataset_for
 from torch_bridge._distributed import dtensor
 from torch_bridge._state import layout
 
@@ -133,6 +134,30 @@ def check_trainer(folder):
     replicas = [None, None]
     dist.all_gather_object(replicas, weights_of(trainer.model))
     assert_equal(*replicas)
+
+
+def check_muon(folder):
+    def run(name, shards, resume=None):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        args = arguments(own := folder / f"{name}-{shards}", ddp_backend="gloo")
+        model = torch_bridge.cast_model(MODELS[name]())
+        trainer = transformers.Trainer(model, args, train_dataset=dataset_for(name))
+        if shards:
+            with_fsdp2(trainer.accelerator)
+            trainer.is_fsdp_enabled = True
+        torch_bridge.hf.configure(trainer, torch_bridge.SRMuon)
+        trainer.train(resume and str(own / resume))
+        return weights_of(trainer.model), logged(trainer, "loss")
+
+    for name in MODELS:
+        losses = []
+        for shards in (False, True):
+            weights, loss = run(name, shards)
+            losses.append(loss)
+            assert_equal(run(name, shards, "checkpoint-2")[0], weights)
+            dist.all_gather_object(replicas := [None, None], weights)
+            assert_equal(*replicas)
+        assert losses[1] == pytest.approx(losses[0], rel=0.02)
 
 
 def check_long_sums(folder):

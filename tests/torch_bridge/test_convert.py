@@ -83,3 +83,19 @@ def test_what_does_not_fit_is_refused():
     optimizer.step()
     with pytest.raises(ValueError, match=r"have taken \[1, 2\] steps"):
         to_optax_state(optimizer, params)
+
+
+@pytest.mark.slow
+def test_the_factors_of_experts_keep_their_places():
+    shapes, tx = [(2, 3, 4, 5), (3, 4, 5), (4, 5)], jax_opt.psgd_kron(0.01, stacked="leading")
+    optimizer = train(
+        MAKERS["kron"](params := parameters(shapes, "float32"), stacked="leading"), [0]
+    )
+    with jax_on_torchs_device():
+        arrays, state = as_tree(map(to_numpy, params)), to_optax_state(optimizer, as_tree(params))
+        train(optimizer, [1])
+        arrays, state = jax_opt.step(tx, as_tree(to_numpy(p.grad) for p in params), state, arrays)
+    expected = snapshot(optimizer)
+    chex.assert_trees_all_close(list(arrays.values()), expected[0], atol=1e-4)
+    load_optax_state(optimizer, as_tree(params), state)
+    chex.assert_trees_all_close(snapshot(optimizer), expected, rtol=1e-2, atol=1e-3)

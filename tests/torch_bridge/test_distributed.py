@@ -15,7 +15,9 @@ def files(*names):
 
 
 def test_two_ranks(subtests, tmp_path):
-    run_pytest_on_ranks(subtests, 2, tmp_path, *files("replicas", "shards", "sums", "small"))
+    run_pytest_on_ranks(
+        subtests, 2, tmp_path, *files("replicas", "shards", "sums", "small", "experts")
+    )
 
 
 def test_two_ranks_save_and_then_one_and_four_resume(subtests, tmp_path):

@@ -109,8 +109,6 @@ def test_the_released_checkpoint_and_pickle():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="Muon takes matrices; use SRAdamW"):
-        SRMuon(parameters([(3,)]))
     for options in ({"adjust_lr_fn": "other"}, {"ns_steps": 100}, {"momentum": 1}, {"eps": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
             SRMuon(parameters(SHAPES), **options)

@@ -140,21 +140,30 @@ def cuts_later_axes(tensor: Any) -> bool:
     return any(getattr(each, "dim", 0) % tensor.ndim for each in placements)
 
 
+def _without_memory(tensor: Any, shape: Sequence[int], local_shape: Sequence[int]) -> torch.Tensor:
+    shard = torch.empty(local_shape, device="meta")
+    if not is_sharded(tensor):
+        return shard
+    like = {"shape": torch.Size(shape), "stride": tuple(strides(shape))}
+    return type(tensor).from_local(shard, tensor.device_mesh, tensor.placements, **like)
+
+
 def with_shorter_rows(tensor: Any, shape: Sequence[int]) -> torch.Tensor:
     """A tensor with no memory that is sharded alike. Its last axis stands for all of the tensor's
     from that one on."""
     own, axis = local(tensor).shape, len(shape) - 1
     width = math.prod(own[axis:]) * shape[-1] // math.prod(tensor.shape[axis:])
-    shard = torch.empty((*own[:axis], width), device="meta")
-    if not is_sharded(tensor):
-        return shard
-    return type(tensor).from_local(
-        shard,
-        tensor.device_mesh,
-        tensor.placements,
-        shape=torch.Size(shape),
-        stride=tuple(strides(shape)),
-    )
+    return _without_memory(tensor, shape, (*own[:axis], width))
+
+
+def with_same_first_axis(tensor: Any, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor with no memory that is sharded alike, for one that `cuts_only_first_axis`."""
+    return _without_memory(tensor, shape, (len(local(tensor)), *shape[1:]))
+
+
+def cuts_only_first_axis(tensor: Any) -> bool:
+    is_cut = is_sharded(tensor) and not all(each.is_replicate() for each in tensor.placements)
+    return is_cut and not cuts_later_axes(tensor)
 
 
 def empty_by_rows(like: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

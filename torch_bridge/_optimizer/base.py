@@ -67,6 +67,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             group["params"] = ParameterList(group["params"], self)
+            self._reconcile(group, [self.state.get(param, {}) for param in group["params"]])
         self._sums.follow()
 
     @classmethod
@@ -82,6 +83,9 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
         return SettingsReader(self._setting_names, self._parse)
+
+    def _settings_for(self, group: Group, param: torch.Tensor) -> Settings:
+        return self._settings_reader.read(group)
 
     @functools.cached_property
     def _sums(self) -> GradientSums:
@@ -109,7 +113,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         arguments.check_number("lr", plain(group["lr"]))
         verdict.check_sees_every_gradient(self, self._settings_reader.read(group).options)
 
-    def _check_param(self, param: torch.Tensor, name: str) -> None:
+    def _check_new_param(self, group: Group, param: torch.Tensor, name: str) -> None:
         checks.check_param(param, name)
 
     def _named(self, group_index: int) -> Iterator[tuple[torch.Tensor, str]]:
@@ -125,7 +129,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             self._check_group(group)
             self._settings_reader.read_all([self.param_groups[0], group])
             for param, name in self._named(group_index):
-                self._check_param(param, name)
+                self._check_new_param(group, param, name)
             # Given no state, torch.distributed.checkpoint would make it by taking a real step.
             self.state.update({} if _DEFERS_STATE.get() else self._new_states(group_index))
         except BaseException:
@@ -181,7 +185,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         old, expected = self.state.get(param) or {"step": 0}, self._layout(group, param, name)
         refuse_in_capture(f"check {name}, which is new or has changed,")
         count = layout.step_count(name, old)
-        rule = self._settings_reader.read(group).rule
+        rule = self._settings_for(group, param).rule
         old = counterpart.with_writes_taken_up(name, rule, old, expected)
         is_untouched = old is self.state.get(param)
         if is_untouched and layout.is_ready(old, count, expected, param):
@@ -209,7 +213,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         """Checks all about a parameter and its settled gradient, and returns its state."""
         group = self.param_groups[group_index]
         param, name = group["params"][index], param_name(group, group_index, index)
-        self._check_param(param, name)
+        checks.check_param(param, name)
         checks.check_gradient(grad, param, name)
         return self._ready_state(group, param, name)
 
@@ -304,13 +308,16 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
         return self._has_counterpart and set(self._setting_names) <= {*saved, *OMITTED_AT_DEFAULT}
 
+    def _reconcile(self, group: Group, states: list[State]) -> None:
+        """Changes a loaded group's settings where its parameters' states say otherwise."""
+
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
     ) -> State | None:
         if not saved:
             return self._new_state(group, param, name) if param in self.state else None
         expected = self._layout(group, param, name)
-        rule = self._settings_reader.read(group).rule
+        rule = self._settings_for(group, param).rule
         if is_foreign:
             saved = counterpart.from_torch_optim(name, saved, rule.buffers, expected, param)
         elif rule:

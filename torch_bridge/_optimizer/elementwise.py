@@ -22,6 +22,18 @@ _IS_FACTORED = operator.attrgetter("factored")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
+def checked_hyper(rule: Rule, group: Group) -> dict[str, Any]:
+    """The rule's hyperparameters, from a group's plain values."""
+    if "betas" in group:
+        if not isinstance(betas := group["betas"], tuple) or len(betas) != len(_BETAS):
+            raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
+        group = {**group, **dict(zip(_BETAS, betas, strict=True))}
+    hyper = {name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"}
+    arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
+    arguments.check_hyper(rule, hyper, _BETAS)
+    return hyper
+
+
 class ElementwiseOptimizer(HalfstepOptimizer):
     """A subclass names its settings, and makes a rule of them."""
 
@@ -41,16 +53,7 @@ class ElementwiseOptimizer(HalfstepOptimizer):
 
     @classmethod
     def _parse(cls, group: Group) -> Algorithm:
-        if "betas" in group:
-            if not isinstance(betas := group["betas"], tuple) or len(betas) != len(_BETAS):
-                raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
-            group = {**group, **dict(zip(_BETAS, betas, strict=True))}
-        rule = cls._rule(group)
-        hyper = {
-            name: group[name] for name in Step(rule).hyperparameters if name != "learning_rate"
-        }
-        arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
-        arguments.check_hyper(rule, hyper, _BETAS)
+        hyper = checked_hyper(rule := cls._rule(group), group)
         arguments.check_flag("offload", offload := group["offload"])
         flags = offload, bool(group["capturable"]), bool(group.get("factored"))
         return Algorithm(hyper, rule, ("triton", "torch"), *flags)

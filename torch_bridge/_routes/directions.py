@@ -44,6 +44,7 @@ class MethodCall(NamedTuple):
     seed: tuple[int, int]
     steps: int
     due: bool
+    first_layer: int = 0  # among the whole parameter's, if the plan is for only some
 
     @property
     def changed_buffers(self) -> Sequence[int]:
@@ -64,10 +65,17 @@ class MethodCall(NamedTuple):
         return [torch.empty(leaves, *x, dtype=self.dtype, device=self.route.device) for x in shapes]
 
 
+def with_shape(plan: Any, shape: tuple[int, ...]) -> Any:
+    """The plan for some of a parameter's layers, which have this shape together."""
+    return dataclasses.replace(plan, layering=dataclasses.replace(plan.layering, shape=shape))
+
+
 def initialise(
     method: matrix.Method, plan: Any, hyper: dict[str, float], own: list[torch.Tensor]
 ) -> None:
     """Fills a parameter's new buffers."""
+    if not plan.layering.count:
+        return
     numbers = {name: np.array(value, plan.dtype) for name, value in hyper.items()}
     first = program.run(matrix.initial_buffers, (method, plan), own[0].device, numbers)
     for buffer, values in zip(own, first, strict=True):
@@ -76,22 +84,20 @@ def initialise(
 
 def in_pieces(call: MethodCall, items: list[Any]) -> Iterator[list[Any]]:
     """`items` has one for each of some parameters of the call's plan."""
-    most = max(call.most_elements // math.prod(call.plan.layering.shape), 1)
+    most = max(call.most_elements // max(math.prod(call.plan.layering.shape), 1), 1)
     if isinstance(call.route, DLPack):  # which compiles for each length
         return exchange.batches(items, most)
     return (items[start : start + most] for start in range(0, len(items), most))
 
 
-def _run(
-    call: MethodCall, positions: list[int], stacked: list[Any], first_layer: int = 0
-) -> list[torch.Tensor]:
+def _run(call: MethodCall, positions: list[int], stacked: list[Any]) -> list[torch.Tensor]:
     route, factor, (momenta, grads, own) = call.route, call.grad_factor, stacked
     numbers = matrix.Numbers(
         np.array(list(call.hyper.values()), call.plan.dtype),
         factor.to(route.device) if torch.is_tensor(factor) else np.array(factor, call.plan.dtype),
         np.array([*call.seed, count_for_jax(call.steps)], np.uint32),
         np.array(positions, np.uint32),
-        matrix.layer_origins(call.plan, first_layer),
+        matrix.layer_origins(call.plan, call.first_layer),
     )
     how = route.selection, call.due, tuple(call.hyper), call.most_elements
     static = matrix.Specialisation(call.method, call.plan, call.format, *how)
@@ -109,13 +115,14 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
     for start in range(0, total, most):
         length = min(most, total - start)
         shape = (*layering.shape[:axis], length, *layering.shape[axis + 1 :])
-        plan = dataclasses.replace(call.plan, layering=dataclasses.replace(layering, shape=shape))
+        first = call.first_layer + start * layering.count // total
+        some = call._replace(plan=with_shape(call.plan, shape), first_layer=first)
         # The method's own buffers have the layers' axes first.
         part = [
             [x.narrow(1 + along, start, length) for x in tensors]
             for tensors, along in ((momenta, axis), (grads, axis), (own, 0))
         ]
-        found = _run(call._replace(plan=plan), positions, part, start * layering.count // total)
+        found = _run(some, positions, part)
         for i, (whole, new) in enumerate(zip(results, found, strict=True)):
             whole.narrow(1 if i else 1 + axis, start, length).copy_(new)
     return results

@@ -35,6 +35,9 @@ class Reader(Protocol):
     def _is_counterpart(self, group: Group, saved: Group) -> bool:
         """Whether `saved` is a group of this optimizer's counterpart in torch.optim."""
 
+    def _reconcile(self, group: Group, states: list[State]) -> None:
+        """Changes a loaded group's settings where its parameters' states say otherwise."""
+
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
     ) -> State | None:
@@ -108,10 +111,11 @@ def read(reader: Reader, saved: dict[str, Any]) -> tuple[list[Group], dict[torch
         stored = {key: value for key, value in saved_group.items() if key not in _LOCAL_KEYS}
         requests = {key: live[key] for key in _OFF_UNLESS_ASKED_FOR if live.get(key)}
         group = {**live, **stored, **requests, **stamp(reader._kind)}
+        keys = saved_group["params"]
+        reader._reconcile(group, [saved["state"].get(key) or {} for key in keys])
         arguments.check_number("lr", rate := plain(group["lr"]), signed=True)
         reader._check_group({**group, "lr": abs(rate)})
 
-        keys = saved_group["params"]
         for index, (param, key) in enumerate(zip(live["params"], keys, strict=True)):
             name, state = param_name(live, group_index, index), saved["state"].get(key) or {}
             if (copy := reader._read_state(group, param, name, state, is_foreign)) is not None:

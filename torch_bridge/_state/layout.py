@@ -33,6 +33,7 @@ class BufferLayout(NamedTuple):
     on_host: bool = False
     is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
     is_minimum: bool = False  # whether a narrower dtype is widened to `dtype` at the next step
+    by_layer: bool = False  # whether its first axis is the parameter's, and is sharded as that is
 
 
 Layout = dict[str, BufferLayout]
@@ -127,6 +128,8 @@ def _without_memory(shape: tuple[int, ...]) -> torch.Tensor:
 
 def _model_of(stored: BufferLayout, param: torch.Tensor) -> torch.Tensor:
     """A tensor with the buffer's shape and sharding, which may have no memory."""
+    if stored.by_layer:
+        return dtensor.with_same_first_axis(param, stored.shape)
     if not stored.follows_parameter:
         return _without_memory(stored.shape)
     return param if stored.shape == param.shape else dtensor.with_shorter_rows(param, stored.shape)

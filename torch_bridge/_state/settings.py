@@ -21,7 +21,14 @@ from torch_bridge._tensors import dtype_name
 FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
 SHARED_OPTIONS = ("state_dtype", "seed", "backend", *FOR_ALL_GROUPS)
 
-OMITTED_AT_DEFAULT: Group = {"factored": False}
+OMITTED_AT_DEFAULT: Group = {
+    "factored": False,
+    "stacked": None,
+    "split": None,
+    "adam_lr": None,
+    "adam_betas": (0.9, 0.95),
+    "adam_eps": 1e-8,
+}
 """A group has these settings only when they differ from these values. torch.distributed.checkpoint
 demands that a checkpoint have every key of the group that it is loaded into, and older ones lack
 these."""
@@ -43,6 +50,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, numbers.Real) and not isinstance(value, int):
         return float(value)
     return dtype_name(value)
+
+
+def setting(group: Group, name: str) -> Any:
+    """The plain value of a setting that the group may lack."""
+    return plain(group.get(name, OMITTED_AT_DEFAULT.get(name)))
 
 
 def for_checkpoint(value: Any, is_setting: bool) -> Any:

@@ -18,13 +18,14 @@ from jax_opt._for_torch import matrix
 from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import selection
-from torch_bridge._state.settings import Settings, plain
+from torch_bridge._state.settings import Settings, setting
 from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing
 from torch_bridge._step.elementwise import run_pass, with_rule
 from torch_bridge._step.pieces import (
     Buffers,
     CheckedParam,
     PiecesByRank,
+    find_local,
     find_sharded,
     find_whole,
     inputs_of,
@@ -38,12 +39,15 @@ def _decay_method(step: GroupStep) -> str:
     return step.group.get("weight_decay_method", "decoupled")
 
 
-def _buffers(optimizer: Any, settings: Settings, active: ActiveParam) -> Buffers:
-    param = active.param
+def _buffers(optimizer: Any, active: ActiveParam) -> Buffers:
+    group, param = optimizer.param_groups[active.group], active.param
+    settings = optimizer._settings_for(group, param)
+    if optimizer._is_companions(group, param):
+        return Buffers(None, settings.moment_names(param), [], False)
     selection.route_for_directions(settings.backend, param.device)  # which refuses some devices
-    plan = optimizer._plan(optimizer.param_groups[active.group], param)
-    own = [buffer.torch_name for buffer in plan.buffers()] if optimizer._is_ours(param) else []
-    return Buffers(plan, settings.moment_names(param), own)
+    plan = optimizer._plan(group, param)
+    own = [x.torch_name for x in plan.buffers()] if optimizer._is_ours(group, param) else []
+    return Buffers(plan, settings.moment_names(param), own, optimizer._has_owner(group, param))
 
 
 class MatrixStepper:
@@ -52,6 +56,7 @@ class MatrixStepper:
 
     def __init__(self) -> None:
         self._for_momenta, self._for_weights = Planner(), Planner()
+        self._for_companion = Planner()
         # For each subset that was stepped: what the checks read, and their result.
         self._checked: dict[Any, tuple[Any, ChangeDetector, list[Buffers]]] = {}
         self._has_met_replicas = False
@@ -81,7 +86,7 @@ class MatrixStepper:
             [(x.position, x.group) for x in active],
             [each.structure for each in settings],
             # As text, since stacked=True and stacked=1 are equal, and mean different axes.
-            repr([plain(group[name]) for group in groups for name in optimizer._plan_names]),
+            repr([setting(group, name) for group in groups for name in optimizer._plan_names]),
             any(type(grad) is not torch.Tensor for grad in grads),
         )
         states, buffers = [optimizer.state.get(param) for param in params], None
@@ -92,7 +97,7 @@ class MatrixStepper:
                     buffers = checked[2]
         if buffers is None and active:
             states = [optimizer._checked_state(x.group, x.number, x.grad) for x in active]
-            buffers = [_buffers(optimizer, settings[x.group], x) for x in active]
+            buffers = [_buffers(optimizer, x) for x in active]
             listing = TensorListing([x.momentum + x.own for x in buffers], outline[-1])
             if len(self._checked) > len(optimizer.state):  # as when each pass uses other parameters
                 self._checked.clear()
@@ -109,20 +114,30 @@ class MatrixStepper:
         groups, subset = optimizer.param_groups, positions and tuple(positions)
         active = active_params(groups, positions)
         entries = {x.position: x for x in self._entries(optimizer, settings, active, subset)}
+        # Reading the companion's settings checks them, which must come before any write.
+        served = {x.group for x in active if entries[x.position].buffers.plan is None}
+        companions = {id(groups[i]): optimizer._companion(groups[i]) for i in served}
         if optimizer._process_group is not None and not self._has_met_replicas:
             params = [param for group in groups for param in group["params"]]
             owners.check_replicas(optimizer._process_group, params)
             self._has_met_replicas = True
-        step_groups = functools.partial(self._step, optimizer, entries)
+        step_groups = functools.partial(self._step, optimizer, entries, companions)
         return WholeStep(groups, settings, active, step_groups, {x.param.device for x in active})
 
     def _step(
-        self, optimizer: Any, entries: dict[int, CheckedParam], steps: list[GroupStep]
+        self,
+        optimizer: Any,
+        entries: dict[int, CheckedParam],
+        companions: dict[int, tuple[Settings, float]],
+        steps: list[GroupStep],
     ) -> None:
         counts = [(entry, entry.state["step"]) for entry in entries.values()]
         try:
             for step in steps:
                 stepped = [y for x in step.active if not self._is_used(y := entries[x.position])]
+                if others := [x for x in stepped if x.buffers.plan is None]:
+                    self._step_companion(optimizer, step, others, *companions[id(step.group)])
+                stepped = [x for x in stepped if x.buffers.plan is not None]
                 for entry in stepped:
                     entry.state["step"] += not entry.param.numel()
                 for by_rank in waves(optimizer, step, [x for x in stepped if x.param.numel()]):
@@ -133,6 +148,25 @@ class MatrixStepper:
             raise
         self._used = {}
 
+    def _step_companion(
+        self,
+        optimizer: Any,
+        step: GroupStep,
+        entries: list[CheckedParam],
+        settings: Settings,
+        rate_ratio: float,
+    ) -> None:
+        run_pass(
+            self._for_companion,
+            optimizer.param_groups,
+            with_rule(settings, settings.rule, settings.hyper),  # the factor has the sign already
+            [entry.position for entry in entries],
+            [entry.grad for entry in entries],
+            {entry.param: entry.state for entry in entries},
+            step.rate * rate_ratio,
+            step.grad_factor,
+        )
+
     def _step_wave(self, optimizer: Any, step: GroupStep, by_rank: PiecesByRank) -> None:
         entries = [entry for _, piece in by_rank.values() for entry in piece]
         inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
@@ -141,8 +175,10 @@ class MatrixStepper:
         before = _Backup(momenta)
         try:
             self._average(optimizer, step, entries)
-            if dtensor.is_sharded(entries[0].param):
+            if entries[0].buffers.has_owner:
                 found, changes = find_sharded(by_rank, inputs)
+            elif dtensor.is_sharded(entries[0].param):
+                found, changes = find_local(by_rank[None], inputs[None])
             else:
                 found, changes = find_whole(by_rank, inputs, optimizer._process_group)
             self._move(optimizer, step, entries, found)

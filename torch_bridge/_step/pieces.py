@@ -1,7 +1,8 @@
 """Cuts a group's matrices into pieces, deals those out to the ranks, and collects their directions.
 
 Where ranks share the work, each takes one piece in every wave. A DTensor's factors are kept by its
-owner alone. Replicas all keep theirs, so that any can save.
+owner alone. Replicas all keep theirs, so that any can save. A rank that holds whole experts
+works on those alone.
 """
 
 import collections
@@ -25,9 +26,10 @@ from torch_bridge._step.whole import GroupStep
 class Buffers(NamedTuple):
     """A parameter's plan, and the keys of the state that this rank keeps for it."""
 
-    plan: Any
+    plan: Any  # None if the optimizer's companion steps it
     momentum: list[str]  # or its codes and scales
     own: list[str]
+    has_owner: bool
 
 
 class CheckedParam(NamedTuple):
@@ -48,34 +50,43 @@ PiecesByRank = dict[Any, Piece]
 
 def _pieces_by_mesh(
     optimizer: Any, step: GroupStep, entries: list[CheckedParam]
-) -> dict[Any, list[Piece]]:
-    """Parameters are in one list if a single traced function takes them all."""
+) -> dict[tuple[Any, bool], list[Piece]]:
+    """Parameters are in one list if a single traced function takes them all. The keys are a mesh
+    or None, and whether the parameters have owners."""
     alike = collections.defaultdict(list)
     for entry in entries:
-        plan, momentum, _ = entry.buffers
-        place = getattr(entry.param, "device_mesh", None), entry.param.device
+        plan, momentum, _, has_owner = entry.buffers
+        place = dtensor.distribution(entry.param), entry.param.device, has_owner
         dtypes = entry.grad.dtype, entry.state[momentum[0]].dtype
         alike[place, plan, entry.state["step"], dtypes].append(entry)
     method, settings = optimizer._method(step.group), step.settings
     hyper = {name: x for name, x in settings.hyper.items() if name != "weight_decay"}
     lists = collections.defaultdict(list)
-    for ((mesh, device), plan, count, _), same in alike.items():
+    for ((spread, device, has_owner), plan, count, _), same in alike.items():
         route = selection.route_for_directions(settings.backend, device)
         due = bool(method.is_due(hyper, count_for_jax(count), np))
         numbers = hyper, step.grad_factor, settings.seed, count, due
         call = MethodCall(route, method, plan, settings.format_for(same[0].param), *numbers)
-        lists[mesh].append((call, same))
+        if spread and not has_owner:
+            call = _for_local_layers(call, same[0].param)
+        lists[spread and spread[0], has_owner].append((call, same))
     return lists
+
+
+def _for_local_layers(call: MethodCall, param: torch.Tensor) -> MethodCall:
+    first = dtensor.locate(param).box[0].start * call.plan.layering.count // len(param)
+    plan = directions.with_shape(call.plan, tuple(dtensor.local(param).shape))
+    return call._replace(plan=plan, first_layer=first)
 
 
 def waves(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Iterator[PiecesByRank]:
     """Every rank finds the same ones."""
-    for mesh, lists in _pieces_by_mesh(optimizer, step, stepped).items():
+    for (mesh, has_owner), lists in _pieces_by_mesh(optimizer, step, stepped).items():
         entries = [entry for _, same in lists for entry in same]
         dealt: list[Any] = [None] * len(entries)
-        if mesh is not None:
+        if has_owner:
             dealt = [optimizer._owner(entry.param) for entry in entries]
-        elif optimizer._process_group is not None:
+        elif mesh is None and optimizer._process_group is not None:
             loads = dict.fromkeys(dist.get_process_group_ranks(optimizer._process_group), 0)
             dealt = owners.deal_out([entry.param.shape for entry in entries], loads)
         queues: dict[Any, list[Piece]] = collections.defaultdict(list)
@@ -91,7 +102,7 @@ def waves(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Itera
 
 
 def inputs_of(call: MethodCall, entry: CheckedParam) -> Inputs:
-    _, momentum, own = entry.buffers
+    _, momentum, own, _ = entry.buffers
     state, grad = entry.state, [entry.grad] * call.method.reads_gradient
     grad = [x.clone() if packed_form(dtensor.local(x)) else x for x in grad]  # which decodes it
     return Inputs(entry.position, [state[x] for x in momentum], grad, [state[x] for x in own])
@@ -119,6 +130,20 @@ def find_whole(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]], replicas:
         found += results[0].unbind()
         changes += _changes(call, inputs[owner], results[1:])
     return found, changes
+
+
+def find_local(piece: Piece, inputs: list[Inputs]) -> _Found:
+    """For DTensors of which each rank has whole layers, or none."""
+    call, entries = piece
+    local = [
+        Inputs(x.position, *(list(map(dtensor.local, each)) for each in x[1:])) for x in inputs
+    ]
+    has_layers = call.plan.layering.count > 0
+    found, *changed = (
+        directions.compute(call, local) if has_layers else call.empty_results(len(local))
+    )
+    shards = [dtensor.with_local(x.param, y) for x, y in zip(entries, found.unbind(), strict=True)]
+    return shards, _changes(call, local, changed)
 
 
 def find_sharded(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]]) -> _Found:

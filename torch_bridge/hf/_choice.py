@@ -10,7 +10,9 @@ import torch
 
 from torch_bridge._adam import SRAdamW
 from torch_bridge._lion import SRLion
+from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.base import HalfstepOptimizer
+from torch_bridge._psgd_presets import PSGDKron
 from torch_bridge._sgd import SRSGD
 from torch_bridge.hf._backward import uses_ddp
 
@@ -84,12 +86,21 @@ class Choice(NamedTuple):
     def given(self, args: Any) -> dict[str, Any]:
         return _optim_args(args.optim_args) | self.options
 
+    def sorting(self, trainer: Any) -> contextlib.AbstractContextManager[None]:
+        """The context in which Muon or PSGD splits the Trainer's groups by role. PSGD needs roles
+        only for `stacked`."""
+        is_told = issubclass(self.optimizer_cls, PSGDKron) and "stacked" in self.given(trainer.args)
+        return roles.read_from(None if is_told else trainer.model)
+
     def settings(self, trainer: Any) -> dict[str, Any]:
         args = trainer.args
         offered = {
             "lr": args.learning_rate,
             "betas": (args.adam_beta1, args.adam_beta2),
             "eps": args.adam_epsilon,
+            "adam_betas": (args.adam_beta1, args.adam_beta2),
+            "adam_eps": args.adam_epsilon,
+            "adjust_lr_fn": "match_rms_adamw",  # so that Muon can take AdamW's rate
             "max_grad_norm": self.max_grad_norm(args),
             "process_group": _replicas(trainer),
         }

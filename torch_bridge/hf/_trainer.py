@@ -13,7 +13,7 @@ from jax_opt._for_torch import arguments
 from torch_bridge import _in_backward
 from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
-from torch_bridge.hf import _backward
+from torch_bridge.hf import _backward, _resume
 from torch_bridge.hf._choice import Choice
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
@@ -71,7 +71,8 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
     if torch.float16 in dtypes and accelerator.scaler is None:
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, _FIRST_LOSS_SCALE)
     # Under FSDP2 the Trainer builds the optimizer before it shards the model.
-    with deferring_state() if accelerator.is_fsdp2 else contextlib.nullcontext():
+    deferral = deferring_state() if accelerator.is_fsdp2 else contextlib.nullcontext()
+    with deferral, choice.sorting(trainer):
         result = type(trainer).create_optimizer(trainer, *args, **kwargs)
     if _ours(trainer.optimizer) is None:
         raise TypeError(
@@ -152,6 +153,9 @@ def configure(
     the schedule. Under FSDP2 the weights stay in 16 bits. Under DDP the gradients are held
     only in its buckets, and the ranks share the work of Muon and PSGD.
 
+    `SRMuon` is given the hidden matrices, with updates of AdamW's size so that `learning_rate`
+    keeps its meaning, and steps the rest as AdamW. It and `PSGDKron` treat each expert alone.
+
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
       optimizer_cls: one of halfstep's. By default the counterpart of `optim`, usually `SRAdamW`.
@@ -173,6 +177,7 @@ def configure(
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     trainer.train = functools.partial(_train, trainer, choice)
+    trainer._load_from_checkpoint = functools.partial(_resume.load_from_checkpoint, trainer)
     trainer.training_step = functools.partial(_training_step, trainer, step_in_backward)
     _backward.set_up_ranks(
         trainer, step_in_backward or bool(choice.given(trainer.args).get("grad_dtype"))

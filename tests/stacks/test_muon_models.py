@@ -1,0 +1,118 @@
+"""Muon and PSGD on transformers' models, from one line."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import torch_bridge
+from tests.stacks.helpers import arguments, llama, weights_of
+from tests.stacks.models import MODELS, dataset_for
+from tests.stacks.test_trainer import assert_trains_and_resumes
+from torch_bridge import SRMuon, hf
+
+# The ends of the names of the parameters that Muon takes.
+HIDDEN = {
+    "llama": ("_proj.weight",),
+    "gpt2": ("c_attn.weight", "c_proj.weight", "c_fc.weight"),
+    "qwen3_moe": ("_proj.weight", "gate_up_proj", "down_proj"),
+    "vit": ("_proj.weight", "fc1.weight", "fc2.weight"),
+}
+
+
+def trainer_for(name, model, folder, **options):
+    return transformers.Trainer(
+        model, arguments(folder, **options), train_dataset=dataset_for(name)
+    )
+
+
+def names_of_muon(model, optimizer):
+    groups = (x for x in optimizer.param_groups if x.get("use_muon", True))
+    taken = {param for group in groups for param in group["params"]}
+    return {name for name, param in model.named_parameters() if param in taken}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_trains_in_the_trainer_and_resumes(name, tmp_path):
+    def make():
+        return trainer_for(
+            name, torch_bridge.cast_model(MODELS[name]()), tmp_path, weight_decay=0.1
+        )
+
+    trainer = assert_trains_and_resumes(make, tmp_path, SRMuon)
+    model, optimizer = trainer.model, trainer.optimizer
+    names = {param: key for key, param in model.named_parameters()}
+    assert names_of_muon(model, optimizer) == {
+        x for x in names.values() if x.endswith(HIDDEN[name])
+    }
+    decayed = {names[p] for x in optimizer.param_groups if x["weight_decay"] for p in x["params"]}
+    assert decayed == set(trainer.get_decay_parameter_names(model)) & set(names.values())
+
+
+@pytest.mark.filterwarnings("ignore:halfstep saves no memory")
+@pytest.mark.parametrize("name", MODELS)
+def test_its_updates_are_those_of_torchs_muon_and_adamw(name, tmp_path):
+    trainer = trainer_for(
+        name,
+        model := MODELS[name](),
+        tmp_path,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        adam_beta2=0.9,
+        per_device_train_batch_size=64,
+    )
+    hf.configure(trainer, SRMuon)
+    before, twins = weights_of(model), weights_of(model)
+    is_hidden = [key.endswith(HIDDEN[name]) for key, _ in model.named_parameters()]
+
+    def parts(tensors, hidden):
+        chosen = [x for x, flag in zip(tensors, is_hidden, strict=True) if flag == hidden]
+        return [y for x in chosen for y in (x.unbind() if hidden and x.ndim == 3 else [x])]
+
+    theirs = {
+        True: torch.optim.Muon(parts(twins, True), 3e-3, 0, adjust_lr_fn="match_rms_adamw"),
+        False: torch.optim.AdamW(parts(twins, False), 3e-3, (0.9, 0.9), weight_decay=0),
+    }
+
+    def step_the_twins(*_, **__):
+        for hidden, optimizer in theirs.items():
+            grads = parts([param.grad.clone() for param in model.parameters()], hidden)
+            for twin, grad in zip(optimizer.param_groups[0]["params"], grads, strict=True):
+                twin.grad = grad
+            optimizer.step()
+
+    trainer.add_callback(callback := transformers.TrainerCallback())
+    callback.on_pre_optimizer_step = step_the_twins
+    trainer.train()
+    for old, twin, new, hidden in zip(before, twins, weights_of(model), is_hidden, strict=True):
+        # torch iterates in bfloat16, which amplifies the noise in a gradient of low rank.
+        assert (new - twin).norm() <= (0.1 if hidden else 1e-4) * (twin - old).norm()
+
+
+def test_gpt2s_transposed_layers_get_the_scale_of_ordinary_ones():
+    model = MODELS["gpt2"]()
+    weight = model.transformer.h[0].mlp.c_fc.weight
+    ordinary = torch.nn.Parameter(weight.detach().T.clone())
+    weight.grad = torch.randn_like(weight)
+    ordinary.grad = weight.grad.T.clone()
+    SRMuon(model, 0.1).step()
+    SRMuon([ordinary], 0.1).step()
+    torch.testing.assert_close(weight, ordinary.T)
+
+
+def test_lora_gives_muon_the_adapters_and_nothing_frozen():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    optimizer = SRMuon(model := peft.get_peft_model(llama(tied=False), config))
+    trained = {name for name, param in model.named_parameters() if param.requires_grad}
+    assert (
+        names_of_muon(model, optimizer) == {name for name in trained if "lora_" in name} < trained
+    )
+    assert sum(len(group["params"]) for group in optimizer.param_groups) == len(trained)
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, [3, 3]), ({"stacked": False}, [])])
+def test_psgd_is_told_of_the_experts(tmp_path, options, expected):
+    trainer = trainer_for("qwen3_moe", torch_bridge.cast_model(MODELS["qwen3_moe"]()), tmp_path)
+    hf.configure(trainer, torch_bridge.PSGDKron, **options)
+    groups = trainer.create_optimizer().param_groups
+    assert [p.ndim for x in groups if x["stacked"] for p in x["params"]] == expected

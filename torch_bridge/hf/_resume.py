@@ -1,0 +1,27 @@
+"""Completes the Trainer's loading of a model from a checkpoint.
+
+transformers saves some models, such as Qwen3-MoE and ViT, under the names that their weights were
+first published with. `from_pretrained` translates those back. The Trainer does not, so it would
+resume with the optimizer's state, and with those weights as they were before any training.
+"""
+
+from pathlib import Path
+from typing import Any
+
+
+def _saved_names(folder: str) -> set[str]:
+    import safetensors  # which comes with transformers
+
+    files = (safetensors.safe_open(x, "pt") for x in Path(folder).glob("model*.safetensors"))
+    return {name for file in files for name in file.keys()}  # noqa: SIM118
+
+
+def load_from_checkpoint(trainer: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+    type(trainer)._load_from_checkpoint(trainer, folder, *args, **kwargs)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:  # these save the model themselves
+        return
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    saved = _saved_names(folder)
+    if hasattr(model, "from_pretrained") and saved - model.state_dict().keys():
+        weights = type(model).from_pretrained(folder, dtype="auto").state_dict()
+        model.load_state_dict({k: x for k, x in weights.items() if k not in saved}, strict=False)
