@@ -9,7 +9,7 @@ from bench import _report
 from bench._options import Options
 from bench._timing import on_gpu, why_not_on_gpu
 
-NEED_TRANSFORMERS = ("fuse_loss", "pretrained", "accumulating", "trainer_memory")
+NEED_TRANSFORMERS = ("fuse_loss", "pretrained", "accumulating", "adafactor", "trainer_memory")
 _JAX, _TORCH, _BOTH = ("jax",), ("torch",), ("jax", "torch")
 # Each with the frameworks that it times. On a machine with a GPU, all of them must see it.
 SUITES = {
@@ -26,6 +26,7 @@ SUITES = {
     "matrix_step": _TORCH,
     "memory": _TORCH,
     "gradients": _TORCH,
+    "any_optimizer": _TORCH,
     "host": _TORCH,
     "instructions": (),
     "losses": _BOTH,

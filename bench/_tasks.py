@@ -1,7 +1,9 @@
-"""Four small models with real data, and a compiled training run on either."""
+"""Five small models with real data, and a compiled training run on any of them."""
 
+import collections
 import dataclasses
 import functools
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +19,9 @@ import optax
 
 import jax_opt
 from jax_opt.demo import _text, _train
-from jax_opt.demo._model import CONTEXT, VOCABULARY
+from jax_opt.demo._model import CONTEXT, VOCABULARY, Transformer
+
+_WORDS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +33,42 @@ class Task:
     validation: np.ndarray
 
 
-def transformer(text: Path | None, batch: int = _train.BATCH) -> Task:
-    """The demo's byte-level language model."""
-    corpus = _text.load(text)
-
+def _windows(corpus: _text.Corpus, batch: int) -> Callable[[np.random.Generator, int], np.ndarray]:
     def batches(random: np.random.Generator, steps: int) -> np.ndarray:
         starts = random.integers(corpus.train.size - CONTEXT, size=(steps, batch))
         return _text.windows(corpus.train, starts, CONTEXT + 1)
 
+    return batches
+
+
+def transformer(text: Path | None, batch: int = _train.BATCH) -> Task:
+    """The demo's byte-level language model."""
+    corpus = _text.load(text)
     name = f"transformer on {text.name if text else 'the Python help topics'}"
     return Task(
         name,
         _train.initial_weights,
         _train.language_loss,
-        batches,
+        _windows(corpus, batch),
         _train.validation_batch(corpus, 512),
     )
+
+
+def words(text: Path | None) -> Task:
+    """A transformer of twice the width, on the text's commonest words. All others count as one."""
+    parts = [re.findall(rb"\w+|[^\w ]", x.tobytes().lower()) for x in _text.load(text)]
+    commonest = collections.Counter(parts[0]).most_common(_WORDS - 1)
+    ids = {word: number for number, (word, _) in enumerate(commonest, 1)}
+    corpus = _text.Corpus(*(np.array([ids.get(word, 0) for word in part]) for part in parts))
+    model = Transformer(width=128, vocabulary=_WORDS)
+
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        logits: Any = model.apply(params, batch[:, :-1])
+        return jax_opt.losses.cross_entropy(logits, batch[:, 1:])
+
+    init = _initialiser(model, np.zeros((1, CONTEXT), np.int32))
+    validation = _train.validation_batch(corpus, 256)
+    return Task("transformer on words", init, loss, _windows(corpus, _train.BATCH), validation)
 
 
 class _Conv(nn.Module):
@@ -157,7 +181,7 @@ def recurrent(text: Path | None) -> Task:
 
 
 class Trainer:
-    """Runs of one optimizer, compiled once for all rates, momenta, seeds and lengths up to
+    """Runs of one optimizer, compiled once for all settings, seeds and lengths up to
     `most_steps`.
 
     The model computes in float32 whatever its weights are stored as.
@@ -177,11 +201,9 @@ class Trainer:
         )
         self._loss = jax.jit(lambda p, batch: task.loss(optax.tree.cast(p, "float32"), batch))
 
-        def train(
-            params: Any, batches: jax.Array, rate: Any, momentum: Any, steps: Any
-        ) -> jax.Array:
+        def train(params: Any, batches: jax.Array, steps: Any, rate: Any, **settings: Any) -> Any:
             shape = _train.schedule(1.0, most_steps)
-            tx = optimizer(lambda count: rate * shape(count * most_steps / steps), momentum)
+            tx = optimizer(lambda count: rate * shape(count * most_steps / steps), **settings)
 
             def step(number: Any, carry: Any) -> Any:
                 grads = jax.grad(self._loss)(carry[0], batches[number])
@@ -191,12 +213,12 @@ class Trainer:
 
         self._train = jax.jit(train)
 
-    def __call__(self, rate: float, momentum: float, seed: int, steps: int) -> tuple[float, float]:
+    def __call__(self, seed: int, steps: int, **settings: float) -> tuple[float, float]:
         """The final validation loss, and the seconds that training took."""
         params = optax.tree.cast(self._task.init(seed), self._dtype)
-        args = params, self._batches(seed), rate, momentum, steps
-        self._compiled = self._compiled or self._train.lower(*args).compile()
+        args = params, self._batches(seed), steps
+        self._compiled = self._compiled or self._train.lower(*args, **settings).compile()
         began = time.perf_counter()
-        params = jax.block_until_ready(self._compiled(*args))
+        params = jax.block_until_ready(self._compiled(*args, **settings))
         seconds = time.perf_counter() - began
         return float(np.nan_to_num(self._loss(params, self._task.validation), nan=np.inf)), seconds

@@ -138,8 +138,8 @@ def _study(
 
 
 def _best_rate(task: _tasks.Task, make: Callable[..., Any], dtype: str, steps: int) -> float:
-    train = cache(_tasks.Trainer(task, lambda rate, _: make(rate), dtype, steps))
-    return tune(lambda *settings: train(*settings, 0, steps)[0], 7e-3, 0.9, tunes_momentum=False)[0]
+    train = cache(_tasks.Trainer(task, make, dtype, steps))
+    return tune(lambda rate: train(0, steps, rate=rate)[0], rate=7e-3)["rate"]
 
 
 def run(options: Options) -> Iterator[Table]:

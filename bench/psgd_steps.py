@@ -18,6 +18,7 @@ from bench._tuning import tune
 _SEEDS = 3
 _TRANSFORMER_HEAD = "['params']['Dense_4']"
 _TENTHS = 10  # other budgets than AdamW's are whole tenths of it, each with a whole schedule
+_TUNED_AT = 4  # tenths
 
 
 def _muon_axes(params: Any) -> Any:
@@ -36,28 +37,61 @@ def _muon_axes(params: Any) -> Any:
     return jax.tree.map_with_path(axes, params)
 
 
+def _is_hidden(params: Any) -> Any:
+    return jax.tree.map(lambda _, axes: axes is not None, params, _muon_axes(params))
+
+
+def _is_embedding(params: Any) -> Any:
+    names = "embedding", "positions"
+    return jax.tree.map_with_path(lambda path, _: str(path[-1].key in names), params)
+
+
 class Contender(NamedTuple):
-    make: Callable[[Any, Any], optax.GradientTransformation]  # from the rate and the momentum
+    make: Callable[..., optax.GradientTransformation]  # from the rate, the momentum and the decay
     dtype: str
-    rate: float  # at which the search starts
-    momentum: float = 0.8  # likewise
+    start: dict[str, float]  # of the search
+
+    def optimizer(self, rate: Any, embeddings: Any = None, **settings: Any) -> Any:
+        """Only the hidden layers decay, and the embeddings may have a multiple of the rate."""
+        if embeddings is None:
+            return self.make(rate, **settings)
+        faster = self.make(lambda count: embeddings * rate(count), **settings)
+        return optax.partition(
+            {"False": self.make(rate, **settings), "True": faster}, _is_embedding
+        )
 
 
-def _muon(make: Callable[..., Any]) -> Callable[[Any, Any], optax.GradientTransformation]:
+def _adamw(rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
+    return optax.adamw(rate, momentum, weight_decay=decay, mask=_is_hidden)
+
+
+def _muon(make: Any, rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
     axes = {"muon_weight_dimension_numbers": _muon_axes}
-    return lambda rate, beta: make(rate, beta=beta, consistent_rms=0.2, **axes)
+    return make(rate, beta=momentum, weight_decay=decay, consistent_rms=0.2, **axes)
 
 
-def _psgd(rate: Any, momentum: Any) -> optax.GradientTransformation:
-    return jax_opt.psgd_kron(rate, momentum=momentum)
+def _psgd(rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
+    return jax_opt.psgd_kron(rate, momentum=momentum, weight_decay=decay, mask=_is_hidden)
+
+
+def _start(rate: float, momentum: float, decay: float, embeddings: float) -> dict[str, float]:
+    return {"rate": rate, "momentum": momentum, "decay": decay, "embeddings": embeddings}
 
 
 CONTENDERS = {
-    "AdamW, fp32": Contender(optax.adamw, "float32", 1.4e-2),
-    "optax's Muon, fp32": Contender(_muon(optax.contrib.muon), "float32", 2.8e-2),
-    "sr_muon, bf16": Contender(_muon(jax_opt.sr_muon), "bfloat16", 2.8e-2),
-    "psgd_kron, bf16": Contender(_psgd, "bfloat16", 7e-3),
+    "AdamW, fp32": Contender(_adamw, "float32", _start(0.014, 0.6, 0.25, 2.5)),
+    "sr_muon, bf16": Contender(
+        functools.partial(_muon, jax_opt.sr_muon), "bfloat16", _start(0.04, 0.8, 0.1, 2.5)
+    ),
+    "optax's Muon, fp32": Contender(
+        functools.partial(_muon, optax.contrib.muon), "float32", _start(0.04, 0.8, 0.1, 2.5)
+    ),
+    "psgd_kron, bf16": Contender(_psgd, "bfloat16", _start(0.007, 0.8, 0.6, 6.0)),
 }
+
+
+def _first_loss(train: Callable[..., Any], steps: int, **settings: float) -> float:
+    return train(0, steps, **settings)[0]
 
 
 def _mean_loss(train: Callable[..., Any], steps: int) -> float:
@@ -66,7 +100,7 @@ def _mean_loss(train: Callable[..., Any], steps: int) -> float:
 
 def _steps_to(train: Callable[..., Any], tenth: int, target: float) -> int:
     """Interpolated between the two budgets whose losses enclose `target`."""
-    tenths = _TENTHS // 2
+    tenths = _TUNED_AT
     turn = -1 if _mean_loss(train, tenths * tenth) <= target else 1
     while 1 <= tenths + turn <= _TENTHS:
         near, far = (_mean_loss(train, n * tenth) for n in (tenths, tenths + turn))
@@ -78,18 +112,21 @@ def _steps_to(train: Callable[..., Any], tenth: int, target: float) -> int:
 
 def compare(task: _tasks.Task, steps: int, contenders: dict[str, Contender]) -> Table:
     rows: list[Row] = []
-    reruns = []
+    reruns: list[Any] = []
     for name, each in contenders.items():
-        trainer = _tasks.Trainer(task, each.make, each.dtype, steps)
+        trainer: Any = _tasks.Trainer(task, each.optimizer, each.dtype, steps)
         cached = functools.cache(trainer)
-        budget = steps // 2 if rows else steps
-        start = each.rate, each.momentum
-        rate, momentum = tune(lambda *x, run=cached, n=budget: run(*x, 0, n)[0], *start)
-        train = functools.partial(cached, rate, momentum)
+        start = dict(each.start)
+        if "True" not in jax.tree.leaves(_is_embedding(task.init(0))):
+            del start["embeddings"]
+        budget = steps * _TUNED_AT // _TENTHS if rows else steps
+        best = tune(functools.partial(_first_loss, cached, budget), **start)
+        train = functools.partial(cached, **best)
         taken = _steps_to(train, steps // _TENTHS, rows[0]["loss"]) if rows else steps
-        tuned = {"rate": rate, "momentum": momentum, "budget": budget}
-        rows.append({"name": name, **tuned, "loss": _mean_loss(train, budget), "steps": taken})
-        reruns.append(functools.partial(trainer, rate, momentum, steps=taken))
+        losses = [train(seed, budget)[0] for seed in range(_SEEDS)]
+        loss = {"loss": statistics.mean(losses), "range of seeds": max(losses) - min(losses)}
+        rows.append({"name": name, **best, "budget": budget, **loss, "steps": taken})
+        reruns.append(functools.partial(trainer, steps=taken, **best))
     # The timed runs take turns, so that a slow spell of the machine falls on all of them.
     times = np.array([[rerun(seed)[1] for rerun in reruns] for seed in range(_SEEDS)])
     for row, seconds in zip(rows, times.T, strict=True):
@@ -106,3 +143,4 @@ def run(options: Options) -> Iterator[Table]:
     transformer, gru = _tasks.transformer(options.text, batch=64), _tasks.recurrent(options.text)
     for task in (transformer, _tasks.convolutional(), _tasks.autoencoder(), gru):
         yield compare(task, 800, CONTENDERS)
+    yield compare(_tasks.words(options.text), 400, CONTENDERS)

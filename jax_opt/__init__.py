@@ -1,5 +1,8 @@
 """halfstep for JAX: optax optimizers that train in 16 bits with no float32 master weights."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from jax_opt import losses
 from jax_opt._accumulate import accumulate
 from jax_opt._adam import sr_adam, sr_adamw
@@ -37,3 +40,10 @@ __all__ = [
     "stochastic_round",
     "with_stochastic_rounding",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`jax_opt.flax` is imported when it is first used, since only it needs Flax."""
+    if name != "flax":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module("jax_opt.flax")

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -91,5 +92,18 @@ def check_pad_id(pad_id: Any) -> None:
 
 
 def check_clip(clip: Any) -> None:
+    if isinstance(clip, Sequence):
+        raise ValueError(f"clip must be one number here, got {clip!r}")
     if isinstance(clip, numbers.Real) and not float(clip) >= 0:
         raise ValueError(f"clip must be 0 or more, got {clip}")
+
+
+def clip_range(clip: Any) -> tuple[Any, Any]:
+    """How far a ratio may fall and rise, from one number or a pair."""
+    is_pair = isinstance(clip, Sequence) or bool(getattr(clip, "shape", ()))
+    pair = tuple(clip) if is_pair else (clip, clip)
+    if len(pair) != 2:
+        raise ValueError(f"clip must be a number or a pair (low, high), got {clip!r}")
+    for each in pair:
+        check_clip(each)
+    return pair

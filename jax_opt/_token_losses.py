@@ -19,8 +19,12 @@ from jax_opt._sharded_head import Split, on_shards
 from kernels_pallas.formats.plain import compute_dtype
 
 LARGEST_SLOPE = 2.0**14  # the logits' gradient is scaled to this, to fill float16's range
-_CHUNK_LOGITS = 2**22
-_FEWEST_CLASSES = 512  # narrower products leave a GPU idle
+_CHUNK_LOGITS = 2**22  # on a CPU, whose cache holds that many
+_FEWEST_CLASSES = 512  # narrower products are slow
+_CHUNK_BYTES = (
+    640 * 2**20
+)  # elsewhere: a chunk's float32 logits and its part of the head's gradient
+_FEWEST_CHUNKS = 12  # so that a small loss saves as large a share of its memory as a big one
 
 
 class Inputs(NamedTuple):
@@ -31,8 +35,13 @@ class Inputs(NamedTuple):
     counted: jax.Array
 
 
-def classes_per_chunk(tokens: int) -> int:
-    return max(_CHUNK_LOGITS // max(tokens, 1) // _FEWEST_CLASSES, 1) * _FEWEST_CLASSES
+def classes_per_chunk(tokens: int, classes: int, width: int, on_cpu: bool) -> int:
+    """Every chunk costs an accelerator dozens of launches, so there chunks are as wide as a budget
+    of memory allows. `width` is that of the head, or 0 if the logits are given."""
+    in_cache = max(_CHUNK_LOGITS // max(tokens, 1) // _FEWEST_CLASSES, 1)
+    in_budget = _CHUNK_BYTES // (4 * max(tokens + width, 1) * _FEWEST_CLASSES)
+    a_share = -(-classes // (_FEWEST_CHUNKS * _FEWEST_CLASSES))
+    return _FEWEST_CLASSES * (in_cache if on_cpu else max(min(in_budget, a_share), in_cache))
 
 
 def _capped(softmax: Softmax, logits: jax.Array) -> jax.Array:
@@ -97,8 +106,20 @@ def _flattened(split: Split, inputs: Inputs) -> Inputs:
 
 def _over_chunks(visit: Callable[..., Any], carry: Any, softmax: Softmax, inputs: Inputs) -> Any:
     """Folds `visit(carry, first class, rows of weight, their logits)` over the vocabulary."""
+    shape = len(inputs.hidden), len(inputs.weight), inputs.weight.shape[1]
+    sizes = [min(classes_per_chunk(*shape, on_cpu), len(inputs.weight)) for on_cpu in (True, False)]
+    narrow, wide = (functools.partial(_in_chunks_of, x, visit, softmax, inputs) for x in sizes)
+    return (
+        narrow(carry)
+        if sizes[0] == sizes[1]
+        else lax.platform_dependent(carry, cpu=narrow, default=wide)
+    )
+
+
+def _in_chunks_of(
+    size: int, visit: Callable[..., Any], softmax: Softmax, inputs: Inputs, carry: Any
+) -> Any:
     classes = len(inputs.weight)
-    size = min(classes_per_chunk(len(inputs.hidden)), classes)
 
     def visit_at(carry: Any, start: Any, size: int) -> Any:
         rows = lax.dynamic_slice_in_dim(inputs.weight, start, size)

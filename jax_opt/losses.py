@@ -241,20 +241,21 @@ def ppo_actor_loss(
     old_log_probs: ArrayLike,
     advantages: ArrayLike,
     mask: ArrayLike | None,
-    clip: float = 0.2,
+    clip: float | tuple[float, float] = 0.2,
 ) -> jax.Array:
-    """The mean over `mask` of -min(r A, clip(r, 1 - clip, 1 + clip) A), r = exp(new - old).
+    """The mean over `mask` of -min(r A, clip(r, 1 - low, 1 + high) A), r = exp(new - old).
 
-    `advantages` may have a last axis of length 1, as in GRPO.
+    `clip` is `(low, high)`, or one number for both. `advantages` may have a last axis of length 1,
+    as in GRPO.
     """
-    _checks.check_clip(clip)
+    fall, rise = _checks.clip_range(clip)
     log_probs, advantages = jnp.asarray(log_probs), jnp.asarray(advantages)
     if _checks.is_one_for_each_row(advantages, log_probs):
         advantages = advantages + jnp.zeros_like(log_probs, advantages.dtype)
 
     def loss(new: jax.Array, old: jax.Array, gain: jax.Array) -> jax.Array:
         # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.
-        low, high, change = jnp.log1p(-jnp.minimum(clip, 1)), jnp.log1p(clip), new - old
+        low, high, change = jnp.log1p(-jnp.minimum(fall, 1)), jnp.log1p(rise), new - old
         change = jnp.where((gain >= 0) & (change > high), high, change)
         return -gain * jnp.exp(jnp.where((gain < 0) & (change < low), low, change))
 

@@ -94,6 +94,7 @@ CASES = {
     "reward-masked": ("pairwise_reward_loss", [_spoiled(_A), _B], [_MASK], {}),
     "actor": ("ppo_actor_loss", [_spoiled(_A / 2), _B / 2, _C], [_MASK.astype(np.int32)], {}),
     "actor-huge-ratio": ("ppo_actor_loss", [_A, _A - 100 * (_C > 0), _C], [_MASK], {"clip": 0.1}),
+    "actor-two-clips": ("ppo_actor_loss", [_A / 2, _B / 2, _C], [_MASK], {"clip": (0.1, 0.6)}),
     "actor-all-masked": ("ppo_actor_loss", [_A, _B, _C], [_NONE > 0], {}),
     "critic": ("ppo_critic_loss", [_A, _spoiled(_B), _C], [_MASK], {"clip": 0.5}),
 }
@@ -121,6 +122,14 @@ BAD_CALLS = [
     ("pairwise_reward_loss", [_A, _B[:, :1]], {}, "rejected has shape"),
     ("ppo_actor_loss", [_A, _B, _C, _MASK[0]], {}, "mask has shape"),
     ("ppo_critic_loss", [_A, _B, _C, _MASK], {"clip": -1}, "clip must be"),
+    ("ppo_critic_loss", [_A, _B, _C, _MASK], {"clip": (0.1, 0.2)}, "clip must be one number"),
+    ("ppo_actor_loss", [_A, _B, _C, _MASK], {"clip": (0.1, -1)}, "clip must be 0 or more"),
+    (
+        "ppo_actor_loss",
+        [_A, _B, _C, _MASK],
+        {"clip": (0.1, 0.2, 0.3)},
+        "clip must be a number or a pair",
+    ),
 ]
 
 

@@ -16,7 +16,9 @@ def test_the_reference_lists_every_public_name(package):
     listed = re.findall(
         rf"^\| `{package}\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE
     )
-    assert sorted(set(listed)) == sorted(module.__all__)
+    assert sorted(set(listed) - {"flax"}) == sorted(
+        module.__all__
+    )  # which `import *` must not need
     losses = importlib.import_module(f"{package}.losses")
     assert all(
         f"`{name}(" in (ROOT / "docs" / "precision.md").read_text() for name in losses.__all__

@@ -10,9 +10,11 @@ if _util.find_spec("torch") is None:
 
 from torch_bridge import hf, losses
 from torch_bridge._adam import SRAdam, SRAdamW
+from torch_bridge._any_optimizer import with_stochastic_rounding
 from torch_bridge._average import get_ema_multi_avg_fn
 from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
+from torch_bridge._describe import describe
 from torch_bridge._in_backward import step_in_backward
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
@@ -20,6 +22,7 @@ from torch_bridge._muon import SRMuon
 from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._round import stochastic_round
+from torch_bridge._rounding_mode import stochastic_rounding
 from torch_bridge._sgd import SRSGD
 
 __all__ = [
@@ -32,6 +35,7 @@ __all__ = [
     "SRLion",
     "SRMuon",
     "cast_model",
+    "describe",
     "get_ema_multi_avg_fn",
     "hf",
     "load_optax_state",
@@ -39,5 +43,7 @@ __all__ = [
     "reduced_precision_reduction",
     "step_in_backward",
     "stochastic_round",
+    "stochastic_rounding",
     "to_optax_state",
+    "with_stochastic_rounding",
 ]

@@ -131,7 +131,7 @@ class SRMuon(MatrixOptimizer):
 
     @staticmethod
     def _settings_of_role(role: roles.Role) -> Group:
-        if role.kind in (roles.TABLES, roles.VECTORS):
+        if role.kind not in (roles.MATRICES, roles.KERNELS, roles.EXPERTS):
             return {"use_muon": False}
         stacked = {} if role.kind == roles.MATRICES else {"stacked": role.kind == roles.EXPERTS}
         return stacked | ({"transposed": True} if role.is_transposed else {})

@@ -30,8 +30,10 @@ def wide_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
 
 
-def _spans(tokens: int, classes: int) -> list[slice]:
-    size = classes_per_chunk(tokens)
+def _spans(inputs: Tensor, weight: Tensor | None = None) -> list[slice]:
+    """The chunks of classes. Without a `weight`, the inputs are the logits."""
+    classes, width = (inputs.shape[1], 0) if weight is None else weight.shape
+    size = classes_per_chunk(len(inputs), classes, width, inputs.is_cpu)
     return [slice(start, min(start + size, classes)) for start in range(0, classes, size)]
 
 
@@ -61,6 +63,7 @@ def _summarise(
         target = target + (1 - smoothing) * torch.where(column == labels, picked, 0)
         if smoothing:  # 0 times a logit of -inf would be NaN
             target = target + smoothing / vocabulary.size * logits.sum(1)
+        del logits  # before the next chunk is made
     if vocabulary.groups:
         own_peak, peak = peak, vocabulary.reduce_(peak.clone(), "MAX")
         total, target = vocabulary.reduce_(torch.stack([total * (own_peak - peak).exp(), target]))
@@ -118,7 +121,7 @@ class FromLogits(_TokenLosses):
     def forward(
         softmax: Softmax, vocabulary: Vocabulary, logits: Tensor, labels: Tensor, counted: Tensor
     ) -> Any:
-        dtype, spans = wide_dtype(logits), _spans(*logits.shape)
+        dtype, spans = wide_dtype(logits), _spans(logits)
         chunks = ((span, _capped(softmax, logits[:, span].to(dtype))) for span in spans)
         return _summarise(softmax, vocabulary, chunks, labels, counted, dtype)
 
@@ -127,7 +130,7 @@ class FromLogits(_TokenLosses):
     def backward(ctx: Any, cotangent: Tensor, _peak: Any, _total: Any) -> Any:
         logits, labels, counted, peak, total = ctx.saved_tensors
         grad = None
-        for span in _spans(*logits.shape):
+        for span in _spans(logits):
             capped = _capped(ctx.softmax, logits[:, span].to(peak.dtype))
             slopes = _slopes(ctx, span, capped, labels, peak, total) * cotangent[:, None]
             grad = _filled(grad, logits, (..., span), torch.where(counted[:, None], slopes, 0))
@@ -140,8 +143,10 @@ def _operands(hidden: Tensor, weight: Tensor, counted: Tensor) -> Tensor:
     dtype = torch.promote_types(*dtypes)
     # Only a GPU has a product of 16-bit operands with a float32 result, and for bfloat16 only
     # from Ampere on.
-    if not hidden.is_cuda or (
-        dtype == torch.bfloat16 and torch.cuda.get_device_capability(hidden.device)[0] < 8
+    if not (hidden.is_cuda or hidden.is_meta) or (
+        dtype == torch.bfloat16
+        and hidden.is_cuda
+        and torch.cuda.get_device_capability(hidden.device)[0] < 8
     ):
         dtype = wide_dtype(hidden, weight)
     return torch.where(counted[:, None], hidden.to(dtype), 0)
@@ -164,7 +169,7 @@ _opaque_float16_product.register_fake(
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
+    with contextlib.nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
         if a.dtype == torch.float16:
             is_compiled = torch.compiler.is_compiling()
             return _opaque_float16_product(a, b) if is_compiled else _float16_product(a, b)
@@ -187,7 +192,7 @@ class FromHidden(_TokenLosses):
         labels: Tensor,
         counted: Tensor,
     ) -> Any:
-        x, spans = _operands(hidden, weight, counted), _spans(len(hidden), len(weight))
+        x, spans = _operands(hidden, weight, counted), _spans(hidden, weight)
         chunks = ((span, _logits(softmax, x, weight[span], bias, span)) for span in spans)
         return _summarise(softmax, vocabulary, chunks, labels, counted, wide_dtype(x))
 
@@ -199,22 +204,29 @@ class FromHidden(_TokenLosses):
         cotangent = torch.where(counted, cotangent, 0) / ctx.softmax.temperature
         sizes = cotangent.abs() * _gain(ctx.softmax, peak, total).abs().clamp(min=1)
         unit = ((sizes.amax() if len(hidden) else sizes.sum()) / LARGEST_SLOPE).clamp(min=1e-30)
-        hidden_grad, weight_grad, bias_grad = torch.zeros_like(x, dtype=peak.dtype), None, None
+        # The sum is made from the cotangent so that, under vmap, it is batched if its terms are.
+        shares = (cotangent / unit)[:, None]
+        hidden_grad, weight_grad, bias_grad = (
+            (shares * peak[:, None]).new_zeros(x.shape),
+            None,
+            None,
+        )
         if not len(weight):  # an empty shard still takes part in the collectives
             weight_grad, bias_grad = (
                 y if y is None else torch.zeros_like(y) for y in (weight, bias)
             )
-        for span in _spans(len(hidden), len(weight)):
+        for span in _spans(hidden, weight):
             rows = weight[span].to(x.dtype)
             logits = _logits(ctx.softmax, x, rows, bias, span)
-            slopes = _slopes(ctx, span, logits, labels, peak, total) * (cotangent / unit)[:, None]
+            slopes = _slopes(ctx, span, logits, labels, peak, total) * shares
             del logits
             if ctx.needs_input_grad[4]:
                 bias_grad = _filled(bias_grad, bias, span, slopes.sum(0) * unit)
             slopes = slopes.to(x.dtype)
             if ctx.needs_input_grad[2]:
-                hidden_grad = hidden_grad + _product(slopes, rows)
+                hidden_grad.add_(_product(slopes, rows))
             if ctx.needs_input_grad[3]:
-                weight_grad = _filled(weight_grad, weight, span, _product(slopes.T, x) * unit)
+                weight_grad = _filled(weight_grad, weight, span, _product(slopes.T, x).mul_(unit))
+            del slopes
         hidden_grad = ctx.vocabulary.reduce_(hidden_grad * unit).to(hidden.dtype)
         return None, None, hidden_grad, weight_grad, bias_grad, None, None

@@ -215,16 +215,19 @@ def ppo_actor_loss(
     old_log_probs: Tensor,
     advantages: Tensor,
     mask: Tensor | None,
-    clip: float = 0.2,
+    clip: float | tuple[float, float] = 0.2,
 ) -> Tensor:
-    """The mean over `mask` of -min(r A, clip(r, 1 - clip, 1 + clip) A), r = exp(new - old)."""
-    _checks.check_clip(clip)
+    """The mean over `mask` of -min(r A, clip(r, 1 - low, 1 + high) A), r = exp(new - old).
+
+    `clip` is `(low, high)`, or one number for both.
+    """
+    fall, rise = _checks.clip_range(clip)
     if _checks.is_one_for_each_row(advantages, log_probs):
         advantages = advantages.expand_as(log_probs)
 
     def loss(new: Tensor, old: Tensor, gain: Tensor) -> Tensor:
         # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.
-        low, high = math.log1p(-clip) if clip < 1 else -math.inf, math.log1p(clip)
+        low, high = math.log1p(-fall) if fall < 1 else -math.inf, math.log1p(rise)
         return (
             -gain
             * torch.where(gain >= 0, (new - old).clamp(max=high), (new - old).clamp(min=low)).exp()

@@ -75,7 +75,11 @@ def train(recipe: Recipe, corpus: Corpus, steps: int, seed: int) -> Run:
     def train_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any]:
         return jax_opt.step(tx, jax.grad(language_loss)(params, batch), state, params)
 
-    take_step = jax.jit(train_step, donate_argnums=(0, 1))
+    # Compiled ahead, so that no step's time includes it.
+    like_batch = jax.ShapeDtypeStruct((BATCH, CONTEXT + 1), np.int32)
+    take_step = (
+        jax.jit(train_step, donate_argnums=(0, 1)).lower(params, state, like_batch).compile()
+    )
     random = np.random.default_rng(seed)
     curve, times = {}, []
     with tqdm.trange(1, steps + 1, desc=f"{recipe.name:<16}", unit="step", mininterval=1) as bar:

@@ -1,8 +1,10 @@
 import re
 import shutil
 import sys
+import types
 
 import numpy as np
+import optax
 import pytest
 
 from jax_opt.demo import _text
@@ -60,3 +62,24 @@ def test_the_corpus_is_the_files_bytes_even_if_cut_inside_a_character(tmp_path, 
     corpus = _text.load(tmp_path / "input.txt")
     assert corpus.validation.tobytes() == expected[9000:10_000]
     assert corpus.train.tobytes() == expected[:9000] + expected[10_000:]
+
+
+def test_no_compilation_is_timed_even_with_one_step(monkeypatch):
+    from jax_opt.demo import _train
+
+    events = []
+
+    def clock():
+        events.append("clock")
+        return 0.0
+
+    def loss(params, batch):
+        events.append("traced")
+        return params.sum()
+
+    monkeypatch.setattr(_train, "time", types.SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(_train, "language_loss", loss)
+    monkeypatch.setattr(_train, "initial_weights", lambda _: np.ones(3))
+    recipe = _train.Recipe("sgd", "float32", lambda _: optax.sgd(0.1), 0.1, "")
+    _train.train(recipe, _text.load(None), steps=1, seed=0)
+    assert events[:3] == ["traced", "clock", "clock"]

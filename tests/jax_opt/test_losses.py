@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,3 +108,14 @@ def test_on_a_gpu_all_its_products_take_16_bit_operands():
     ]
     assert len(products) >= 3
     assert all(line.count("xf16>") == 2 and line.endswith("xf32>") for line in products)
+
+
+@pytest.mark.parametrize(("platform", "chunk"), [("cpu", 512), ("cuda", 12_800)])
+def test_chunks_are_as_wide_as_suits_the_device(platform, chunk):
+    inputs = [jax.ShapeDtypeStruct((rows, 4096), "bfloat16") for rows in (8192, 152_000)]
+    traced = jax.jit(jax.grad(losses.linear_cross_entropy, (0, 1))).trace(
+        *inputs, np.zeros(8192, np.int32)
+    )
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    widths = {int(x) for x in re.findall(r"dot_general.*-> tensor<8192x(\d+)xf32>", text)}
+    assert widths == {4096, chunk, 152_000 % chunk}

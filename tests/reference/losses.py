@@ -69,7 +69,8 @@ def pairwise_reward_loss(chosen, rejected, mask=None, per_pair=False):
 
 def ppo_actor_loss(log_probs, old_log_probs, advantages, mask, clip=0.2):
     ratio = np.exp(log_probs - old_log_probs)
-    plain, clipped = -advantages * ratio, -advantages * np.clip(ratio, 1 - clip, 1 + clip)
+    low, high = np.broadcast_to(clip, 2)
+    plain, clipped = -advantages * ratio, -advantages * np.clip(ratio, 1 - low, 1 + high)
     return _masked_mean(mask, np.maximum(plain, clipped), np.where(plain >= clipped, plain, 0))
 
 

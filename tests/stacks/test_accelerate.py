@@ -43,3 +43,7 @@ def test_prepare_does_not_copy_the_state():
 )
 def test_two_ranks(tmp_path, part):
     assert_ended_with(0, run_ranks("tests.stacks.two_ranks", 2, tmp_path, part))
+
+
+def test_deepspeed_on_two_ranks(tmp_path):
+    assert_ended_with(0, run_ranks("tests.stacks.deepspeed_ranks", 2, tmp_path))

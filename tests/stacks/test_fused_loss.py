@@ -121,19 +121,29 @@ def test_accelerate_wraps_and_unwraps_it():
     assert_fused_like(accelerator.unwrap_model(model, keep_fp32_wrapper=False), llama())
 
 
-def test_compiled():
+def with_a_lora_on_the_head(model):
+    config = peft.LoraConfig(target_modules=["lm_head"], lora_alpha=3, init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: tiny("llama"), lambda: tiny("gemma2"), lambda: with_a_lora_on_the_head(tiny("llama"))],
+    ids=["llama", "capped", "lora"],
+)
+def test_it_compiles_as_one_graph(make):
     torch.compiler.reset()
     graphs = []
 
-    def backend(graph, _):
+    def backend(graph, inputs):
         graphs.append(graph)
-        return graph.forward
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    compiled, counts = torch.compile(fuse_loss(tiny("gemma2")), backend=backend), []
-    for _ in range(3):
-        assert_fused_like(compiled, tiny("gemma2"))
-        counts.append(len(graphs))
-    assert 0 < counts[0] == counts[2]
+    compiled = torch.compile(model := fuse_loss(make()), backend=backend, fullgraph=True)
+    for each in (compiled, compiled, model, compiled):
+        assert_fused_like(each, make())
+    assert len(graphs) == 1
+    assert model(IDS).logits is not None
 
 
 @pytest.mark.parametrize(
@@ -174,13 +184,21 @@ def with_a_cap_that_it_ignores(model):
     return model
 
 
+def test_the_scale_is_the_one_that_the_model_applies():
+    assert_fused_like(with_a_cap_that_it_ignores(fuse_loss(tiny("llama"))), tiny("llama"))
+    mamba = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    plain, fused = (tiny("falcon_h1", lm_head_multiplier=0.3, **mamba) for _ in range(2))
+    assert_fused_like(fuse_loss(fused), plain)
+    plain.model.lm_head_multiplier = fused.model.lm_head_multiplier = 2.0
+    assert_fused_like(fused, plain)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (with_dora_on_the_head, "its head"),
         (with_a_hook, "changes the result"),
         (with_another_loss, "its loss_function is not"),
-        (with_a_cap_that_it_ignores, "its configuration does not tell"),
     ],
 )
 def test_another_head_is_refused_before_or_after(change, reason):
@@ -242,3 +260,24 @@ def test_with_the_other_one_line_changes(tmp_path):
     torch_bridge.hf.configure(trainer)
     trainer.train()
     assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
+
+
+@pytest.mark.filterwarnings("ignore:halfstep saves no memory")
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_configure_saves_the_logits_with_smoothing_and_in_an_evaluation(tmp_path, smoothing):
+    def run(model):
+        args = arguments(tmp_path, label_smoothing_factor=smoothing, gradient_accumulation_steps=2)
+        torch_bridge.hf.configure(
+            trainer := transformers.Trainer(model, args, train_dataset=DATASET)
+        )
+        made = []
+        model.register_forward_hook(lambda _, __, output: made.append(output.logits is not None))
+        trainer.train()
+        losses = [*logged(trainer, "loss"), trainer.evaluate(DATASET)["eval_loss"]]
+        has_made_any, predicted = any(made), trainer.predict(DATASET)
+        assert predicted.predictions.shape[-1] == 16
+        return [*losses, predicted.metrics["test_loss"]], has_made_any
+
+    (expected, _), (losses, has_made_logits) = run(llama()), run(fuse_loss(llama()))
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert not has_made_logits

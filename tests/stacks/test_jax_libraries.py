@@ -34,14 +34,19 @@ def test_nnx(tmp_path, tx):
     model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     first_loss = loss(model, BATCH)
     names = run_recipe("Flax NNX", jax=jax, jax_opt=jax_opt, nnx=nnx, model=model, tx=tx, loss=loss)
-    halfway = train(names["train_step"], names["weights"], tx.init(names["weights"]))
+    objects = model, names["optimizer"]
+
+    def trained():
+        for _ in range(15):
+            names["train_step"](*objects, BATCH)
+        return jax.tree.map(jnp.array, nnx.state(objects))
+
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", halfway)
+        checkpointer.save(tmp_path / "saved", halfway := trained())
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "saved", halfway)
-    end = train(names["train_step"], *halfway)
-    assert_same_bits(train(names["train_step"], *restored), end)
-    nnx.update(model, end[0])
+        end = trained()
+        nnx.update(objects, checkpointer.restore(tmp_path / "saved", halfway))
+    assert_same_bits(trained(), end)
     assert loss(model, BATCH) < 0.6 * first_loss
 
 

@@ -1,8 +1,13 @@
+import re
+import sys
+
 import lightning
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 
 import torch_bridge
+from tests.helpers import ROOT
 from tests.stacks.helpers import assert_equal, run_recipe, weights_of
 
 INPUTS = torch.randn(32, 8, generator=torch.Generator().manual_seed(0))
@@ -85,3 +90,23 @@ def test_the_recipe_for_an_average():
     names = {"model": model, "batches": range(1001), "train_step": train_step}
     average = run_recipe("An average of the weights", **names)["average"]
     assert average.module.weight.float().mean().item() == pytest.approx(1.632, abs=0.003)
+
+
+class Configured(Autoencoder):
+    def __init__(self):
+        super().__init__()
+
+    configure_optimizers = lightning.LightningModule.configure_optimizers
+
+
+def test_the_recipe_for_a_configuration_file(tmp_path, monkeypatch):
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.S)
+    (tmp_path / "config.yaml").write_text(text)
+    monkeypatch.setattr(sys, "argv", ["train"])
+    options = {"trainer_defaults": OPTIONS, "save_config_callback": None, "run": False}
+    cli = LightningCLI(Configured, args=["--config", str(tmp_path / "config.yaml")], **options)
+    cli.trainer.fit(cli.model, LOADER)
+    (optimizer,) = cli.trainer.optimizers
+    assert type(optimizer) is torch_bridge.SRAdamW
+    assert (optimizer.defaults["state_dtype"], *optimizer.defaults["betas"]) == ("int8", 0.9, 0.95)
+    assert cli.model.losses[4] < cli.model.losses[0]

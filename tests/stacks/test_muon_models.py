@@ -1,5 +1,7 @@
 """Muon and PSGD on transformers' models, from one line."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -59,7 +61,6 @@ def test_its_updates_are_those_of_torchs_muon_and_adamw(name, tmp_path):
         lr_scheduler_type="constant",
         max_grad_norm=0,
         adam_beta2=0.9,
-        per_device_train_batch_size=64,
     )
     hf.configure(trainer, SRMuon)
     before, twins = weights_of(model), weights_of(model)
@@ -79,14 +80,16 @@ def test_its_updates_are_those_of_torchs_muon_and_adamw(name, tmp_path):
             grads = parts([param.grad.clone() for param in model.parameters()], hidden)
             for twin, grad in zip(optimizer.param_groups[0]["params"], grads, strict=True):
                 twin.grad = grad
-            optimizer.step()
+            with mock.patch.object(
+                torch.Tensor, "bfloat16", torch.Tensor.clone
+            ):  # to iterate in float32
+                optimizer.step()
 
     trainer.add_callback(callback := transformers.TrainerCallback())
     callback.on_pre_optimizer_step = step_the_twins
     trainer.train()
     for old, twin, new, hidden in zip(before, twins, weights_of(model), is_hidden, strict=True):
-        # torch iterates in bfloat16, which amplifies the noise in a gradient of low rank.
-        assert (new - twin).norm() <= (0.1 if hidden else 1e-4) * (twin - old).norm()
+        assert (new - twin).norm() <= (1e-3 if hidden else 1e-4) * (twin - old).norm()
 
 
 def test_gpt2s_transposed_layers_get_the_scale_of_ordinary_ones():

@@ -125,7 +125,7 @@ def test_bad_calls(tmp_path):
     trainer = trainer_for(llama(BF16), tmp_path)
     for args, options, message in [
         ((trainer.model,), {}, "trainer must be a transformers.Trainer"),
-        ((trainer, torch.optim.AdamW), {}, "optimizer_cls must be a class of torch_bridge"),
+        ((trainer, "AdamW"), {}, "optimizer_cls must be an optimizer's class"),
         ((trainer,), {"weight_decay": 0.1}, "in the training arguments"),
         ((trainer,), {"backend": "gpu"}, "backend must be one of"),
     ]:

@@ -143,7 +143,9 @@ def check_muon(folder):
         model = torch_bridge.cast_model(MODELS[name]())
         trainer = transformers.Trainer(model, args, train_dataset=dataset_for(name))
         if shards:
-            with_fsdp2(trainer.accelerator)
+            # By default Accelerate would shard a ViT's patch embedding twice.
+            layers = ["ViTLayer"] if name == "vit" else None
+            with_fsdp2(trainer.accelerator, transformer_cls_names_to_wrap=layers)
             trainer.is_fsdp_enabled = True
         torch_bridge.hf.configure(trainer, torch_bridge.SRMuon)
         trainer.train(resume and str(own / resume))

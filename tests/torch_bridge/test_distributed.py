@@ -16,7 +16,10 @@ def files(*names):
 
 def test_two_ranks(subtests, tmp_path):
     run_pytest_on_ranks(
-        subtests, 2, tmp_path, *files("replicas", "shards", "sums", "small", "experts")
+        subtests,
+        2,
+        tmp_path,
+        *files("replicas", "shards", "sums", "small", "experts", "any_optimizer"),
     )
 
 

@@ -1,9 +1,12 @@
 import functools
 import inspect
+import weakref
 
+import jax
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import jax_opt
 from jax_opt import _token_losses
@@ -165,3 +168,41 @@ def test_both_frameworks_have_the_same_arguments():
         }
 
     assert described(losses) == described(jax_opt.losses)
+
+
+class Tally(TorchDispatchMode):
+    """Counts operations, and the most bytes that their results hold at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.peak, self.live = 0, 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.operations += 1
+        is_new = not (func.is_view or func._schema.is_mutable)
+        self.live.update(
+            x.untyped_storage() for x in jax.tree.leaves(result) if is_new and torch.is_tensor(x)
+        )
+        self.peak = max(self.peak, sum(x.nbytes() for x in self.live))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("tokens", "classes", "width"),
+    [(8192, 152_000, 4096), (8192, 152_000, 1024), (4096, 50_257, 768)],
+)
+def test_a_gpus_plan_has_few_operations_and_small_temporaries(tokens, classes, width):
+    def plain(hidden, weight, labels):
+        return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), labels)
+
+    def tallied(loss):
+        like = {"dtype": torch.bfloat16, "device": "meta", "requires_grad": True}
+        inputs = [torch.empty(rows, width, **like) for rows in (tokens, classes)]
+        with Tally() as tally:
+            loss(*inputs, torch.empty(tokens, dtype=torch.long, device="meta")).backward()
+        return tally.operations, tally.peak - sum(x.nbytes for x in inputs)
+
+    (operations, temporaries), (_, plains) = map(tallied, (losses.linear_cross_entropy, plain))
+    assert operations <= 900
+    assert temporaries < 0.15 * plains

@@ -248,7 +248,8 @@ def test_a_model_is_sorted_by_role(cls, tied):
         "experts.parametrizations.weight.original1": "kernels",
         "up.weight": "kernels",
         "conv.stack": "experts",
-        **dict.fromkeys(tables, "embeddings and head"),
+        **dict.fromkeys(tables, "embeddings"),
+        tables[-1]: "head",
         **dict.fromkeys(vectors, "vectors"),
     }
     assert [name for name, group in groups.items() if group.get("stacked")] == ["conv.stack"]

@@ -60,3 +60,14 @@ def test_pickles_of_format_1(name):
     assert_continues(optimizer, stored["next"])
     optimizer.add_param_group({"params": parameters([(2,)])})
     assert train(optimizer, [3]).state[params_of(optimizer)[-1]]["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["SRAdamW", "SRMuon"])
+def test_factored_state_and_muon_with_adamw(name):
+    stored = torch.load(DATA / "factored_and_mixed_torch_1.pt", weights_only=True)[name]
+    optimizer = getattr(torch_bridge, name)([x.requires_grad_() for x in stored["weights"]])
+    optimizer.load_state_dict(stored["saved"])
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], stored["saved"]["state"], rtol=0, atol=0
+    )
+    assert_continues(optimizer, stored["next"])

@@ -123,7 +123,13 @@ def test_the_norm_and_the_counts(card):
 
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("AdamW, bf16", 62), ("AdamW, int8", 70), ("AdamW, bf16, a shard with two gaps", 80)],
+    [
+        ("AdamW, bf16", 62),
+        ("AdamW, int8", 70),
+        ("AdamW, bf16, a shard with two gaps", 80),
+        ("Adding to an int8 gradient", 70),
+        ("AdamW, int8, from an int8 gradient", 80),
+    ],
 )
 def test_few_enough_instructions_to_keep_up_with_memory(name, most):
     row = instructions.measure(name)

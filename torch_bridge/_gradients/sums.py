@@ -218,17 +218,17 @@ class GradientSums:
             self._followed += [id(param)] * param.requires_grad
             self._hook(len(self._places) - 1, param, 0)
         self._take_over(set(map(id, params)))
-        if self._ddp_watch is None and self._grad_dtype(groups[-1]):
+        if self._ddp_watch is None and self.grad_dtype(groups[-1]):
             self._watch_for_ddp()
         if any(map(dtensor.is_sharded, params)):
             self._unsharded.look_for(self._params())
 
-    def _grad_dtype(self, group: Group) -> str | None:
+    def grad_dtype(self, group: Group) -> str | None:
         return group.get("grad_dtype", self._optimizer().defaults.get("grad_dtype"))  # type: ignore[union-attr]
 
     def _watch_for_ddp(self) -> None:
         """DDP's buckets hold a 16-bit gradient whatever we do, so packing it would save nothing."""
-        if self._ddp_watch is None and any(map(self._grad_dtype, self._groups())):
+        if self._ddp_watch is None and any(map(self.grad_dtype, self._groups())):
             self._ddp_watch = ddp.watch_for_wrappers(self._note_ddp)
 
     def _note_ddp(self, wrapped: torch.nn.Module) -> None:
@@ -237,8 +237,8 @@ class GradientSums:
     def grad_dtype_of(self, position: int, param: torch.Tensor) -> str | None:
         """The format to pack this parameter's gradient in now, if any."""
         number, index = self._places[position]
-        group, handle = self._groups()[number], self._optimizer()._in_backward  # type: ignore[union-attr]
-        if (grad_dtype := self._grad_dtype(group)) is None or id(param) in self.in_buckets:
+        group, handle = self._groups()[number], getattr(self._optimizer(), "_in_backward", None)
+        if (grad_dtype := self.grad_dtype(group)) is None or id(param) in self.in_buckets:
             return None
         is_ours = group["params"][index] is param  # and not one of FSDP2's whole weights
         return grad_dtype if is_ours and (handle is None or handle._accumulating) else None
@@ -248,9 +248,17 @@ class GradientSums:
         number, index = self._places[position]
         group, state = self._groups()[number], self._optimizer().state  # type: ignore[union-attr]
         steps = state.get(group["params"][index], {}).get("step", 0)
-        is_in_place = group["backend"] in ("cpu", "triton", "torch") and not group.get("offload")
+        if "halfstep_steps" in group:  # another library's optimizer, in `with_stochastic_rounding`
+            return "auto", group["halfstep_seed"], group["halfstep_steps"]
+        is_in_place = group.get("backend") in ("cpu", "triton", "torch") and not group.get(
+            "offload"
+        )
         backend = group["backend"] if is_in_place else "auto"
-        return backend, int(group["seed"]), self.window if torch.is_tensor(steps) else int(steps)
+        return (
+            backend,
+            int(group.get("seed", 0)),
+            self.window if torch.is_tensor(steps) else int(steps),
+        )
 
     def became_long(self, count: int) -> None:
         if not self._is_long:
@@ -269,7 +277,7 @@ class GradientSums:
             if self._may_thin or not self._followed:
                 self._may_thin, self._followed = False, []
                 self.follow()
-        elif any(map(self._grad_dtype, self._groups())):
+        elif any(map(self.grad_dtype, self._groups())):
             if self._is_thinned:
                 self._hook_all()
         elif self._may_thin and not (self._is_thinned or self._is_long):

@@ -53,6 +53,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     _kind: str  # names the optimizer in checkpoints
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
     _has_counterpart: ClassVar[bool] = False  # in torch.optim, whose checkpoints it then loads
+    _needs_shapes: ClassVar[bool] = False  # whether its algorithm works on whole matrices
     _step_supports_amp_scaling = property(verdict.unscales_in_step)
     _is_partition = False  # of a ZeroRedundancyOptimizer's parameters
     _in_backward: Any = None  # the handle of `step_in_backward`
@@ -171,7 +172,12 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
         Used state stays: some trainers take parameters out of a group and put them back.
         """
-        swaps.warn_if_widened(strays := self._strays(), self.param_groups)
+        if swaps.are_flattened(strays := self._strays(), self.param_groups):
+            for group in self.param_groups:
+                swaps.refuse_what_needs_shapes(
+                    self.defaults | group, self._kind if self._needs_shapes else None
+                )
+        swaps.warn_if_widened(strays, self.param_groups)
         for param in strays:
             # A wrapper may keep entries of its own here, which have no "step".
             if "step" in (state := self.state[param]) and layout.is_unused(state):

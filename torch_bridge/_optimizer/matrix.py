@@ -31,6 +31,7 @@ class MatrixOptimizer(HalfstepOptimizer):
     """A subclass gives its method, and its plan for a parameter. The rule of its settings is that
     of the momentum. It may leave some parameters to a *companion*, which is an elementwise rule."""
 
+    _needs_shapes = True
     _plan_names: ClassVar[tuple[str, ...]]  # the settings that `_plan` reads
     # It describes this process, so neither a checkpoint nor a copy has it.
     _process_group: Any = None

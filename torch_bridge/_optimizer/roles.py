@@ -1,8 +1,8 @@
 """Sorts a model's parameters by what they do in it, which their shapes alone do not tell.
 
 A role is read from the type of the module that holds the parameter, and from the accessors that
-transformers and timm give their models. Names play no part. What is not recognised counts as a
-table, since an elementwise step is right for any tensor.
+transformers and timm give their models. Names play no part. What is not recognised is
+"other", and should get an elementwise step, which is right for any tensor.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from torch.nn.utils import parametrize
 from torch_bridge._state.layout import Group
 
 MATRICES, KERNELS, EXPERTS = "matrices", "kernels", "experts"
-TABLES, VECTORS = "embeddings and head", "vectors"
-_KINDS = MATRICES, KERNELS, EXPERTS, TABLES, VECTORS
+EMBEDDINGS, HEAD, VECTORS, OTHER = "embeddings", "head", "vectors", "other"
+_KINDS = MATRICES, KERNELS, EXPERTS, EMBEDDINGS, HEAD, VECTORS, OTHER
 
 _DENSE = nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
@@ -44,9 +44,11 @@ def _role_in(module: nn.Module, param: torch.Tensor) -> Role:
         return Role(MATRICES, isinstance(module, conv1d))
     if isinstance(module, _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS):
         return Role(KERNELS, isinstance(module, _TRANSPOSED_CONVOLUTIONS))
-    if param.ndim == 3 and min(param.shape) > 1:  # a table of positions has a first axis of 1
+    if param.ndim == 3 and min(param.shape) > 1:
         return Role(EXPERTS, getattr(module, "is_transposed", False) is True)
-    return Role(TABLES)
+    is_positions = param.ndim > 2 and len(param) == 1  # which are added to every row of a batch
+    is_table = is_positions or isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return Role(EMBEDDINGS if is_table else OTHER)
 
 
 def _held_by(module: nn.Module) -> Iterator[nn.Parameter]:
@@ -61,10 +63,8 @@ def _accessed(module: nn.Module, accessor: str) -> list[nn.Parameter]:
     return []
 
 
-def _ends(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters of the embeddings and the head."""
+def _head_of(model: nn.Module) -> Iterator[nn.Parameter]:
     for module in (modules := list(model.modules())):
-        yield from _accessed(module, "get_input_embeddings")
         yield from (head := _accessed(module, "get_output_embeddings"))
         yield from _accessed(module, "get_classifier")
         body = getattr(module, "base_model", None) if hasattr(module, "base_model_prefix") else None
@@ -78,17 +78,17 @@ def _ends(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _roles_in(model: nn.Module) -> dict[torch.Tensor, Role]:
-    """Each parameter's role. One that is shared with an embedding, as a tied head is, is a
-    table."""
+    """Each parameter's role. An embedding that is tied to the head counts as the head."""
     roles: dict[torch.Tensor, Role] = {}
-    ends = set(_ends(model))
+    ends = {x: EMBEDDINGS for y in model.modules() for x in _accessed(y, "get_input_embeddings")}
     for module in model.modules():
         for param in _held_by(module):
-            role = _role_in(module, param)
-            is_end = param in ends or isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            if is_end and role.kind != VECTORS:
-                roles[param] = Role(TABLES)
-            roles.setdefault(param, role)
+            first = roles.setdefault(param, role := _role_in(module, param))
+            if {first.kind, role.kind} == {EMBEDDINGS, MATRICES}:
+                roles[param] = Role(HEAD)
+    for param, kind in (ends | dict.fromkeys(_head_of(model), HEAD)).items():
+        if roles[param].kind != VECTORS:
+            roles[param] = Role(kind)
     return roles
 
 
@@ -100,7 +100,7 @@ def _split_groups(
     for group in groups:
         alike: dict[Any, list[torch.Tensor]] = {}
         for param in group["params"]:
-            settings = settings_of(roles.get(param, Role(TABLES)))
+            settings = settings_of(roles.get(param, Role(OTHER)))
             alike.setdefault(tuple(settings.items()), []).append(param)
         split += [{**dict(own), **group, "params": x} for own, x in alike.items()] or [group]
     return split

@@ -12,7 +12,12 @@ from typing import Any
 import jax
 import torch
 
+from kernels_pallas.formats.coded import FORMATS
 from torch_bridge._state.layout import Group, is_unused
+from torch_bridge._state.settings import FOR_ALL_GROUPS
+
+DEEPSPEED_FLAGS = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
+DEEPSPEED_CURE = "set {} and {} in the 'bf16' section of its configuration".format(*DEEPSPEED_FLAGS)
 
 
 class ParameterList(list[torch.Tensor]):
@@ -40,13 +45,36 @@ class ParameterList(list[torch.Tensor]):
         return list, (list(self),)
 
 
+def are_flattened(replaced: list[torch.Tensor], groups: list[Group]) -> bool:
+    """Whether each group now holds one flat partition in their place, as under DeepSpeed's ZeRO."""
+    is_flat = ([param.ndim for param in group["params"]] in ([], [1]) for group in groups)
+    return any(old.ndim > 1 for old in replaced) and all(is_flat)
+
+
 def warn_if_widened(replaced: list[torch.Tensor], groups: list[Group]) -> None:
     trained = (param for group in groups for param in group["params"] if param.requires_grad)
     if any(old.itemsize == 2 for old in replaced) and {p.itemsize for p in trained} == {4}:
+        cause = "Accelerate does that for FSDP2 with mixed precision: pass mixed_precision='no'"
+        if are_flattened(replaced, groups):
+            cause = f"DeepSpeed does that unless you {DEEPSPEED_CURE}"
         warnings.warn(
             "halfstep's 16-bit parameters were replaced by float32 ones, so no memory is saved. "
-            "Accelerate does that for FSDP2 with mixed precision: pass mixed_precision='no'.",
+            f"{cause}.",
             stacklevel=2,
+        )
+
+
+def refuse_what_needs_shapes(settings: Group, whole_matrices: str | None) -> None:
+    """Raises if a flat partition of the parameters cannot honour these settings. `whole_matrices`
+    names the optimizer, if its algorithm needs them."""
+    names = ["grad_dtype", "factored", *FOR_ALL_GROUPS]
+    names += ["state_dtype"] * (settings.get("state_dtype") in FORMATS)
+    needs = [f"{name}={settings[name]!r}" for name in names if settings.get(name)]
+    if fault := whole_matrices or ", ".join(needs):
+        raise ValueError(
+            f"{fault} cannot work on DeepSpeed's flat partitions, which hide each weight's shape "
+            "and the other ranks' gradients; leave it out, and clip with DeepSpeed's "
+            "gradient_clipping, or shard the model with FSDP2"
         )
 
 

@@ -30,6 +30,19 @@ def route_for(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Rou
     return next(route for route in routes(backend, work.device) if route.supports(work, places))
 
 
+def likely_route(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The name of the route that a step will try first. Unlike `route_for`, it runs no kernel and
+    waits for no other rank."""
+    if backend in DLPack.backends:
+        return backend
+    if dtype != torch.float64 and backend != "torch":
+        if backend in ("auto", "triton") and Triton.open(backend, device, alone=True):
+            return Triton.name
+        if _opened(Cpu, backend, device):
+            return Cpu.name
+    return TorchOperations.name
+
+
 def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
     route = _opened(DLPack if backend in DLPack.backends else TorchOperations, backend, device)
     assert isinstance(route, TracedRoute)

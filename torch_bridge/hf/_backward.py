@@ -12,7 +12,8 @@ from torch_bridge._optimizer.base import HalfstepOptimizer
 def uses_ddp(trainer: Any) -> bool:
     accelerator = trainer.accelerator
     has_ranks = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
-    return has_ranks and accelerator.parallelism_config is None and not trainer.is_fsdp_enabled
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    return has_ranks and accelerator.parallelism_config is None and not is_sharded
 
 
 def check_can_step_in_backward(trainer: Any, max_grad_norm: float | None) -> None:

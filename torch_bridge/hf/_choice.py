@@ -6,6 +6,7 @@ import inspect
 import re
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torch_bridge._adam import SRAdamW
@@ -46,6 +47,17 @@ def _name_of_optim(args: Any) -> str:
     return str(getattr(args.optim, "value", args.optim))
 
 
+def _defaults_of(optimizer_cls: type) -> dict[str, Any]:
+    """Each argument that the class takes, with its default."""
+    defaults: dict[str, Any] = {}
+    for cls in optimizer_cls.__mro__:  # a subclass may pass its arguments on
+        parameters = inspect.signature(cls).parameters
+        defaults = {name: each.default for name, each in parameters.items()} | defaults
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            break
+    return defaults
+
+
 class Choice(NamedTuple):
     """What `configure` was given. The training arguments are read when the Trainer would."""
 
@@ -59,7 +71,7 @@ class Choice(NamedTuple):
         is_repeated = "create_optimizer" in vars(trainer)
         if trainer.optimizer_cls_and_kwargs and not is_repeated:
             theirs, kwargs = trainer.optimizer_cls_and_kwargs
-            if optimizer_cls not in (None, theirs) or not issubclass(theirs, HalfstepOptimizer):
+            if optimizer_cls not in (None, theirs):
                 raise ValueError(
                     f"the Trainer's optimizer_cls_and_kwargs names {theirs.__name__}, which would "
                     "be replaced; leave it out, and give the class and its options to configure"
@@ -70,11 +82,13 @@ class Choice(NamedTuple):
             if not (optimizer_cls := _COUNTERPARTS.get(known[1] if known else "")):
                 raise ValueError(
                     f"halfstep has no counterpart of optim={optim!r}; leave that out, or name the "
-                    "optimizer to take its place, as in configure(trainer, torch_bridge.SRAdamW)"
+                    "optimizer to take its place, as in configure(trainer, transformers.Adafactor)"
                 )
-        if not (isinstance(optimizer_cls, type) and issubclass(optimizer_cls, HalfstepOptimizer)):
+        if not (
+            isinstance(optimizer_cls, type) and issubclass(optimizer_cls, torch.optim.Optimizer)
+        ):
             raise TypeError(
-                "optimizer_cls must be a class of torch_bridge, such as SRAdamW, got "
+                "optimizer_cls must be an optimizer's class, such as torch_bridge.SRAdamW, got "
                 f"{optimizer_cls!r}"
             )
         return cls(optimizer_cls, options, {})
@@ -94,22 +108,30 @@ class Choice(NamedTuple):
 
     def settings(self, trainer: Any) -> dict[str, Any]:
         args = trainer.args
+        betas, eps = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
+        defaults = _defaults_of(self.optimizer_cls)
         offered = {
             "lr": args.learning_rate,
-            "betas": (args.adam_beta1, args.adam_beta2),
-            "eps": args.adam_epsilon,
-            "adam_betas": (args.adam_beta1, args.adam_beta2),
-            "adam_eps": args.adam_epsilon,
-            "adjust_lr_fn": "match_rms_adamw",  # so that Muon can take AdamW's rate
-            "max_grad_norm": self.max_grad_norm(args),
-            "process_group": _replicas(trainer),
+            # Without these, transformers' Adafactor would choose a rate of its own.
+            "relative_step": False,
+            "scale_parameter": False,
         }
-        if re.search(r"_[48]bit", _name_of_optim(args)):
-            offered["state_dtype"] = "int8"
-        taken: set[str] = set()
-        for cls in self.optimizer_cls.__mro__:  # a subclass may pass its arguments on
-            parameters = inspect.signature(cls).parameters
-            taken |= parameters.keys()
-            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-                break
-        return {name: value for name, value in offered.items() if name in taken} | self.given(args)
+        # Some optimizers give these names to other things, such as Adafactor's two epsilons.
+        if np.shape(defaults.get("betas", 0)) == (2,):
+            offered["betas"] = betas
+        if np.shape(defaults.get("eps", 0)) == ():
+            offered["eps"] = eps
+        if issubclass(self.optimizer_cls, HalfstepOptimizer):
+            offered |= {
+                "betas": betas,
+                "adam_betas": betas,
+                "adam_eps": eps,
+                "adjust_lr_fn": "match_rms_adamw",  # so that Muon can take AdamW's rate
+                "max_grad_norm": None if trainer.is_deepspeed_enabled else self.max_grad_norm(args),
+                "process_group": _replicas(trainer),
+            }
+            if re.search(r"_[48]bit", _name_of_optim(args)):
+                offered["state_dtype"] = "int8"
+        return {name: value for name, value in offered.items() if name in defaults} | self.given(
+            args
+        )

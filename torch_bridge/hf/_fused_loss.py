@@ -1,14 +1,16 @@
 """Gives a causal language model a `forward` that computes its loss without the logits."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_bridge._distributed import dtensor
-from torch_bridge.hf._head import causal_lm_in, is_fusing, run_fused
+from torch_bridge.hf._takeover import causal_lm_in, is_fusing, replaced, run_fused
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -29,11 +31,14 @@ class _Forward:
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         forward = self._earlier or functools.partial(type(model).forward, model)
         given = dict(zip(list(self.__signature__.parameters)[1:], args, strict=False)) | kwargs
-        is_evaluation = not (model.training or torch.is_grad_enabled())  # metrics need logits
+        smoothing = getattr(model, "_halfstep_smoothing", None)  # see `for_the_loss_alone`
+        is_evaluation = smoothing is None and not (model.training or torch.is_grad_enabled())
         is_fused_by_trl = kwargs.get("fused_lm_head")
         if given.get("labels") is None or is_evaluation or is_fused_by_trl or is_fusing(model):
             return forward(*args, **kwargs)
-        return run_fused(model, functools.partial(forward, *args, **kwargs), given)
+        return run_fused(
+            model, functools.partial(forward, *args, **kwargs), given, None, smoothing or 0.0
+        )
 
 
 class _BoundForward:
@@ -72,6 +77,19 @@ def _try_on_two_tokens(model: Any) -> None:
 def _is_mixed(params: list[Tensor]) -> bool:
     """A model with weights of several precisions may run only under autocast."""
     return len({x.dtype for x in params if x.is_floating_point()}) > 1
+
+
+@contextlib.contextmanager
+def for_the_loss_alone(trainer: Any) -> Iterator[None]:
+    """In this block the Trainer needs no logits. A fused model then makes none even in an
+    evaluation, and does the label smoothing, for which the Trainer would withhold the labels."""
+    fused = (x for x in trainer.model.modules() if vars(x).get("_halfstep_fuses_loss"))
+    with contextlib.ExitStack() as stack:
+        if (model := next(fused, None)) is not None and trainer.compute_loss_func is None:
+            smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0.0
+            stack.enter_context(replaced(model, "_halfstep_smoothing", smoothing))
+            stack.enter_context(replaced(trainer, "label_smoother", None))
+        yield
 
 
 def fuse_loss(model: _Model) -> _Model:

@@ -1,13 +1,12 @@
-"""Makes a causal language model compute its loss inside its head, where the weight is at hand.
+"""Has a causal language model compute its loss inside its head, where the weight is at hand.
 
 The model's own `forward` still runs. Its head gives it a stand-in for the logits, which follows
 what is then done to them. The loss is handed over only if that is what was reproduced.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +24,14 @@ def _targets(labels: Tensor, options: dict[str, Any]) -> Tensor:
     if (shifted := options.get("shift_labels")) is not None:
         return shifted
     return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=options.get("ignore_index", -100))
+
+
+def _require(condition: Tensor | bool, reason: str) -> None:
+    """A compiled graph cannot branch on a tensor, so it checks the condition as it runs."""
+    if isinstance(condition, Tensor) and torch.compiler.is_compiling():
+        torch._assert_async(condition, f"halfstep cannot do without the logits, as {reason}")
+    elif not condition:
+        refuse(reason)
 
 
 def _tied(value: Tensor, other: Tensor) -> Tensor:
@@ -55,7 +62,10 @@ def _made_up_row(classes: int, number: int, device: torch.device) -> Tensor:
 def _as_one(products: list[_Product], factors: Tensor) -> _Product:
     """A sum of products, as a LoRA makes, is one product of inputs and weights side by side."""
     tensors = [x for product in products for x in product if x is not None]
-    if any(map(dtensor.is_sharded, tensors)) or not all(map(_tensors.fits_its_storage, tensors)):
+    is_freed = not torch.compiler.is_compiling() and not all(
+        map(_tensors.fits_its_storage, tensors)
+    )
+    if any(map(dtensor.is_sharded, tensors)) or is_freed:
         refuse("its head has several products, which are sharded apart")
     dtype, pairs = products[0].weight.dtype, list(zip(products, [1, *factors], strict=True))
     biases = [x.bias * factor for x, factor in pairs if x.bias is not None]
@@ -72,9 +82,12 @@ class HeadPass(torch.overrides.TorchFunctionMode):
     Given a `temperature`, the model's loss becomes the log-probability of each position's label.
     """
 
-    def __init__(self, model: Any, given: dict[str, Any], temperature: float | None) -> None:
+    def __init__(
+        self, model: Any, given: dict[str, Any], temperature: float | None, smoothing: float
+    ) -> None:
         super().__init__()
-        self._shaped, self._temperature = LogitShaping.announced(model), temperature
+        self._shaped, self._temperature = LogitShaping.expected(model), temperature
+        self._smoothing = smoothing
         self._targets = _targets(given["labels"], given)
         self._ignore_index = given.get("ignore_index", -100)
         self._classes = getattr(model.get_output_embeddings(), "out_features", None)
@@ -83,8 +96,8 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         self._losses: Any = None
         self._expected: Any = None  # the head's output
         self._tolerance = 0.0
-        self.has_given_the_loss = False
-        self.log_probs: Tensor | None = None
+        self.shaped: LogitShaping | None = None  # as the model has, once it asks for its loss
+        self.result: Tensor | None = None
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         function = self._linear if function is torch.nn.functional.linear else function
@@ -119,7 +132,7 @@ class HeadPass(torch.overrides.TorchFunctionMode):
             input, weight, bias = _as_one(products, factors)
             for number, factor in enumerate(factors.detach(), start=1):
                 self._expected += factor * _made_up_row(len(weight), number, row.device)
-        softmax, reduction = self._shaped.softmax(), "sum"
+        softmax, reduction = self._shaped.softmax()._replace(smoothing=self._smoothing), "sum"
         if self._temperature is not None:
             temperature, reduction = softmax.temperature * self._temperature, "none"
             softmax = softmax._replace(temperature=temperature)
@@ -133,84 +146,24 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         output = dtensor.whole(output)
         found = output.detach().flatten().to(self._expected)
         fits = found.shape == self._expected.shape
-        if not (fits and torch.allclose(found, self._expected, self._tolerance, 0)):
-            refuse("its head, or a hook on it, changes the result of its product")
+        _require(
+            fits and torch.isclose(found, self._expected, self._tolerance, 0).all(),
+            "its head, or a hook on it, changes the result of its product",
+        )
         return Logits(output.flatten()[0], LogitShaping())
 
     def loss(self, logits: Any, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
         if not isinstance(logits, Logits):
             refuse("its logits do not come from its output embeddings")
-        if not logits.shaped.matches(self._shaped):
-            refuse("it scales or caps its logits in a way that its configuration does not tell")
         targets = _targets(labels, options).to(self._targets)
         ignored = options.get("ignore_index", -100)
-        if not torch.equal(targets, self._targets) or ignored != self._ignore_index:
-            refuse("it changes its labels")
-        self.has_given_the_loss = True
-        total = _tied(self._losses.to(logits.device), logits.anchor)
+        fits = targets.shape == self._targets.shape and ignored == self._ignore_index
+        _require(fits and (targets == self._targets).all(), "it changes its labels")
+        self.shaped, total = logits.shaped, _tied(self._losses.to(logits.device), logits.anchor)
         if self._temperature is not None:
-            self.log_probs = -total.reshape(targets.shape)
+            self.result = -total.reshape(targets.shape)
             return total.sum()
         count = options.get("num_items_in_batch")
         count = (targets != ignored).sum().clamp(min=1) if count is None else count
-        return total / (count.to(total.device) if isinstance(count, Tensor) else count)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Leaves the instance with the attributes that it had, whichever one a property sets."""
-    before = dict(vars(owner))
-    setattr(owner, name, value)
-    changed = [key for key, x in vars(owner).items() if x is value]
-    try:
-        yield
-    finally:
-        for key in changed:
-            del vars(owner)[key]
-        vars(owner).update({key: before[key] for key in changed if key in before})
-
-
-def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return tuple(x for x in output if not isinstance(x, Logits))
-    return type(output)(**{name: x for name, x in output.items() if not isinstance(x, Logits)})
-
-
-def run_fused(
-    model: Any, forward: Callable[[], Any], given: dict[str, Any], temperature: float | None = None
-) -> Any:
-    """Calls `forward`, whose arguments are `given`, with the model's head and loss taken over."""
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    if model.loss_function is not ForCausalLMLoss:
-        refuse("its loss_function is not transformers' own for causal language models")
-    this, head = HeadPass(model, given, temperature), model.get_output_embeddings()
-    with (
-        replaced(model, "loss_function", this.loss),
-        replaced(head, "forward", functools.partial(this.run_head, head.forward)),
-        head.register_forward_hook(this.after_head),
-    ):
-        output = forward()
-    if not this.has_given_the_loss:
-        refuse("it does not call its loss_function")
-    if this.log_probs is not None:  # the model may have added to its loss, as a router does
-        output["loss"] = this.log_probs
-    return _without_logits(output)
-
-
-def is_fusing(model: Any) -> bool:
-    return isinstance(getattr(model.loss_function, "__self__", None), HeadPass)
-
-
-def causal_lm_in(model: Any) -> Any:
-    """The model of transformers inside any wrappers, such as PEFT's or DDP's."""
-    import transformers
-
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    inner: Any = next((x for x in modules if isinstance(x, transformers.PreTrainedModel)), None)
-    if inner is None or inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
-        raise TypeError(
-            f"model must be a causal language model of transformers, got {type(model).__name__}; "
-            "load it with AutoModelForCausalLM"
-        )
-    return inner
+        self.result = total / (count.to(total.device) if isinstance(count, Tensor) else count)
+        return self.result.clone()  # which the model may add to in place

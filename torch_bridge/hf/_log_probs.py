@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
-from torch_bridge.hf._head import causal_lm_in, replaced, run_fused
+from torch_bridge.hf._takeover import causal_lm_in, replaced, run_fused
 
 _DECIDED_HERE = ("labels", "shift_labels", "logits_to_keep", "ignore_index")
 

@@ -24,9 +24,11 @@ class LogitShaping(NamedTuple):
     inner: float | None = None
 
     @classmethod
-    def announced(cls, model: Any) -> "LogitShaping":
-        """The scale and cap that the model's configuration names. The loss has to be computed
-        before the model's code shows what it really does."""
+    def expected(cls, model: Any) -> "LogitShaping":
+        """The loss has to be computed before the model's code shows what it does to its logits. So
+        this is what it did in an earlier pass or, at first, what its configuration names."""
+        if (seen := getattr(model, "_halfstep_logit_shaping", None)) is not None:
+            return cls(*seen)
         config = model.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0

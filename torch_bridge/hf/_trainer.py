@@ -11,10 +11,12 @@ import torch
 
 from jax_opt._for_torch import arguments
 from torch_bridge import _in_backward
+from torch_bridge._any_optimizer import check_range, with_stochastic_rounding
 from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
-from torch_bridge.hf import _backward, _resume
+from torch_bridge.hf import _backward, _deepspeed, _resume
 from torch_bridge.hf._choice import Choice
+from torch_bridge.hf._fused_loss import for_the_loss_alone
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
 _FIRST_LOSS_SCALE = 2.0**10
@@ -56,8 +58,17 @@ def _train(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
 def _training_step(trainer: Any, in_backward: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
     optimizer = _ours(trainer.optimizer)
     context = optimizer and _backward.micro_batch(trainer, model, optimizer, in_backward)
-    with context or contextlib.nullcontext():
+    with context or contextlib.nullcontext(), for_the_loss_alone(trainer):
         return type(trainer).training_step(trainer, model, *args, **kwargs)
+
+
+def _prediction_step(
+    trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+) -> Any:
+    with for_the_loss_alone(trainer) if prediction_loss_only else contextlib.nullcontext():
+        return type(trainer).prediction_step(
+            trainer, model, inputs, prediction_loss_only, *args, **kwargs
+        )
 
 
 def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +85,11 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
     deferral = deferring_state() if accelerator.is_fsdp2 else contextlib.nullcontext()
     with deferral, choice.sorting(trainer):
         result = type(trainer).create_optimizer(trainer, *args, **kwargs)
-    if _ours(trainer.optimizer) is None:
+    if not issubclass(choice.optimizer_cls, HalfstepOptimizer) and isinstance(
+        trainer.optimizer, choice.optimizer_cls
+    ):
+        with_stochastic_rounding(trainer.optimizer)
+    elif _ours(trainer.optimizer) is None:
         raise TypeError(
             f"{type(trainer).__name__}.create_optimizer made an optimizer of its own; have it "
             "build the one in self.optimizer_cls_and_kwargs"
@@ -90,7 +105,12 @@ def _clip_in_the_step(
     is_trainers = max_norm in (trainer.args.max_grad_norm, math.inf) and norm_type == 2
     if optimizer and optimizer._in_backward and is_trainers:
         max_norm = choice.max_grad_norm(trainer.args) or math.inf
-    if optimizer is None or optimizer._in_backward or not is_trainers:
+    if (
+        optimizer is None
+        or optimizer._in_backward
+        or not is_trainers
+        or trainer.is_deepspeed_enabled
+    ):
         return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
     for group in optimizer.param_groups:  # a checkpoint may have brought another limit
         group["max_grad_norm"] = choice.max_grad_norm(trainer.args)
@@ -126,12 +146,14 @@ def _check(trainer: Any, choice: Choice, step_in_backward: bool) -> None:
             "configure before train"
         )
     if trainer.is_deepspeed_enabled:
-        raise ValueError("DeepSpeed keeps float32 master weights of its own; use FSDP2 or DDP")
+        _deepspeed.check(trainer, choice.optimizer_cls, choice.settings(trainer), step_in_backward)
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
         raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
     # Any fault in the options shows now, and not once the data has been loaded.
     group = {"params": [torch.zeros(1, 1)], "weight_decay": trainer.args.weight_decay}
     optimizer = choice.optimizer_cls([group], **choice.settings(trainer))
+    if not isinstance(optimizer, HalfstepOptimizer):
+        check_range(choice.optimizer_cls, trainer.model.parameters())
     arguments.check_flag("step_in_backward", step_in_backward)
     if step_in_backward:
         _backward.check_can_step_in_backward(trainer, choice.max_grad_norm(trainer.args))
@@ -158,7 +180,8 @@ def configure(
 
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
-      optimizer_cls: one of halfstep's. By default the counterpart of `optim`, usually `SRAdamW`.
+      optimizer_cls: one of halfstep's, or any other of torch, which gets
+        `with_stochastic_rounding`. By default the counterpart of `optim`, usually `SRAdamW`.
       step_in_backward: whether to step each parameter during the last micro-batch's backward pass,
         and free its gradient. It cannot clip, so it needs `max_grad_norm=0`.
       **options: the optimizer's further arguments, such as `grad_dtype="int8"`. They override the
@@ -178,6 +201,7 @@ def configure(
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     trainer.train = functools.partial(_train, trainer, choice)
     trainer._load_from_checkpoint = functools.partial(_resume.load_from_checkpoint, trainer)
+    trainer.prediction_step = functools.partial(_prediction_step, trainer)
     trainer.training_step = functools.partial(_training_step, trainer, step_in_backward)
     _backward.set_up_ranks(
         trainer, step_in_backward or bool(choice.given(trainer.args).get("grad_dtype"))

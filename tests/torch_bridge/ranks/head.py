@@ -57,7 +57,7 @@ def test_one_batch_for_the_mesh(meshes, kind, classes, tokens, head, rows_on_ran
     placed = [x if to is None else distribute_tensor(x, mesh, to) for x, to in pairs]
     with mock.patch.object(_token_losses, "_spans", wraps=_token_losses._spans) as spans:
         got = loss_and_grads(*placed)
-    assert dist.get_rank() or {call.args[1] for call in spans.mock_calls} == {rows_on_rank_0}
+    assert dist.get_rank() or {len(call.args[1]) for call in spans.mock_calls} == {rows_on_rank_0}
     torch.testing.assert_close(got, loss_and_grads(*plain))
 
 

@@ -1,0 +1,261 @@
+"""Runs torch's 16-bit arithmetic in float32, and rounds each result stochastically.
+
+A dispatch mode sees every operation. It widens the 16-bit operands, runs the operation, and rounds
+whatever that wrote or returned. The noise follows from a seed and the operation's number in the
+block, so replicas that run the same operations stay identical.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jax_opt._for_torch import arguments
+from torch_bridge._distributed import dtensor
+from torch_bridge._distributed.dtensor import Place
+from torch_bridge._routes import rounding
+from torch_bridge._routes.devices import refuse_in_capture
+from torch_bridge._routes.packing import elements_at_once
+from torch_bridge._state.settings import plain
+
+NARROW = (torch.bfloat16, torch.float16)
+
+_aten = torch.ops.aten
+# Arithmetic that torch does not tag as pointwise. Their in-place forms end in an underscore.
+_SUMS = frozenset(
+    "addbmm addmm addmv addr baddbmm bmm cumprod cumsum dot index_add index_put index_reduce "  # noqa: SIM905
+    "linalg_vector_norm mean mm mv nansum prod scatter_add scatter_reduce std sum var vdot".split()
+)
+# These pick or compare values, and mean something else in float32: there 0.1 is another number.
+_EXACT = frozenset(
+    "abs clamp clamp_max clamp_min clone eq ge gt isfinite isinf isnan le lt masked_fill "  # noqa: SIM905
+    "nan_to_num ne neg nextafter sign where zero".split()
+)
+_SALT = 0xA0761D6478BD642F
+
+_entries = itertools.count(1)
+
+
+class _Operation(NamedTuple):
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes
+    is_pointwise: bool
+    is_over_lists: bool  # as are the `foreach` and `fused` forms
+
+
+@functools.cache
+def _arithmetic(func: Any) -> _Operation | None:
+    """None for whatever only moves, views, makes or draws values."""
+    name = func.overloadpacket.__name__
+    is_pointwise = torch.Tag.pointwise in func.tags
+    is_over_lists = name.startswith(("_foreach_", "_fused_ada", "_fused_sgd"))
+    computes = is_pointwise or is_over_lists or name.rstrip("_") in _SUMS
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    is_exact = name.removeprefix("_foreach_").rstrip("_") in _EXACT
+    if func.namespace != "aten" or not computes or is_random or is_exact:
+        return None
+    pairs = enumerate(func._schema.arguments)
+    written = tuple((i, x.name) for i, x in pairs if x.alias_info and x.alias_info.is_write)
+    return _Operation(written, is_pointwise, is_over_lists)
+
+
+def _is_narrow(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in NARROW
+
+
+def _flat(values: Any) -> list[Any]:
+    return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _mapped(function: Any, value: Any) -> Any:
+    return list(map(function, value)) if isinstance(value, list | tuple) else function(value)
+
+
+def _result_dtype(tensors: list[torch.Tensor]) -> torch.dtype:
+    """By torch's rule, in which a tensor without axes does not widen one that has some."""
+    floats = [x for x in tensors if x.is_floating_point() or x.is_complex()]
+    return functools.reduce(
+        torch.promote_types, (x.dtype for x in [x for x in floats if x.ndim] or floats)
+    )
+
+
+def _is_partial(x: torch.Tensor) -> bool:
+    return any(each.is_partial() for each in getattr(x, "placements", ()))
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+class RoundingMode(TorchDispatchMode):
+    def __init__(self, seed: int, *words: int) -> None:
+        """`words` tell this block from others of the same seed."""
+        super().__init__()
+        self._seed = functools.reduce(lambda x, word: (x + word + 1) * _SALT % 2**64, words, seed)
+        self._count, self.is_paused = 0, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+        if self.is_paused or any(x.is_meta or x.layout != torch.strided for x in tensors):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # in which torch leaves composite operations whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        operation = _arithmetic(func)
+        with torch.no_grad():
+            if operation and any(map(_is_narrow, tensors)):
+                run = self._over_lists if operation.is_over_lists else self._run
+                return run(func, operation, args, kwargs)
+            if func is _aten.copy_.default and _narrows(args[1], args[0].dtype):
+                return self._copy(*args[:2])
+            if func is _aten._to_copy.default and _narrows(args[0], kwargs.get("dtype")):
+                return self._rounded(
+                    func(*args, **kwargs | {"dtype": torch.float32}), kwargs["dtype"]
+                )
+        return func(*args, **kwargs)
+
+    def _write(self, target: Any, values: Any, place: Place | None = None) -> None:
+        refuse_in_capture("draw new rounding noise")
+        if place is None:
+            place = Place(()) if _is_partial(target) else dtensor.locate(target)
+            self._count += 1
+        shard = dtensor.local(target)
+        written = (
+            shard
+            if _is_plain(shard)
+            else torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+        )
+        rounding.write(written, dtensor.local(values), place, self._seed, self._count)
+        if written is not shard:  # as for a packed gradient
+            shard.copy_(written)
+
+    def _rounded(self, values: Any, dtype: torch.dtype) -> Any:
+        if not (isinstance(values, torch.Tensor) and values.dtype == torch.float32):
+            return values
+        # `empty_like` would take a DTensor of partial sums for a replicated one.
+        shard = torch.empty_like(dtensor.local(values), dtype=dtype)
+        self._write(target := dtensor.with_local(values, shard), values)
+        return target
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        self._write(target, torch.empty_like(target, dtype=torch.float32).copy_(source))
+        return target
+
+    def _run(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
+        outputs = [args[i] if i < len(args) else kwargs.get(name) for i, name in operation.written]
+        tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+        targets, dtype = list(filter(_is_narrow, _flat(outputs))), _result_dtype(tensors)
+        # Widening a DTensor of partial sums may complete them, and they could not be written back.
+        is_partial = any(map(_is_partial, targets))
+        if is_partial or (not outputs and "dtype" not in kwargs and dtype not in NARROW):
+            return func(*args, **kwargs)
+        if (
+            operation.is_pointwise
+            and len(outputs) == len(targets) == 1
+            and _can_cut(targets[0], tensors)
+        ):
+            self._in_stretches(func, args, kwargs, targets[0])
+            return targets[0]
+        wide = {id(x): x.float() for x in tensors if _is_narrow(x)}
+        if kwargs.get("dtype") is not None:
+            dtype = kwargs["dtype"]
+            kwargs = kwargs | {"dtype": torch.float32 if dtype in NARROW else dtype}
+        result = _call(func, args, kwargs, lambda x: wide.get(id(x), x))
+        for target in targets:
+            if target.shape != wide[id(target)].shape:  # as an empty `out` is
+                target.resize_(wide[id(target)].shape)
+            self._write(target, wide[id(target)])
+        if outputs:
+            return None if result is None else outputs[0] if len(outputs) == 1 else tuple(outputs)
+        if dtype not in NARROW:
+            return result
+        rounded = _mapped(lambda x: self._rounded(x, dtype), result)
+        return tuple(rounded) if isinstance(result, tuple) else rounded
+
+    def _in_stretches(self, func: Any, args: Any, kwargs: Any, target: torch.Tensor) -> None:
+        """Bounds the float32 copies. On a CPU they then stay in the cache."""
+        length, whole = elements_at_once(target.device), dtensor.locate(target)
+        self._count += 1
+        for start in range(0, target.numel(), length):
+            wide: dict[int, torch.Tensor] = {}
+
+            def stretch(x: Any, start: int = start, wide: Any = wide) -> Any:
+                if isinstance(x, torch.Tensor) and id(x) not in wide:
+                    part = x.view(-1)[start : start + length] if x.ndim else x
+                    wide[id(x)] = part.float() if _is_narrow(x) else part
+                return wide.get(id(x), x)
+
+            _call(func, args, kwargs, stretch)
+            part = target.view(-1)[start : start + length]
+            self._write(part, wide[id(target)], whole._replace(origin=start))
+
+    def _over_lists(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
+        """Runs it on one item of each list at a time."""
+        results: list[torch.Tensor] = []
+
+        def item(i: int, kind: Any, value: Any) -> Any:
+            # Some forms take a tensor with a number for each item.
+            is_list = isinstance(value, list | tuple) or (
+                kind.name == "scalars" and torch.is_tensor(value)
+            )
+            return value[i : i + 1] if is_list else value
+
+        for i in range(len(args[0])):
+            own = list(map(functools.partial(item, i), func._schema.arguments, args))
+            has_narrow = any(map(_is_narrow, _flat(own)))
+            results += (
+                self._run(func, operation, own, kwargs) if has_narrow else func(*own, **kwargs)
+            ) or []
+        return None if operation.written else results
+
+
+def _narrows(source: Any, dtype: Any) -> bool:
+    return (
+        dtype in NARROW
+        and torch.is_tensor(source)
+        and source.is_floating_point()
+        and source.dtype != dtype
+    )
+
+
+def _can_cut(target: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
+    is_large = target.numel() > elements_at_once(target.device)
+    return is_large and all(
+        _is_plain(x) and x.is_contiguous() and x.shape in ((), target.shape) for x in tensors
+    )
+
+
+def _call(func: Any, args: Any, kwargs: Any, replace: Any) -> Any:
+    return func(
+        *(_mapped(replace, x) for x in args), **{k: _mapped(replace, x) for k, x in kwargs.items()}
+    )
+
+
+@contextlib.contextmanager
+def stochastic_rounding(seed: int | None = None) -> Iterator[None]:
+    """In this block, arithmetic on bfloat16 and float16 tensors is done in float32, and each result
+    is rounded stochastically. So is a cast to those dtypes.
+
+    Use it around code that makes small changes to weights, such as another library's running
+    average. Other dtypes, views, random draws and torch's generators are untouched.
+
+    Args:
+      seed: of the noise. With None, each block has new noise, which is the same in every process
+        that has entered as many blocks. To resume bit for bit, pass the number of the step.
+
+    Example:
+      >>> import torch, torch_bridge
+      >>> x = torch.ones(10**6, dtype=torch.bfloat16)
+      >>> with torch_bridge.stochastic_rounding():
+      ...     x += 0.001
+      >>> f"{x.float().mean():.4f}"
+      '1.0010'
+    """
+    arguments.seed_words(0 if seed is None else (seed := plain(seed)))
+    with RoundingMode(0, 0, next(_entries)) if seed is None else RoundingMode(seed, 1):
+        yield
