@@ -1,6 +1,7 @@
 """Peak bytes a parameter inside transformers' Trainer, and the state of models with
 convolutions."""
 
+import gc
 import importlib
 import tempfile
 from collections.abc import Iterator
@@ -29,10 +30,11 @@ _OURS: dict[str, Any] = {
     "SRAdamW, factored, int8 state and gradients": ("SRAdamW", {**_BOTH, "factored": True}),
     "SRLion, int8 state and gradients": ("SRLion", _BOTH),
     "SRMuon, int8 state and gradients": ("SRMuon", _BOTH),
+    "SRMuon, factored, int8 state and gradients": ("SRMuon", {**_BOTH, "factored": True}),
     "SRAdamW, int8 state, in backward": ("SRAdamW", _EARLY),
     "SRAdamW, factored, int8 state, in backward": ("SRAdamW", {**_EARLY, "factored": True}),
     "SRLion, int8 state, in backward": ("SRLion", _EARLY),
-    "SRMuon, int8 state, in backward": ("SRMuon", _EARLY),
+    "SRMuon, factored, int8 state, in backward": ("SRMuon", {**_EARLY, "factored": True}),
 }
 
 
@@ -64,6 +66,7 @@ def _peak(sizes: tuple[int, int, int], path: str, options: dict[str, Any]) -> Ro
             torch_bridge.hf.configure(trainer, cls, **options)
         else:
             trainer.optimizer_cls_and_kwargs = cls, options
+        gc.collect()  # an earlier run's memory would otherwise be freed during this one
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             peak = torch_peak_bytes(trainer.train) + sum(p.nbytes for p in model.parameters())
     size, largest = (

@@ -66,7 +66,9 @@ def _algorithm(optimizer: Any, group: Group, param: torch.Tensor) -> str:
         )
         return f"{name}, factored" if is_factored else name
     if optimizer._is_companions(group, param):
-        return "AdamW"
+        return (
+            "AdamW, factored" if optimizer._settings_for(group, param).matrices(param) else "AdamW"
+        )
     plan = optimizer._plan(group, param)
     return ", ".join(
         [

@@ -29,7 +29,8 @@ _SCALES = {None: 1.0, "original": 1.0, "match_rms_adamw": 0.2}
 
 
 def _parse_adamw(group: Group) -> Algorithm:
-    return Algorithm(checked_hyper(_ADAMW, group), _ADAMW, ("torch",))
+    arguments.check_flag("factored", group["factored"])
+    return Algorithm(checked_hyper(_ADAMW, group), _ADAMW, ("torch",), factored=group["factored"])
 
 
 def _uses_muon(group: Group) -> bool:
@@ -64,7 +65,7 @@ class SRMuon(MatrixOptimizer):
         outputs. Each part is a matrix of its own. The outputs are the first axis or, in a group
         with `"transposed": True`, the second.
       adam_lr: AdamW's rate, by default `lr`. A schedule scales both.
-      adam_betas, adam_eps: AdamW's.
+      adam_betas, adam_eps, factored: AdamW's.
 
     `process_group` has ranks with the same parameters and gradients, such as DDP's, which then
     share the work. With None each rank does its own. No checkpoint or copy keeps it.
@@ -87,7 +88,7 @@ class SRMuon(MatrixOptimizer):
         "ns_steps",
         "adjust_lr_fn",
     )
-    _plan_names = ("adjust_lr_fn", "use_muon", "stacked", "split", "transposed")
+    _plan_names = ("adjust_lr_fn", "use_muon", "stacked", "split", "transposed", "factored")
     _has_counterpart = True
 
     def __init__(
@@ -107,6 +108,7 @@ class SRMuon(MatrixOptimizer):
         adam_lr: float | None = None,
         adam_betas: tuple[float, float] = (0.9, 0.95),
         adam_eps: float = 1e-8,
+        factored: bool = False,
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
@@ -172,7 +174,7 @@ class SRMuon(MatrixOptimizer):
 
     @functools.cached_property
     def _adamw_reader(self) -> SettingsReader:
-        return SettingsReader(("betas", "eps", "weight_decay"), _parse_adamw)
+        return SettingsReader(("betas", "eps", "weight_decay", "factored"), _parse_adamw)
 
     def _companion(self, group: Group) -> tuple[Settings, float]:
         betas, eps, ratio = setting(group, "adam_betas"), setting(group, "adam_eps"), 1.0

@@ -51,7 +51,9 @@ def random(*shape):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"state_dtype": "int8"}, {"max_grad_norm": 1.0}, {"maximize": True}], ids=str
+    "options",
+    [{}, {"state_dtype": "int8"}, {"max_grad_norm": 1.0}, {"maximize": True}, {"factored": True}],
+    ids=str,
 )
 def test_the_rest_has_the_bits_of_adamw(route, options):
     ours = train(whole(backend=route, **options), range(3))

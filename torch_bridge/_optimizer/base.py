@@ -16,7 +16,7 @@ from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer import swaps, verdict
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
-from torch_bridge._state import checkpoint, counterpart, layout
+from torch_bridge._state import checkpoint, counterpart, layout, moments
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._state.settings import (
     OMITTED_AT_DEFAULT,
@@ -76,7 +76,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return Algorithm({})
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        raise NotImplementedError
+        return moments.layout_of(self._settings_for(group, param), param, name)
 
     def _prepare(self, settings: list[Settings]) -> PreparedStep:
         raise NotImplementedError
@@ -213,7 +213,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
         """The state with the buffers of its layout, if it has them in another format."""
-        return state
+        settings, wanted = self._settings_for(group, param), self._layout(group, param, name)
+        return moments.in_layout(settings, name, state, wanted, param) if settings.rule else state
 
     def _checked_state(self, group_index: int, index: int, grad: torch.Tensor) -> State:
         """Checks all about a parameter and its settled gradient, and returns its state."""

@@ -4,14 +4,12 @@ import functools
 import operator
 from typing import Any, ClassVar
 
-import torch
-
 from jax_opt._for_torch import arguments
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._optimizer.base import HalfstepOptimizer
-from torch_bridge._state import counterpart, factoring, recoding
-from torch_bridge._state.layout import Group, Layout, State, plain_layout, rule_layout
+from torch_bridge._state import counterpart
+from torch_bridge._state.layout import Group
 from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
 from torch_bridge._step.elementwise import PlannedStep
 from torch_bridge._step.plan import Planner
@@ -61,18 +59,6 @@ class ElementwiseOptimizer(HalfstepOptimizer):
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
         return SettingsReader((*self._setting_names, "offload", "capturable"), self._parse)
-
-    def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        settings = self._settings_reader.read(group)
-        rule, on_host = settings.rule_for(param), settings.offload
-        factors = matrices.buffers() if (matrices := settings.matrices(param)) else ()
-        moments = rule_layout(rule, param, name, settings.options, on_host)
-        return moments | plain_layout(factors, param, None, on_host)
-
-    def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
-        settings, layout = self._settings_reader.read(group), self._layout(group, param, name)
-        state = factoring.in_layout(name, settings.rule, state, layout, param)
-        return recoding.in_layout(name, settings.rule_for(param), state, layout, param)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""

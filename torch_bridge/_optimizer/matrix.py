@@ -16,7 +16,7 @@ from torch_bridge._distributed import dtensor, owners
 from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import directions
-from torch_bridge._state import layout, recoding
+from torch_bridge._state import layout
 from torch_bridge._state.layout import Group, Layout, State
 from torch_bridge._state.settings import Settings
 from torch_bridge._step.matrix import MatrixStepper
@@ -107,9 +107,8 @@ class MatrixOptimizer(HalfstepOptimizer):
         return {key: stored._replace(by_layer=by_layer) for key, stored in own.items()}
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        settings, own = self._settings_for(group, param), self._own_layout(group, param, name)
-        moments = layout.rule_layout(settings.rule, param, name, settings.options, False)
-        return moments | (own if self._is_ours(group, param) else {})
+        own = self._own_layout(group, param, name) if self._is_ours(group, param) else {}
+        return super()._layout(group, param, name) | own
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         state = super()._new_state(group, param, name)
@@ -128,8 +127,7 @@ class MatrixOptimizer(HalfstepOptimizer):
                 layout.check_buffer(name, key, state[key], stored)
                 whole = dtensor.whole(state.pop(key))
                 state |= {key: whole} if self._is_ours(group, param) else {}
-        rule = self._settings_for(group, param).rule
-        return recoding.in_layout(name, rule, state, self._layout(group, param, name), param)
+        return super()._in_format(group, param, name, state)
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch.optim. With DTensors every rank must call it: each gets a shard of every
