@@ -28,7 +28,8 @@ _NEEDS_NO_GPU = (
 _TRITON_TESTS = "triton triton_launches triton_training trial packed_gradients factored"
 _OTHER_TESTS = {
     "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
-    "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast",
+    "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast "
+    "muon_whole_model rounding_mode",
     "jax_opt": "trial int8 losses matmul muon matrix accumulate backends against_reference "
     "psgd_reference round known_faults",
     "kernels_pallas": "launch gram indexing",

@@ -51,11 +51,12 @@ def _mode(optimizer: Any, method: str) -> RoundingMode:
 
 
 def _unrounded(mode: RoundingMode, closure: Callable[[], Any]) -> Any:
-    mode.is_paused = True
+    """Leaves the mode altogether, since a compiled model would run uncompiled inside one."""
+    mode.__exit__(None, None, None)
     try:
         return closure()
     finally:
-        mode.is_paused = False
+        mode.__enter__()
 
 
 @contextlib.contextmanager

@@ -95,12 +95,16 @@ class RoundingMode(TorchDispatchMode):
         """`words` tell this block from others of the same seed."""
         super().__init__()
         self._seed = functools.reduce(lambda x, word: (x + word + 1) * _SALT % 2**64, words, seed)
-        self._count, self.is_paused = 0, False
+        self._count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
-        if self.is_paused or any(x.is_meta or x.layout != torch.strided for x in tensors):
+        # A sparse gradient may be added to a dense weight, but no sparse tensor is rounded.
+        is_sparse = any(
+            x.layout != torch.strided for x in tensors[: 1 if func._schema.is_mutable else None]
+        )
+        if is_sparse or any(x.is_meta for x in tensors):
             return func(*args, **kwargs)
         if torch.is_inference_mode_enabled():  # in which torch leaves composite operations whole
             with self:
@@ -226,7 +230,8 @@ def _narrows(source: Any, dtype: Any) -> bool:
 def _can_cut(target: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
     is_large = target.numel() > elements_at_once(target.device)
     return is_large and all(
-        _is_plain(x) and x.is_contiguous() and x.shape in ((), target.shape) for x in tensors
+        _is_plain(x) and not x.is_sparse and x.is_contiguous() and x.shape in ((), target.shape)
+        for x in tensors
     )
 
 

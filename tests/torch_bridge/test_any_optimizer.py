@@ -166,3 +166,11 @@ def test_other_arguments():
     assert "step" not in vars(ours)
     with pytest.raises(TypeError, match="an instance"):
         with_stochastic_rounding(torch.optim.Adam)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.SGD, torch.optim.SparseAdam])
+def test_sparse_gradients(cls):
+    table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2**17).bfloat16(), False, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    with_stochastic_rounding(cls(table.parameters(), 1e-3)).step()
+    assert (1 - table.weight.double().mean(1)).tolist() == pytest.approx([0, 1e-3, 0], rel=0.03)

@@ -7,6 +7,7 @@ import torch
 
 from bench._memory import torch_peak_bytes
 from torch_bridge import stochastic_rounding
+from torch_bridge._routes import rounding, selection
 
 BF16, SIZE, SMALL = torch.bfloat16, 2**16, 2.0**-13
 
@@ -117,3 +118,12 @@ def test_gradients_flow_and_writes_are_seen_by_autograd():
 def test_a_bad_seed():
     with pytest.raises((TypeError, ValueError), match="seed"), stochastic_rounding(0.5):
         pass
+
+
+def test_every_route_rounds_alike(any_route, monkeypatch):
+    with torch.device("cpu"):
+        expected = nudged(1, 3001)
+    route_for = selection.route_for
+    monkeypatch.setattr(selection, "route_for", lambda _, *work: route_for(any_route, *work))
+    monkeypatch.setattr(rounding, "_launch", rounding._launch.__wrapped__)
+    assert torch.equal(nudged(1, 3001).cpu(), expected)
