@@ -6,15 +6,8 @@ GRIDS = {
     "rate": tuple(0.007 * 2 ** (i / 2) for i in range(-16, 13)),
     "momentum": (0.0, 0.4, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99),
     "decay": (0.0, 0.03, 0.1, 0.25, 0.6, 1.5, 4.0),
-    "embeddings": (
-        0.15,
-        0.4,
-        1.0,
-        2.5,
-        6.0,
-        15.0,
-        40.0,
-    ),  # their rate, as a multiple of the others'
+    # The embeddings' rate, as a multiple of the others'.
+    "embeddings": (0.15, 0.4, 1.0, 2.5, 6.0, 15.0, 40.0),
 }
 
 

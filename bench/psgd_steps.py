@@ -79,12 +79,12 @@ def _start(rate: float, momentum: float, decay: float, embeddings: float) -> dic
 
 
 CONTENDERS = {
-    "AdamW, fp32": Contender(_adamw, "float32", _start(0.014, 0.6, 0.25, 2.5)),
+    "AdamW, fp32": Contender(_adamw, "float32", _start(0.014, 0.6, 0.1, 15.0)),
     "sr_muon, bf16": Contender(
-        functools.partial(_muon, jax_opt.sr_muon), "bfloat16", _start(0.04, 0.8, 0.1, 2.5)
+        functools.partial(_muon, jax_opt.sr_muon), "bfloat16", _start(0.056, 0.8, 0.25, 6.0)
     ),
     "optax's Muon, fp32": Contender(
-        functools.partial(_muon, optax.contrib.muon), "float32", _start(0.04, 0.8, 0.1, 2.5)
+        functools.partial(_muon, optax.contrib.muon), "float32", _start(0.056, 0.8, 0.25, 6.0)
     ),
     "psgd_kron, bf16": Contender(_psgd, "bfloat16", _start(0.007, 0.8, 0.6, 6.0)),
 }

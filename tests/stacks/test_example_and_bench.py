@@ -23,5 +23,5 @@ def test_the_example_trains_and_resumes(tmp_path):
 def test_each_suite_measures_something(tmp_path):
     run_python("-m", "bench", "--small", "--out", tmp_path, *NEED_TRANSFORMERS)
     tables = json.loads((tmp_path / "results.json").read_text())["tables"]
-    assert len(tables) == 7
+    assert len(tables) == 8
     assert all(row["peak MB"] > 0 for table in tables for row in table["rows"])

@@ -176,10 +176,12 @@ def test_another_choice_is_not_replaced_in_silence(tmp_path):
         return transformers.Trainer(llama(BF16), arguments(tmp_path), **choice)
 
     with pytest.raises(ValueError, match="optimizer_cls_and_kwargs names RMSprop"):
-        hf.configure(choosing(torch.optim.RMSprop))
-    hf.configure(trainer := choosing(torch_bridge.SRLion))
-    made = trainer.create_optimizer()
-    assert (type(made), made.defaults["lr"]) == (torch_bridge.SRLion, 0.5)
+        hf.configure(choosing(torch.optim.RMSprop), torch_bridge.SRAdamW)
+    for cls in (torch_bridge.SRLion, torch.optim.RMSprop):
+        hf.configure(trainer := choosing(cls))
+        made = trainer.create_optimizer()
+        assert isinstance(made, cls)
+        assert made.defaults["lr"] == 0.5
 
 
 def test_stepping_in_backward_logs_the_true_norm_and_refuses_to_be_clipped(tmp_path):

@@ -1,4 +1,4 @@
-"""What the bridge uses of torch that is not public. docs/architecture.md says why."""
+"""What the bridge uses of torch that is not public. The code that uses each says why."""
 
 import ctypes
 import importlib

@@ -123,6 +123,7 @@ class SteppingInBackward:
             if self._gathered_elements >= self._enough:
                 self._step_gathered()
             elif len(self._gathered) == 1:
+                # Only this private call runs code as the pass ends, for the last small gradients.
                 torch.autograd.Variable._execution_engine.queue_callback(self._step_gathered)
 
     @torch.compiler.disable

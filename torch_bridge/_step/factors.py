@@ -34,4 +34,4 @@ def update(entries: Sequence[tuple[torch.Tensor, Any, State, Settings]], verdict
                 new = torch.where(verdict.active.to(device), new, before)
             targets += [state[key] for state in states]
             values += new.unbind()
-    torch._foreach_copy_(targets, values)
+    torch._foreach_copy_(targets, values)  # The public `copy_` would be a launch for each.

@@ -132,6 +132,5 @@ class Choice(NamedTuple):
             }
             if re.search(r"_[48]bit", _name_of_optim(args)):
                 offered["state_dtype"] = "int8"
-        return {name: value for name, value in offered.items() if name in defaults} | self.given(
-            args
-        )
+        taken = {name: value for name, value in offered.items() if name in defaults}
+        return taken | self.given(args)

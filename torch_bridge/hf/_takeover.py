@@ -35,6 +35,7 @@ def _without_logits(output: Any) -> Any:
 def _run_once(model: Any, forward: Callable[[], Any], this: HeadPass) -> Any:
     head = model.get_output_embeddings()
     run_head = functools.partial(this.run_head, head.forward)
+    # The public `loss_function` reads this attribute, and offers no way to remove it again.
     with replaced(model, "_loss_function", this.loss):
         if head._forward_hooks:  # as FSDP2's, which must see a tensor
             with replaced(head, "forward", run_head), head.register_forward_hook(this.after_head):
