@@ -163,9 +163,10 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
     Example:
       >>> import torch, torch_bridge
       >>> model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
-      >>> optimizer =
-      torch_bridge.with_stochastic_rounding(torch.optim.Adafactor(model.parameters())) >>>
-      model(torch.ones(4, dtype=torch.bfloat16)).sum().backward() >>> optimizer.step()
+      >>> optimizer = torch.optim.Adafactor(model.parameters())
+      >>> optimizer = torch_bridge.with_stochastic_rounding(optimizer)
+      >>> model(torch.ones(4, dtype=torch.bfloat16)).sum().backward()
+      >>> optimizer.step()
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(

@@ -13,6 +13,7 @@ from torch_bridge._tensors import TRAINABLE
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
+_LAZY = nn.UninitializedParameter, nn.UninitializedBuffer  # torch 2.11 cannot compile is_lazy
 _NARROW = (torch.bfloat16, torch.float16)
 # Buffers that stand for weights or multiply them: those of frozen norms, losses, pruning and
 # spectral norm. Masks are exact in any dtype, and would only widen what they are added to.
@@ -65,7 +66,7 @@ def _narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A finite constant stays finite: a mask's -1e9 as -inf would make a masked row NaN. An
     activation may overflow, for a `GradScaler` to see."""
     narrow = x.to(dtype)
-    if dtype not in _NARROW or x.requires_grad or nn.parameter.is_lazy(x):
+    if dtype not in _NARROW or x.requires_grad or isinstance(x, _LAZY):
         return narrow
     largest = torch.finfo(dtype).max
     return torch.where(x.isinf(), narrow, narrow.clamp(-largest, largest))

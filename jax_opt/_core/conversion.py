@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import factors, rows
 from jax_opt._core.leaves import flatten_state, shape_of
 from jax_opt._core.pending import is_optimizer_state
@@ -19,6 +20,11 @@ from kernels_pallas.formats.rounding import HALFWAY
 _CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"), ("mean",))  # fields of the optax states
 
 
+def _from_rows(x: jax.Array, like: jax.Array) -> jax.Array:
+    """A kernel whose rows were gathered is sharded again as it was."""
+    return sharded_like(rows.from_rows(x, like), like) if rows.is_kernel(like.shape) else x
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]:
     """Coded moments as float32, and plain ones as they are."""
@@ -26,7 +32,7 @@ def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]
         return list(held)
     codes = [coded.in_groups(rows.as_rows(x)) for x, _ in held]
     values = format.decode(codes, [x[..., None] for _, x in held])
-    return [rows.from_rows(coded.out_of_groups(x), held[0][0]) for x in values]
+    return [_from_rows(coded.out_of_groups(x), held[0][0]) for x in values]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -36,7 +42,7 @@ def encoded(format: Format, held: Sequence[jax.Array]) -> list[Any]:
     halfway = [jnp.uint32(HALFWAY)] * len(values)
     stored = format.encode(values, halfway, coded.largest_in_last_axis, operator.mul)
     return [
-        format.Arrays(rows.from_rows(codes, held[0]), rows.placed_as_scales(scales, held[0]))
+        format.Arrays(_from_rows(codes, held[0]), rows.placed_as_scales(scales, held[0]))
         for codes, scales in zip(*jax.tree.map(coded.out_of_groups, stored), strict=True)
     ]
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import jax
 import optax
 
-from jax_opt._backends.sharding import keeping_shardings
 from jax_opt._core import factors, guard, moments, rows
 from jax_opt._core.arguments import (
     Mask,
@@ -96,9 +95,7 @@ def step_rule(
         leaf_keys(call.seed, count, call.positions, stream),
         [rows.operands_as_rows(x) if i in kernels else x for i, x in enumerate(leaves)],
     )
-    restored = {i: rows.results_from_rows(results[i], leaf) for i, leaf in kernels.items()}
-    if call.selection.allows_custom_calls:  # a kernel whose rows were gathered might stay so
-        restored = keeping_shardings(restored, {i: leaf.kept for i, leaf in kernels.items()})
+    restored = rows.results_from_rows(results, kernels, call.selection.allows_custom_calls)
     results = [restored.get(i, x) for i, x in enumerate(results)]
     return [each.value for each in results], list(map(moments.held_in, results, held))
 

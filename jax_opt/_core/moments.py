@@ -27,7 +27,7 @@ from kernels_pallas.rules.rule import Rule
 
 def check_groups_are_whole(name: str, param: Any) -> None:
     """Raises if a matrix's shards would split a group of codes. Under jit an automatic
-    sharding cannot be seen, and the compiler then gathers such a leaf."""
+    sharding cannot be seen, and the compiler then gathers such a leaf or refuses it."""
     is_traced = isinstance(param, jax.core.Tracer)
     sharding = jax.typeof(param).sharding if is_traced else getattr(param, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or len(sharding.spec) < param.ndim:

@@ -1,17 +1,18 @@
 """Sees a convolution's kernel as a matrix, since its groups of codes run across several axes.
 
 The elements keep their row-major order, and so their noise. The kernel may be sharded in any way.
-Where its shards would split a group, each device gathers whole rows for the length of the step.
+Where its shards might split a group, each device gathers whole rows for the length of the step.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_opt._backends.sharding import automatic_mesh, placed_like
+from jax_opt._backends.sharding import automatic_mesh, keeping_shardings, placed_like
 from kernels_pallas.elementwise.body import Operands, Results
 from kernels_pallas.formats import coded
 
@@ -24,6 +25,14 @@ def is_kernel(shape: tuple[int, ...]) -> bool:
 def shard_count(mesh: Any, axes: Any) -> int:
     """Into how many parts one entry of a spec cuts its axis."""
     return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+
+def _with_whole_rows(x: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Tracing cannot see an automatic sharding, and so cannot tell whether it splits a group."""
+    if (mesh := automatic_mesh(leaf)) is None:
+        return x
+    by_outputs = jax.NamedSharding(mesh, jax.P(jax.P.UNCONSTRAINED, None))
+    return lax.with_sharding_constraint(x, by_outputs)
 
 
 def _reshaped(x: jax.Array, shape: tuple[int, ...], *spec: Any) -> jax.Array:
@@ -53,20 +62,34 @@ def from_rows(x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def operands_as_rows(leaf: Operands) -> Operands:
+    def matrix(x: jax.Array) -> jax.Array:
+        return _with_whole_rows(as_rows(x), leaf.weight)
+
     return leaf._replace(
-        source=as_rows(leaf.source),
-        weight=as_rows(leaf.weight),
-        moments=tuple(map(as_rows, leaf.moments)),
+        source=matrix(leaf.source),
+        weight=matrix(leaf.weight),
+        moments=tuple(map(matrix, leaf.moments)),
         factors=tuple(x.reshape(len(x), -1) for x in leaf.factors),
     )
 
 
-def results_from_rows(results: Results, leaf: Operands) -> Results:
-    if automatic_mesh(leaf.weight) is not None:  # explicit shardings are those of the old scales
-        results = results._replace(
-            scales=tuple(placed_as_scales(x, leaf.weight) for x in results.scales)
-        )
-    return jax.tree.map(from_rows, results, leaf.kept)
+def results_from_rows(
+    results: Sequence[Results], kernels: dict[int, Operands], allows_custom_calls: bool
+) -> dict[int, Results]:
+    """Those of the results that belong to `kernels`, in their shapes and shardings again."""
+
+    def restore(new: jax.Array, old: jax.Array) -> jax.Array:
+        return from_rows(_with_whole_rows(new, old), old)
+
+    old = {i: leaf.kept for i, leaf in kernels.items()}
+    restored = jax.tree.map(restore, {i: results[i] for i in kernels}, old)
+    if allows_custom_calls:  # a kernel whose rows were gathered might stay so
+        restored = keeping_shardings(restored, old)
+    # Code that decodes the result could pass back a sharding that JAX's partitioner cannot read.
+    return {
+        i: each._replace(scales=tuple(_with_whole_rows(x, old[i].value) for x in each.scales))
+        for i, each in restored.items()
+    }
 
 
 def scales_sharding(sharding: Any, shape: tuple[int, ...]) -> Any:
@@ -80,9 +103,8 @@ def placed_as_scales(scales: jax.Array, leaf: jax.Array) -> jax.Array:
     """`scales`, sharded as `scales_sharding` says. `leaf` may be traced."""
     if not is_kernel(leaf.shape):
         return scales
-    if (mesh := automatic_mesh(leaf)) is not None:
-        by_outputs = jax.NamedSharding(mesh, jax.P(jax.P.UNCONSTRAINED, None))
-        return lax.with_sharding_constraint(scales, by_outputs)
+    if automatic_mesh(leaf) is not None:
+        return _with_whole_rows(scales, leaf)
     sharding = jax.typeof(leaf).sharding
     return (
         jax.reshard(scales, scales_sharding(sharding, leaf.shape)) if any(sharding.spec) else scales

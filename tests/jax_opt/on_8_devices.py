@@ -186,7 +186,7 @@ def test_experts_that_are_sharded_apart_from_their_layers_are_never_whole_on_a_d
 @axis_types
 @pytest.mark.parametrize("layers", [16, 12])
 def test_psgd_shards_its_factors_and_never_gathers_them(axis_type, layers, monkeypatch):
-    monkeypatch.setattr(layers, "PIECE_ELEMENTS", 24 * 40)
+    monkeypatch.setattr("jax_opt._matrix.layers.PIECE_ELEMENTS", 24 * 40)
     tx, mesh = jax_opt.psgd_kron(0.01, stacked=[True, False]), mesh_of(axis_type)
     whole = [normal(0, (layers - 1, 24, 40)), normal(1, (24, 40))]
     specs = P(None, ("x", "y")), P(("x", "y"))

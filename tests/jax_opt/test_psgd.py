@@ -210,7 +210,11 @@ def test_loss_scale_clipping_and_skipping(make):
     grad = jnp.full((5, 7), 0.25, "float16").at[2:].set(0).at[:, 2:].set(0)  # of norm 0.5
     tx = make(0.01, max_grad_norm=0.5, skip_nonfinite=True, **options)
     got = repeat(tx, 4096 * grad, params, 2, grad_scale=1024)
-    chex.assert_trees_all_close(got, repeat(make(0.01, **options), grad, params, 2), atol=1e-5)
+    unclipped = repeat(make(0.01, **options), 4096 * grad, params, 2, grad_scale=4096)
+    chex.assert_trees_all_close(got, unclipped, atol=1e-5)
+    # The noise depends on the stored gradient, so a run without a loss scale rounds otherwise.
+    unscaled = repeat(make(0.01, **options), grad, params, 2)
+    np.testing.assert_allclose(got[0], unscaled[0], rtol=2**-9)
     after = jax_opt.step(tx, grad.at[0, 0].set(jnp.inf), got[1], got[0])
     assert_same_bits(after, (got[0], got[1]._replace(skipped=jnp.int32(1))))
 

@@ -61,17 +61,17 @@ def test_it_follows_torchs_own_and_they_exchange_checkpoints(options):
 
 @slow
 def test_the_buffer_is_the_momentum_and_the_scale_of_gradients_does_not_matter():
-    def stepped(scale):
-        (param,) = params = parameters([(64, 64)])
+    def stepped(scale, dtype):
+        (param,) = params = parameters([(64, 64)], dtype)
         optimizer = SRMuon(params, 0.1, 0.0, momentum=0.9, nesterov=False)
         param.grad = torch.full_like(param, scale)
         optimizer.step()
         return param, optimizer.state[param]["momentum_buffer"].float()
 
-    param, momentum = stepped(1.0)
-    assert momentum.mean().item() == pytest.approx(0.1, rel=1e-3)
-    assert torch.equal(stepped(2.0**-33)[0], param)
-    assert torch.equal(stepped(0.0)[0], parameters([(64, 64)])[0])
+    assert stepped(1.0, "bfloat16")[1].mean().item() == pytest.approx(0.1, rel=1e-3)
+    assert torch.equal(stepped(0.0, "bfloat16")[0], parameters([(64, 64)])[0])
+    # In float32, since the rounding noise depends on the gradient.
+    assert torch.equal(stepped(2.0**-33, "float32")[0], stepped(1.0, "float32")[0])
 
 
 @slow
