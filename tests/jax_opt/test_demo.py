@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from jax_opt.demo import _text
-from tests.helpers import ROOT, run_python
+from tests.helpers import QUICK_COMPILE, ROOT, run_python
 
 TEXT = "Déjà vu, all over again.\n" * 500
 
@@ -24,7 +24,8 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     assert {path.suffix for path in site.glob("jax_opt/_backends/cpu/*")} >= {".cc", ".h"}
     assert (site / "jax_opt" / "py.typed").exists()
 
-    output = run_python("-m", "jax_opt.demo", "--steps", 20, cwd=tmp_path, PYTHONPATH=site).stdout
+    command = "-m", "jax_opt.demo", "--steps", 20
+    output = run_python(*command, cwd=tmp_path, PYTHONPATH=site, **QUICK_COMPILE).stdout
     rows = re.findall(r"^(\w+(?: [\w-]+)?) +([\d.]+) +\S+% +([\d.]+)", output, re.MULTILINE)
     memory = [float(size) for _, _, size in rows]
     assert len(rows) == 5

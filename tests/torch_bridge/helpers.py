@@ -87,7 +87,7 @@ MAKERS = {
     "adamw": lambda params, **options: torch_bridge.SRAdamW(params, 0.01, **options),
     "lion": lambda params, **options: torch_bridge.SRLion(params, 0.01, **options),
     "kron": lambda params, **options: torch_bridge.PSGDKron(params, 0.01, **options),
-    "muon": lambda params, **options: torch_bridge.SRMuon(params, 0.01, stacked=False, **options),
+    "muon": lambda params, **options: torch_bridge.SRMuon(params, 0.01, **options),
     "optax": lambda params, **options: torch_bridge.OptaxOptimizer(
         params, rounded_lion, 0.01, **options
     ),

@@ -27,8 +27,9 @@ KERNELS = (16, 64, 3, 3), (64, 64, 1, 1), (32, 64, 2)
 @pytest.mark.parametrize("name", ["adamw", "lion", "muon", "kron"])
 def test_kernels_are_coded_and_move_as_with_plain_state(name):
     ours, plain, before = (parameters(KERNELS, "float32") for _ in range(3))
-    optimizer = train(MAKERS[name](ours, state_dtype="int8"), range(3))
-    train(MAKERS[name](plain), range(3))
+    options = {"stacked": False} if name == "muon" else {}
+    optimizer = train(MAKERS[name](ours, state_dtype="int8", **options), range(3))
+    train(MAKERS[name](plain, **options), range(3))
     for p, q, old in zip(ours, plain, before, strict=True):
         assert any(key.endswith("_codes") for key in optimizer.state[p])
         assert distance(p - old, q - old) < 0.15

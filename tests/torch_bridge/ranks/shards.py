@@ -64,7 +64,7 @@ def test_every_layout_gives_the_bits_of_whole_tensors(mesh, backend):
 @pytest.mark.parametrize("name", ["kron", "muon"])
 def test_each_rank_works_out_some_of_the_directions(mesh, name):
     with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:
-        check_against_unsharded(in_every_layout(mesh), name)
+        check_against_unsharded(in_every_layout(mesh), name, stacked=False)
     # Two steps of the plain optimizer take every tensor, and two of the sharded one only some.
     assert 2 * len(LAYOUTS) < sum(len(call.args[1]) for call in spy.mock_calls) < 4 * len(LAYOUTS)
 

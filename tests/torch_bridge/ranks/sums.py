@@ -15,10 +15,10 @@ COUNT = 400
 
 def model():
     layers = [torch.nn.Linear(64, 16, bias=False, dtype=torch.bfloat16) for _ in range(2)]
-    return Sum(layers)
+    return Sum(*layers)
 
 
-class Sum(torch.nn.ModuleList):
+class Sum(torch.nn.Sequential):
     def forward(self, value):
         return sum(layer(torch.full((64,), value, dtype=torch.bfloat16)).sum() for layer in self)
 
