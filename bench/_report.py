@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,11 @@ def machine() -> dict[str, Any]:
 def _plot(tables: Sequence[Table], path: Path) -> None:
     """Curves side by side, or bars of ratios one above another."""
     has_curves = bool(tables[0].curves)
-    size = (5.5 * len(tables), 3.6) if has_curves else (10, 2.8 * len(tables))
+    size = (5.5 * len(tables), 4) if has_curves else (10, 2.8 * len(tables))
     figure = Figure(figsize=size, layout="constrained")
     grid = (1, len(tables)) if has_curves else (len(tables), 1)
     for axes, table in zip(figure.subplots(*grid, squeeze=False).flat, tables, strict=True):
-        axes.set_title(table.title, fontsize=10)
+        axes.set_title(textwrap.fill(table.title, 55 if has_curves else 110), fontsize=10)
         if has_curves:
             plot_gaps(axes, table.curves)
         else:

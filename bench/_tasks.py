@@ -193,6 +193,7 @@ class Trainer:
         optimizer: Callable[..., optax.GradientTransformation],
         dtype: str,
         most_steps: int,
+        apply: Callable[..., Any] = jax_opt.step,
     ) -> None:
         self._task, self._dtype = task, dtype
         self._compiled: Any = None
@@ -207,7 +208,7 @@ class Trainer:
 
             def step(number: Any, carry: Any) -> Any:
                 grads = jax.grad(self._loss)(carry[0], batches[number])
-                return jax_opt.step(tx, grads, carry[1], carry[0])
+                return apply(tx, grads, carry[1], carry[0])
 
             return jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0]
 

@@ -7,7 +7,7 @@ GRIDS = {
     "momentum": (0.0, 0.4, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99),
     "decay": (0.0, 0.03, 0.1, 0.25, 0.6, 1.5, 4.0),
     # The embeddings' rate, as a multiple of the others'.
-    "embeddings": (0.15, 0.4, 1.0, 2.5, 6.0, 15.0, 40.0),
+    "embeddings": (0.15, 0.4, 1.0, 2.5, 6.0, 15.0, 40.0, 100.0),
 }
 
 

@@ -22,8 +22,8 @@ def run(options: Options) -> Iterator[Table]:
         {
             "copy of 14 bytes a parameter": partial(copy, 14 * count(shapes)),
             "torch fused bf16": partial(torch_adamw, shapes, BF16, fused=True),
-            "optax fp32": partial(jax_step, optax.adamw(1e-3), shapes, "float32"),
-            "optax bf16": partial(jax_step, optax.adamw(1e-3), shapes, BF16),
+            "optax fp32": partial(jax_step, optax.adamw(1e-3), shapes, "float32", fused=False),
+            "optax bf16": partial(jax_step, optax.adamw(1e-3), shapes, BF16, fused=False),
             "halfstep step bf16": partial(jax_step, adamw(), shapes, BF16),
             "halfstep step fp16": partial(jax_step, adamw(), shapes, "float16"),
             "halfstep step bf16, clip and skip": partial(jax_step, guarded, shapes, BF16),

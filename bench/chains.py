@@ -33,7 +33,7 @@ def run(options: Options) -> Iterator[Table]:
         for name, tx in recipes.items()
     }
     makers["optax's clip_by_global_norm, applied"] = partial(
-        jax_step, optax.clip_by_global_norm(1.0), shapes, "bfloat16"
+        jax_step, optax.clip_by_global_norm(1.0), shapes, "bfloat16", fused=False
     )
     title = f"AdamW in optax's wrappers, {count(shapes):,} parameters; ratios to the bare optimizer"
     yield Table(title, rows(race(makers, rounds=41), "halfstep bare"))

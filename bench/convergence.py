@@ -18,7 +18,7 @@ from bench import _tasks
 from bench._options import Options
 from bench._table import Row, Table
 from bench._tuning import tune
-from jax_opt.demo._train import schedule
+from jax_opt.demo._train import optax_step, schedule
 
 _LOSS_SCALE = 1024.0
 _LOW_RATE = 1e-4
@@ -26,6 +26,10 @@ _UPPER_CASE = np.frombuffer(bytes(range(256)).upper(), np.uint8).astype(np.int32
 
 Step = Callable[[Any, np.ndarray], Any]
 Start = Callable[[Any], Step]  # from the first weights to a step that keeps its own state
+
+
+def _step_for(make: Callable[..., Any]) -> Callable[..., Any]:
+    return optax_step if make is optax.adamw else jax_opt.step
 
 
 def _in_jax(
@@ -36,7 +40,7 @@ def _in_jax(
     @jax.jit
     def advance(params: Any, state: Any, batch: np.ndarray) -> Any:
         grads = jax.grad(lambda p: scale * task.loss(p, batch))(params)
-        return jax_opt.step(tx, grads, state, params, **extra)
+        return _step_for(make)(tx, grads, state, params, **extra)
 
     def start(params: Any) -> Step:
         state = tx.init(params)
@@ -138,7 +142,7 @@ def _study(
 
 
 def _best_rate(task: _tasks.Task, make: Callable[..., Any], dtype: str, steps: int) -> float:
-    train = cache(_tasks.Trainer(task, make, dtype, steps))
+    train = cache(_tasks.Trainer(task, make, dtype, steps, _step_for(make)))
     return tune(lambda rate: train(0, steps, rate=rate)[0], rate=7e-3)["rate"]
 
 

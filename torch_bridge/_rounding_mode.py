@@ -158,13 +158,12 @@ class RoundingMode(TorchDispatchMode):
         is_partial = any(map(_is_partial, targets))
         if is_partial or (not outputs and "dtype" not in kwargs and dtype not in NARROW):
             return func(*args, **kwargs)
-        if (
-            operation.is_pointwise
-            and len(outputs) == len(targets) == 1
-            and _can_cut(targets[0], tensors)
-        ):
-            self._in_stretches(func, args, kwargs, targets[0])
-            return targets[0]
+        if operation.is_pointwise and len(outputs) == len(targets) <= 1:
+            like = targets[0] if targets else max(tensors, key=torch.Tensor.numel)
+            if _can_cut(like, tensors) and (targets or _returns_floats(func, args, kwargs)):
+                target = like if targets else torch.empty_like(like, dtype=dtype)
+                self._in_stretches(func, args, kwargs, target)
+                return target
         wide = {id(x): x.float() for x in tensors if _is_narrow(x)}
         if kwargs.get("dtype") is not None:
             dtype = kwargs["dtype"]
@@ -194,9 +193,9 @@ class RoundingMode(TorchDispatchMode):
                     wide[id(x)] = part.float() if _is_narrow(x) else part
                 return wide.get(id(x), x)
 
-            _call(func, args, kwargs, stretch)
+            result = _call(func, args, kwargs, stretch)
             part = target.view(-1)[start : start + length]
-            self._write(part, wide[id(target)], whole._replace(origin=start))
+            self._write(part, wide.get(id(target), result), whole._replace(origin=start))
 
     def _over_lists(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
         """Runs it on one item of each list at a time."""
@@ -233,6 +232,19 @@ def _can_cut(target: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
         _is_plain(x) and not x.is_sparse and x.is_contiguous() and x.shape in ((), target.shape)
         for x in tensors
     )
+
+
+def _returns_floats(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a pointwise operation gives one float32 tensor. It is tried on no elements."""
+
+    def emptied(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        part = x.view(-1)[:0] if x.ndim else x
+        return part.float() if _is_narrow(x) else part
+
+    result = _call(func, args, kwargs, emptied)
+    return "dtype" not in kwargs and getattr(result, "dtype", None) == torch.float32
 
 
 def _call(func: Any, args: Any, kwargs: Any, replace: Any) -> Any:

@@ -21,13 +21,21 @@ _EVALUATIONS = 10
 _initialise = jax.jit(Transformer().init)
 
 
+def optax_step(
+    tx: optax.GradientTransformation, grads: Any, state: Any, params: Any
+) -> tuple[Any, Any]:
+    """A step without halfstep. `jax_opt.step` would round optax's own updates stochastically."""
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     name: str
     dtype: str
     optimizer: Callable[[optax.Schedule], optax.GradientTransformation]
     rate: float
-    backend: str
+    backend: str  # or "optax", for a run without halfstep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +79,10 @@ def train(recipe: Recipe, corpus: Corpus, steps: int, seed: int) -> Run:
     tx = recipe.optimizer(schedule(recipe.rate, steps))
     state = tx.init(params)
     held_out = validation_batch(corpus)
+    apply: Callable[..., Any] = optax_step if recipe.backend == "optax" else jax_opt.step
 
     def train_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any]:
-        return jax_opt.step(tx, jax.grad(language_loss)(params, batch), state, params)
+        return apply(tx, jax.grad(language_loss)(params, batch), state, params)
 
     # Compiled ahead, so that no step's time includes it.
     like_batch = jax.ShapeDtypeStruct((BATCH, CONTEXT + 1), np.int32)

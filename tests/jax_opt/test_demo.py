@@ -3,6 +3,7 @@ import shutil
 import sys
 import types
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -84,3 +85,16 @@ def test_no_compilation_is_timed_even_with_one_step(monkeypatch):
     recipe = _train.Recipe("sgd", "float32", lambda _: optax.sgd(0.1), 0.1, "")
     _train.train(recipe, _text.load(None), steps=1, seed=0)
     assert events[:3] == ["traced", "clock", "clock"]
+
+
+def test_the_run_without_halfstep_rounds_to_nearest(monkeypatch):
+    from jax_opt.demo import _train
+
+    monkeypatch.setattr(_train, "initial_weights", lambda _: jnp.ones(4096))
+    monkeypatch.setattr(_train, "language_loss", lambda params, _: params.astype("float32").mean())
+
+    def last_mean(backend):
+        recipe = _train.Recipe("run", "bfloat16", optax.adam, 1e-3, backend)
+        return _train.train(recipe, _text.load(None), 20, 0).loss
+
+    assert last_mean("cpu") < last_mean("optax") == 1

@@ -105,6 +105,18 @@ def test_a_large_tensor_goes_in_stretches_with_the_same_noise():
     assert peak < x.nbytes / 2
 
 
+def test_a_large_result_is_made_in_stretches_too():
+    with torch.device("cpu"):
+        x, expected = torch.ones(2**22 + 5, dtype=BF16), nudged(1, 2**22 + 5)
+    results = []
+    with stochastic_rounding(1):
+        peak = torch_peak_bytes(lambda: results.append(x + 0.004), "cpu")
+        signs, (mantissas, exponents) = x.signbit(), x.frexp()
+    assert torch.equal(results[0], expected)
+    assert peak < 1.5 * x.nbytes
+    assert (signs.dtype, mantissas.dtype, exponents.dtype) == (torch.bool, BF16, torch.int32)
+
+
 def test_gradients_flow_and_writes_are_seen_by_autograd():
     x = torch.full((4,), 3.0, dtype=BF16, requires_grad=True)
     with stochastic_rounding():
