@@ -152,6 +152,7 @@ def test_it_compiles_as_one_graph(make):
         peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False),
         peft.LoraConfig(modules_to_save=["lm_head"], init_lora_weights=False),
         peft.LoraConfig(target_modules=["lm_head"], lora_alpha=3, init_lora_weights=False),
+        peft.AdaLoraConfig(target_modules=["lm_head"], total_step=9, init_lora_weights=False),
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
 )
@@ -171,6 +172,21 @@ def with_dora_on_the_head(model):
 
 def with_a_hook(model):
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=30))
+    return model
+
+
+def with_ia3_on_the_head(model):
+    config = peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[])
+    return peft.get_peft_model(model, config)
+
+
+def with_vera_on_the_head(model):
+    return peft.get_peft_model(model, peft.VeraConfig(target_modules=["lm_head"], r=4))
+
+
+def with_a_hook_that_adds_a_new_bias(model):
+    model.requires_grad_(False).steering = torch.nn.Parameter(torch.zeros(600))
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.add_(model.steering))
     return model
 
 
@@ -198,6 +214,9 @@ def test_the_scale_is_the_one_that_the_model_applies():
     [
         (with_dora_on_the_head, "its head"),
         (with_a_hook, "changes the result"),
+        (with_ia3_on_the_head, "applies a trained parameter"),
+        (with_vera_on_the_head, "applies a trained parameter"),
+        (with_a_hook_that_adds_a_new_bias, "applies a trained parameter"),
         (with_another_loss, "its loss_function is not"),
     ],
 )
@@ -211,6 +230,14 @@ def test_another_head_is_refused_before_or_after(change, reason):
     with pytest.raises(ValueError, match=reason):
         model(input_ids=IDS, labels=LABELS)
     assert model(input_ids=IDS).logits.shape == (*IDS.shape, 600)
+
+
+def test_an_adapter_whose_small_factor_differs_by_class_is_refused_without_gradients():
+    model = with_vera_on_the_head(tiny("llama"))
+    with torch.no_grad():
+        model.lm_head.vera_lambda_b["default"].uniform_(-1e-3, 1e-3)
+        with pytest.raises(ValueError, match="changes the result"):
+            torch_bridge.hf.token_log_probs(model, IDS)
 
 
 def test_other_uses_of_the_logits_and_other_models_are_refused():

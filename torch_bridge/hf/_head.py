@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from torch_bridge import _tensors, losses
 from torch_bridge._distributed import dtensor
 from torch_bridge.hf._logits import Logits, LogitShaping, refuse
 
 _MOST_ADAPTERS = 4
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+# A scale that starts at 1, or a bias that starts at 0, changes no value and so passes the other
+# checks. It would get no gradient, and never move.
+_TRAINS_MORE = "its head, or a hook on it, applies a trained parameter to the result of its product"
 
 
 def _targets(labels: Tensor, options: dict[str, Any]) -> Tensor:
@@ -52,11 +57,22 @@ def _made_up_row(classes: int, number: int, device: torch.device) -> Tensor:
     """Stands for the result of the head's product of this number, and is exact in any dtype.
 
     What the head makes of these rows shows whether it changes or adds them. Each product after the
-    first has a column to itself, where its factor in the sum can be read.
+    first has a column to itself, where its factor in the sum can be read. Its other columns are
+    large, so that even a small factor shows if it differs between classes.
     """
     row = torch.linspace(-9, 9, classes, device=device).sinh().bfloat16().half().float()
     row[1 : 1 + _MOST_ADAPTERS] = 0
-    return row.index_fill(0, row.new_full((1,), number, dtype=torch.long), 1) if number else row
+    if not number:
+        return row
+    return (2048 * row.sign()).index_fill(0, row.new_full((1,), number, dtype=torch.long), 1)
+
+
+def _reaches_a_leaf(node: Node | None, around: Node | None) -> bool:
+    """Whether a gradient that enters `node` gets to a trained tensor without passing `around`."""
+    if node is None or node is around:
+        return False
+    following = [each for each, _ in node.next_functions]
+    return not following or any(_reaches_a_leaf(each, around) for each in following)
 
 
 def _as_one(products: list[_Product], factors: Tensor) -> _Product:
@@ -96,11 +112,17 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         self._losses: Any = None
         self._expected: Any = None  # the head's output
         self._tolerance = 0.0
+        self._is_compiled = False  # if so, there is no graph of autograd to look at
+        self._node: Node | None = None  # of the head's output, before any hook
         self.shaped: LogitShaping | None = None  # as the model has, once it asks for its loss
         self.result: Tensor | None = None
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function = self._linear if function is torch.nn.functional.linear else function
+        if function is torch.nn.functional.linear:
+            return self._linear(*args, **kwargs or {})
+        is_matmul = function in _MATMULS and not kwargs
+        if is_matmul and args[1].ndim == 2 and args[1].shape[1] == self._classes:  # as in AdaLoRA
+            return self._linear(args[0], args[1].T)
         return function(*args, **kwargs or {})
 
     def _linear(self, input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -125,12 +147,14 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         if not (products := self._products):
             refuse("its head is not a linear layer")
         row, self._products = dtensor.local(output), []
+        if row.requires_grad:
+            refuse(_TRAINS_MORE)
         input, weight, bias = products[0]
         self._expected = _made_up_row(len(weight), 0, row.device)
         if len(products) > 1:
             factors, self._tolerance = row.flatten()[1 : len(products)], 2**-7
             input, weight, bias = _as_one(products, factors)
-            for number, factor in enumerate(factors.detach(), start=1):
+            for number, factor in enumerate(factors, start=1):
                 self._expected += factor * _made_up_row(len(weight), number, row.device)
         softmax, reduction = self._shaped.softmax()._replace(smoothing=self._smoothing), "sum"
         if self._temperature is not None:
@@ -140,10 +164,16 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         self._losses = losses._linear_losses(
             softmax, input, weight, bias, targets, self._ignore_index, reduction
         )
-        return dtensor.with_local(output, _tied(row, self._losses.sum().to(row.dtype)))
+        row = _tied(row, self._losses.sum().to(row.dtype))
+        self._is_compiled = torch.compiler.is_compiling()
+        self._node = None if self._is_compiled else row.grad_fn
+        return dtensor.with_local(output, row)
 
     def after_head(self, _head: Any, _inputs: Any, output: Any) -> Logits:
         output = dtensor.whole(output)
+        is_compiled = self._is_compiled or torch.compiler.is_compiling()
+        if not is_compiled and _reaches_a_leaf(output.grad_fn, around=self._node):
+            refuse(_TRAINS_MORE)
         found = output.detach().flatten().to(self._expected)
         fits = found.shape == self._expected.shape
         _require(
