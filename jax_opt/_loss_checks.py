@@ -94,6 +94,8 @@ def check_pad_id(pad_id: Any) -> None:
 def check_clip(clip: Any) -> None:
     if isinstance(clip, Sequence):
         raise ValueError(f"clip must be one number here, got {clip!r}")
+    if not isinstance(clip, numbers.Real) and not hasattr(clip, "shape"):
+        raise ValueError(f"clip must be a number, got {clip!r}; float('inf') does not clip")
     if isinstance(clip, numbers.Real) and not float(clip) >= 0:
         raise ValueError(f"clip must be 0 or more, got {clip}")
 

@@ -123,6 +123,7 @@ BAD_CALLS = [
     ("ppo_actor_loss", [_A, _B, _C, _MASK[0]], {}, "mask has shape"),
     ("ppo_critic_loss", [_A, _B, _C, _MASK], {"clip": -1}, "clip must be"),
     ("ppo_critic_loss", [_A, _B, _C, _MASK], {"clip": (0.1, 0.2)}, "clip must be one number"),
+    ("ppo_actor_loss", [_A, _B, _C, _MASK], {"clip": (0.1, None)}, "clip must be a number, got"),
     ("ppo_actor_loss", [_A, _B, _C, _MASK], {"clip": (0.1, -1)}, "clip must be 0 or more"),
     (
         "ppo_actor_loss",
