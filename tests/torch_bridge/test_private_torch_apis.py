@@ -1,4 +1,21 @@
-"""What the bridge uses of torch that is not public. The code that uses each says why."""
+"""What the bridge uses of torch that is not public. The code that uses each says why.
+
+The tests here watch the names whose loss would go unnoticed. The others fail the tests of their
+own features if they move. This is the whole list:
+
+- torch's optimizers: `_step_supports_amp_scaling`, the calling frames of
+  `ZeroRedundancyOptimizer`, and wrappers around `GradScaler.scale` and `Optimizer.add_param_group`.
+- torch's tensors: `TorchDispatchMode`, `_schema`, `_make_wrapper_subclass`, `_pytree`, `_version`,
+  `_foreach_norm`, `_foreach_copy_`, `_assert_async`, `TensorGuards`, `queue_callback`,
+  `_forward_hooks` and `GOMP_parallel`.
+- `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened` and
+  `split_factor`.
+- Hugging Face: `_accelerate_step_called`, `_keep_in_fp32_modules`, `_loss_function` and
+  `_load_from_checkpoint`.
+- JAX and optax: `DotAlgorithm._convert_to_hlo_attr`, and the local variables of optax's calling
+  frames.
+- Python: `_signal`.
+"""
 
 import ctypes
 import importlib
