@@ -87,9 +87,9 @@ def compare(
     judge = copy.deepcopy(pretrained)
 
     @torch.no_grad()
-    def validation_loss(model: Any) -> float:
-        """Of the 16-bit weights that would be shipped. It is computed in float32."""
-        judge.load_state_dict({name: x.bfloat16() for name, x in model.state_dict().items()})
+    def validation_loss(model: Any, dtype: torch.dtype = torch.bfloat16) -> float:
+        """Of the weights as they would be shipped in `dtype`. It is computed in float32."""
+        judge.load_state_dict({name: x.to(dtype) for name, x in model.state_dict().items()})
         return _loss(judge, held_out).item()
 
     def order(seed: int) -> torch.Tensor:
@@ -110,13 +110,18 @@ def compare(
             train = functools.partial(_train, recipe, recipe.cast(copy.deepcopy(pretrained)), rate)
             few = order(0)[:2, :2]  # later steps and micro-batches take no more memory
             peak = torch_peak_bytes(functools.partial(list, train(0, few)))
-            runs = (train(x, order(x), _loss if on_gpu() else _widened_loss) for x in range(seeds))
-            curves = np.array([[*map(validation_loss, each)] for each in runs])
+            curves, unrounded = np.zeros((seeds, 3)), []
+            for seed in range(seeds):
+                thirds = train(seed, order(seed), _loss if on_gpu() else _widened_loss)
+                for third, model in enumerate(thirds):
+                    curves[seed, third] = validation_loss(model)
+                unrounded.append(validation_loss(model, recipe.dtype))
             means = [before, *curves.mean(0).tolist()]
             table.curves[name] = dict(zip(range(0, steps + 1, steps // 3), means, strict=True))
             losses[name] = curves[:, -1]
             gaps = 100 * (losses[name] / losses[MASTER_WEIGHTS] - 1)
             loss = {"loss": means[-1], "sd": float(losses[name].std(ddof=1))}
+            loss["loss, weights unrounded"] = float(np.mean(unrounded))
             against = {"vs fp32 %": float(gaps.mean()), "worst seed %": float(gaps.max())}
             memory = {"peak MB": peak / 1e6, "bytes/param": peak / size}
             table.rows.append({"name": name, **loss, **against, **memory})

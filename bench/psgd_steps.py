@@ -86,7 +86,7 @@ CONTENDERS = {
     "optax's Muon, fp32": Contender(
         functools.partial(_muon, optax.contrib.muon), "float32", _start(0.056, 0.8, 0.25, 6.0)
     ),
-    "psgd_kron, bf16": Contender(_psgd, "bfloat16", _start(0.007, 0.8, 0.6, 6.0)),
+    "psgd_kron, bf16": Contender(_psgd, "bfloat16", _start(0.007, 0.8, 0.6, 2.5)),
 }
 
 
