@@ -13,6 +13,7 @@ import optax
 
 import jax_opt
 from bench._timing import Contender, torch_device, wait_for_torch
+from jax_opt.demo._train import optax_step
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -36,10 +37,7 @@ def jax_step(
     """A jitted, donated step: `jax_opt.step`, or `update` and `apply_updates`."""
 
     def step(params: Any, state: Any, grads: Any) -> Any:
-        if fused:
-            return jax_opt.step(tx, grads, state, params)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+        return (jax_opt.step if fused else optax_step)(tx, grads, state, params)
 
     params, grads = _random(shapes, dtype, 0), _random(shapes, dtype, 1)
     carry = [params, tx.init(params)]
