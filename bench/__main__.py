@@ -29,6 +29,7 @@ SUITES = {
     "any_optimizer": _TORCH,
     "host": _TORCH,
     "instructions": (),
+    "traffic": (),
     "losses": _BOTH,
     "matmul": _JAX,
     "sharding": _JAX,

@@ -1,5 +1,6 @@
 """Validation loss of the demo's transformer in each precision, from scratch and fine-tuning."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import statistics
@@ -15,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 
 import jax_opt
 from bench import _tasks
+from bench._gpu_products import gpu_products
 from bench._options import Options
 from bench._table import Row, Table
 from bench._tuning import tune
@@ -22,6 +24,7 @@ from jax_opt.demo._train import optax_step, schedule
 
 _LOSS_SCALE = 1024.0
 _LOW_RATE = 1e-4
+_AS_ON_A_GPU = ", a GPU's products"
 _UPPER_CASE = np.frombuffer(bytes(range(256)).upper(), np.uint8).astype(np.int32)
 
 Step = Callable[[Any, np.ndarray], Any]
@@ -99,7 +102,23 @@ _RECIPES: dict[str, tuple[str, Callable[..., Start]]] = {
         partial(_in_jax, partial(jax_opt.sr_adamw, skip_nonfinite=True), grad_scale=_LOSS_SCALE),
     ),
     "bf16 PSGD-Kron": ("bfloat16", partial(_in_jax, jax_opt.psgd_kron)),
+    f"bf16 PSGD-Kron{_AS_ON_A_GPU}": ("bfloat16", partial(_in_jax, jax_opt.psgd_kron)),
+    "bf16 Muon": ("bfloat16", partial(_in_jax, jax_opt.sr_muon)),
+    f"bf16 Muon{_AS_ON_A_GPU}": ("bfloat16", partial(_in_jax, jax_opt.sr_muon)),
 }
+
+
+def _train(
+    task: _tasks.Task, start: Start, params: Any, seed: int, steps: int
+) -> tuple[Any, dict[int, float]]:
+    """The final weights, and the validation loss by step."""
+    step, curve = start(params), {}
+    for count, batch in enumerate(task.batches(np.random.default_rng(seed), steps), 1):
+        params = step(params, batch)
+        if count % max(steps // 6, 1) == 0:
+            # In float32, so that only the weights differ.
+            curve[count] = float(task.loss(optax.tree.cast(params, "float32"), task.validation))
+    return params, curve
 
 
 def _study(
@@ -115,18 +134,11 @@ def _study(
             table.rows.append({"name": name, "note": "cannot run: optimi is not installed"})
             continue
         start, curves = make(task, schedule(rate, steps)), []
-        for seed, first in enumerate(starts):
-            params = optax.tree.cast(first, dtype)
-            step, curve = start(params), {}
-            for count, batch in enumerate(task.batches(np.random.default_rng(seed), steps), 1):
-                params = step(params, batch)
-                if count % max(steps // 6, 1) == 0:
-                    # In float32, so that only the weights differ.
-                    curve[count] = float(
-                        task.loss(optax.tree.cast(params, "float32"), task.validation)
-                    )
-            curves.append(curve)
-            finals.append(params)
+        with gpu_products() if name.endswith(_AS_ON_A_GPU) else contextlib.nullcontext():
+            for seed, first in enumerate(starts):
+                params, curve = _train(task, start, optax.tree.cast(first, dtype), seed, steps)
+                curves.append(curve)
+                finals.append(params)
         losses = [curve[steps] for curve in curves]
         baseline = baseline or losses
         gaps = [100 * (loss / base - 1) for loss, base in zip(losses, baseline, strict=True)]
@@ -154,7 +166,8 @@ def run(options: Options) -> Iterator[Table]:
         # Those that claim to follow fp32 AdamW get its rate, and the others their own.
         rates = dict.fromkeys(_RECIPES, _best_rate(task, optax.adamw, "float32", steps))
         rates["bf16 nearest"] = _best_rate(task, optax.adamw, "bfloat16", steps)
-        rates["bf16 PSGD-Kron"] = _best_rate(task, jax_opt.psgd_kron, "bfloat16", steps)
+        for name, make in ("bf16 PSGD-Kron", jax_opt.psgd_kron), ("bf16 Muon", jax_opt.sr_muon):
+            rates[name] = rates[name + _AS_ON_A_GPU] = _best_rate(task, make, "bfloat16", steps)
     starts = [task.init(seed) for seed in range(seeds)]
     table, trained = _study("From scratch at tuned rates", task, rates, steps, starts)
     yield table

@@ -30,11 +30,14 @@ def fine(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
     narrow = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.matmul(*narrow, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    sums = jnp.matmul(*narrow, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    # Most results go into another product, which would round them anyway. Rounded at once, they
+    # never pass through memory as float32.
+    return sums.astype(jnp.bfloat16).astype(jnp.float32)
 
 
 def coarse(a: jax.Array, b: jax.Array) -> jax.Array:
-    """bfloat16 operands with float32 sums, but on a CPU, where XLA is no faster with those."""
+    """bfloat16 operands and result with float32 sums, but on a CPU, where those are no faster."""
     if _wants_the_highest() or a.dtype != jnp.float32:
         return exact(a, b)
     return lax.platform_dependent(a, b, cpu=fine, default=_in_bfloat16)

@@ -158,9 +158,12 @@ class Muon(Method):
         times: products.Product,
         eps: jax.Array,
     ) -> jax.Array:
+        identity = jnp.eye(len(x), dtype=x.dtype)
+
         def turn(x: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, None]:
             (a, b, c), gram = coefficients, gram_of(x)
-            return a * x + times(b * gram + c * times(gram, gram), x), None
+            # Adding a·I to the small square spares a pass over X for a·X.
+            return times(a * identity + b * gram + c * times(gram, gram), x), None
 
         if self.preconditioning != "frobenius":
             x = x * _first_scale(self.preconditioning, gram_of(x), eps)

@@ -31,8 +31,9 @@ def _multiply_along(
 
 
 def precondition(factors: Sequence[jax.Array], x: jax.Array, times: products.Product) -> jax.Array:
-    """QᵀQ along every axis."""
-    for axis, q in enumerate(factors):
+    """QᵀQ along every axis. Diagonal factors come first, in the pass that makes the operand of the
+    first product."""
+    for axis, q in sorted(enumerate(factors), key=lambda pair: pair[1].ndim):
         n = q.shape[0]
         if q.ndim == 1:
             x = x * jnp.square(q).reshape(n, *(1,) * (x.ndim - axis - 1))

@@ -12,7 +12,6 @@ from jax import lax
 from jax_opt._backends.selection import Selection
 from jax_opt._matrix import products
 from jax_opt._matrix.method import Block, Layer, norm
-from jax_opt._matrix.products import fine
 from jax_opt._psgd._apply import for_block, precondition
 from jax_opt._psgd._norms import PROBES, normal, spectral_lower_bound
 from jax_opt._psgd._plan import Preconditioner
@@ -68,14 +67,15 @@ def _covariances_of(
         start = Index(jnp.uint32(block.number) * jnp.uint32(momentum.size))
         key = starting_at(key, Key.from_array(key).origin(huge=True).plus(start))
     noise = (damping + _RELATIVE_DAMPING * jnp.abs(momentum)) * draw_noise(key, own).damping
-    whitened = precondition(own, momentum + noise, fine)
+    whitened = precondition(own, momentum + noise, products.fine)
     rms = norm(whitened, count)
     whitened = whitened / jnp.maximum(rms, jnp.finfo(rms.dtype).tiny)
 
     def along(axis: int, q: jax.Array) -> jax.Array:
         if q.ndim == 2:
             y = jnp.moveaxis(whitened, axis, 0).reshape(len(q), -1)
-            return y if _keeps_samples(layer, q, count) else products.gram(selection, fine, y)
+            is_kept = _keeps_samples(layer, q, count)
+            return y if is_kept else products.gram(selection, products.fine, y)
         diagonal = jnp.sum(jnp.square(whitened), [i for i in range(whitened.ndim) if i != axis])
         if axis != layer.axis:
             return diagonal
@@ -102,7 +102,7 @@ def _fit_axis(
     gram: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Moves Q so that C nears `samples` times I. `gram` is C, its diagonal, or the pair (Y, Yᵀ)."""
-    probes = probes[:, : len(q)]
+    probes, fine = probes[:, : len(q)], products.fine
     if isinstance(gram, tuple):
         y, transposed = gram
         largest = jnp.max(jnp.sum(jnp.square(y), axis=1))

@@ -14,7 +14,7 @@ WARP_SIZE = 32
 error_in_ulp = 0
 """How far, up or down at random, the approximate division and root are from the exact ones."""
 
-_INTEGER, _FLOAT = r"[bus](?:8|16|32|64)", r"f(?:16|32|64)"
+_INTEGER, _FLOAT = r"[bus](?:8|16|32|64)", r"(?:bf16|f16|f32|f64)"
 _ANY = f"{_INTEGER}|{_FLOAT}|pred"
 _U32, _U64, _F32, _PREDICATE = map(np.dtype, ("uint32", "uint64", "float32", "bool"))
 _meanings = {}
@@ -83,6 +83,14 @@ for _pattern, _function in {
     rf"mul\.rn\.(?P<type>{_FLOAT})": np.multiply,
     rf"div\.rn\.(?P<type>{_FLOAT})": np.divide,
     rf"sqrt\.rn\.(?P<type>{_FLOAT})": np.sqrt,
+    rf"rcp\.rn\.(?P<type>{_FLOAT})": np.reciprocal,
+    # Only NVIDIA's own library, in erfinv, uses these three.
+    r"fma\.rn\.ftz\.(?P<type>f32)": lambda x, y, z: _flushed(
+        (x.astype(float) * y + z).astype(_F32)
+    ),
+    r"lg2\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(np.log2(_flushed(x))),
+    r"rsqrt\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(1 / np.sqrt(_flushed(x))),
+    r"div\.full\.(?P<type>f32)": lambda x, y: _approximate(x / y),
     r"div\.approx\.ftz\.(?P<type>f32)": _quick_quotient,
     r"sqrt\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(np.sqrt(_flushed(x))),
     rf"abs\.(?P<type>{_ANY})": np.abs,
@@ -151,6 +159,12 @@ def _convert(warp, target, source, *, new_type, type):
     warp.write(target, warp.read(source, type).astype(new_type))
 
 
+@_instruction(r"cvt\.rn\.(?P<new_type>bf16|f16)x2\.f32")
+def _convert_two(warp, target, high, low, *, new_type):
+    halves = np.stack([warp.read(x, _F32).astype(new_type) for x in (low, high)], axis=1)
+    warp.write(target, halves.view(_U32)[:, 0])
+
+
 @_instruction(r"cvt\.rzi\.(?P<new_type>[su]32)\.f32")
 def _truncate(warp, target, source, *, new_type):
     values, limits = np.nan_to_num(warp.read(source, _F32).astype(float)), np.iinfo(new_type)
@@ -181,7 +195,7 @@ def _shuffle(warp, target, source, lane, clamp, members, *, mode):
     warp.write(target, warp.read(source, _U32)[warp.program * WARP_SIZE + lane])
 
 
-@_instruction(r"ld\.param\.(?P<type>[bu]64)")
+@_instruction(rf"ld\.param\.(?P<type>{_ANY})")
 def _load_parameter(warp, target, address, *, type):
     warp.write(target, warp.read(address[0], type))
 

@@ -95,7 +95,8 @@ class Warp:
         if name == "_":
             return
         dtype = self.kernel.register_types[name.rstrip("0123456789")]
-        bits = values.view(dtype) if values.dtype.kind == "f" else values.astype(dtype, copy=False)
+        is_integer = values.dtype.kind in "biu"
+        bits = values.astype(dtype, copy=False) if is_integer else values.view(dtype)
         if self.active is not None:
             bits = np.where(self.active, bits, self.read(name, dtype))
         self.registers[name] = bits

@@ -128,11 +128,18 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
     return results
 
 
+def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A GPU's sums take another order on unaligned memory, where DDP may put a gradient at one step
+    and not at the next. Such a tensor is copied, so that a resumed run has the same bits."""
+    stack = exchange.stack(list(tensors))
+    return stack.clone() if stack.data_ptr() % 16 else stack
+
+
 @record_function("halfstep_directions")
 def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     """The directions, and then each buffer that changes, all with a first axis of parameters."""
     positions, *columns = map(list, zip(*piece, strict=True))
-    stacked = [[exchange.stack(list(x)) for x in zip(*column, strict=True)] for column in columns]
+    stacked = [[_stacked(x) for x in zip(*column, strict=True)] for column in columns]
     layering = call.plan.layering
     # Layers that lie within a row could cut a group of codes in two.
     outer_axes = len(rows_shape(layering.shape)) - 1 if call.format else len(layering.shape)

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from jax_opt._for_torch import ONLY_XLA
+from torch_bridge._routes import trial
 from torch_bridge._routes.cpu import Cpu
 from torch_bridge._routes.route import Gradients, LaunchedParam, Route, SumSquares, Work
 from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
+from torch_bridge._routes.triton import fusion
 from torch_bridge._routes.triton.route import Triton
 
 ROUTES: tuple[type[Route], ...] = (Triton, Cpu, TorchOperations, DLPack)
@@ -45,6 +48,9 @@ def likely_route(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
     route = _opened(DLPack if backend in DLPack.backends else TorchOperations, backend, device)
+    has_triton = isinstance(route, TorchOperations) and _opened(Triton, backend, device)
+    if has_triton and trial.fuses_right(backend, device, fusion.fuse):
+        route = TorchOperations(device, ONLY_XLA, backend, fusion.fuse)
     assert isinstance(route, TracedRoute)
     return route
 

@@ -109,6 +109,7 @@ class TracedRoute(Route):
 @dataclasses.dataclass(frozen=True)
 class TorchOperations(TracedRoute):
     backend: str
+    rewrite: program.Rewrite | None = None
 
     name: ClassVar[str] = "torch"
     backends: ClassVar[tuple[str, ...]] = ("triton", "cpu", "torch")
@@ -139,7 +140,8 @@ class TorchOperations(TracedRoute):
     def run(
         self, function: Callable[..., Any], static: Hashable, *trees: Any, elementwise: bool = False
     ) -> Any:
-        return program.run(function, static, self.device, *trees, as_the_cpu_kernel=elementwise)
+        how: Any = {"as_the_cpu_kernel": elementwise, "rewrite": self.rewrite}
+        return program.run(function, static, self.device, *trees, **how)
 
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
         return functools.partial(squares.in_torch, self, grads._replace(models=()), dtype)

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -26,6 +28,7 @@ from torch_bridge._routes.route import (
     Tensors,
     Work,
 )
+from torch_bridge._routes.torch_ops import program
 from torch_bridge._tensors import jax_dtype, torch_dtype
 
 faults: dict[tuple[str, torch.device], str] = {}
@@ -109,6 +112,25 @@ def _check_coded_squares(prepare: Any, device: torch.device, format: Format) -> 
         raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
 
 
+def _mixed_operations(_: None, x: jax.Array, words: jax.Array, number: jax.Array) -> list[Any]:
+    """One of each kind of thing that Muon and PSGD do between their products."""
+    words = words.astype(jnp.uint32)
+    bits = ((words * np.uint32(0x9E3779B1)) ^ (words >> 15)) >> 9
+    noise = jax.lax.erf_inv((bits.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-22 - 1)
+    y = x.astype(jnp.float32) * number + noise
+    peak = jnp.abs(y).max((1, 2), keepdims=True)
+    lengths = jnp.sqrt(jnp.square(y / peak).sum(2, keepdims=True))
+    return [lengths, jnp.where(x > 0, y / lengths, -peak).mT.astype(jnp.bfloat16)]
+
+
+def _check_fusion(device: torch.device, rewrite: program.Rewrite) -> None:
+    random = np.random.default_rng(0)
+    x = torch.from_numpy(random.normal(size=(2, 80, 208))).to(torch.bfloat16).to(device)
+    words = torch.from_numpy(random.integers(-(2**31), 2**31, x.shape, np.int32)).to(device)
+    run = functools.partial(program.run, _mixed_operations, None, device, x, words, np.float32(3))
+    torch.testing.assert_close(run(rewrite=rewrite), run())
+
+
 def accepted(
     name: str, backend: str, device: torch.device, fault: str | None, alone: bool = False
 ) -> bool:
@@ -158,6 +180,10 @@ def steps_right(route: Route, backend: str, work: Work, places: Sequence[Place])
 
 def rounds_right(route: Route, device: torch.device, body: Round, given: torch.dtype) -> bool:
     return _passes(route.name, "auto", device, _check_rounding, route, device, body, given)
+
+
+def fuses_right(backend: str, device: torch.device, rewrite: program.Rewrite) -> bool:
+    return _passes("fused triton", backend, device, _check_fusion, device, rewrite)
 
 
 def sums_right(

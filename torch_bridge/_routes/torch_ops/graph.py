@@ -52,7 +52,7 @@ def stays_on_host(inputs: Sequence[Node], shape: Sequence[int]) -> bool:
     return all(x.on_host for x in inputs) and math.prod(shape) <= _MOST_HOST_ELEMENTS
 
 
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
@@ -73,9 +73,7 @@ class Graph:
     def on_device(self, node: Node) -> Node:
         if not node.on_host or self.device == HOST:
             return node
-        return self._add(
-            Node(node.shape, node.dtype, False, None, _upload, (node,), (self.device,))
-        )
+        return self._add(Node(node.shape, node.dtype, False, None, upload, (node,), (self.device,)))
 
     def call(
         self,
@@ -114,6 +112,14 @@ class Graph:
     def expanded(self, node: Node, shape: tuple[int, ...]) -> Node:
         return node if node.shape == shape else self.view(torch.Tensor.expand, node, shape, shape)
 
+    def needed_for(self, results: Sequence[Node]) -> list[Node]:
+        """The calls on which the results depend, in their order."""
+        needed = set(results)
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.inputs)
+        return [node for node in self.nodes if node in needed]
+
     def _add(self, node: Node) -> Node:
         if (
             known := self.known.setdefault((node.function, node.inputs, node.options), node)
@@ -132,11 +138,8 @@ class Schedule:
     takes the result of that."""
 
     def __init__(self, graph: Graph, arguments: list[Node], results: list[Node]) -> None:
-        needed = dict.fromkeys(results)
-        for node in reversed(graph.nodes):
-            if node in needed:
-                needed |= dict.fromkeys(node.inputs)
-        calls = [node for node in graph.nodes if node in needed]
+        calls = graph.needed_for(results)
+        needed = [*results, *(x for node in calls for x in node.inputs)]
         slots = {node: slot for slot, node in enumerate(dict.fromkeys([*arguments, *needed]))}
         # The results count as the inputs of one more call.
         uses = [

@@ -12,6 +12,7 @@ import torch
 from jax import lax
 from torch import Tensor
 
+from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._routes.torch_ops.graph import HOST, Graph, Node, stays_on_host, storage_dtype
 
 Lowering = Callable[..., Node | Sequence[Node]]
@@ -83,7 +84,17 @@ def _pointwise(graph: Graph, function: Any, *operands: Node, dtype: Any = None) 
 
 
 def _cast(graph: Graph, x: Node, dtype: torch.dtype) -> Node:
-    return x if x.dtype == dtype else graph.call(Tensor.to, [x], x.shape, dtype, dtype)
+    if x.dtype == dtype:
+        return x
+    if (x.dtype, dtype) == (torch.float32, torch.bfloat16):
+        # A matrix and its transpose then share one copy.
+        if x.function in (Tensor.reshape, Tensor.permute):
+            return graph.view(x.function, _cast(graph, x.inputs[0], dtype), x.shape, *x.options)
+        if x.function is Tensor.to and x.inputs[0].dtype == dtype:
+            return x.inputs[0]
+        if x.function is _matmul and x.inputs[0].dtype == dtype:
+            return graph.call(_matmul_in_bfloat16, x.inputs, x.shape, dtype)
+    return graph.call(Tensor.to, [x], x.shape, dtype, dtype)
 
 
 def _widened(graph: Graph, x: Node) -> Node:
@@ -153,6 +164,8 @@ def _shift_right_logical(graph: Graph, equation: Any, x: Node, count: Node) -> N
 
 @_lowers("integer_pow")
 def _integer_pow(graph: Graph, equation: Any, x: Node) -> Node:
+    if equation.params["y"] == 2:
+        return _pointwise(graph, torch.square, x)
     return graph.call(torch.pow, [x], x.shape, x.dtype, equation.params["y"], overwritable=1)
 
 
@@ -330,13 +343,19 @@ def _reduce(graph: Graph, equation: Any, x: Node) -> Node:
     return graph.call(function, _whole(graph, equation, [x]), _shape(equation), x.dtype, axes)
 
 
+def _matmul_in_bfloat16(a: Tensor, b: Tensor) -> Tensor:
+    with reduced_precision_reduction(False):
+        return torch.bmm(a, b)
+
+
 def _matmul(a: Tensor, b: Tensor, allows_tf32: bool) -> Tensor:
     """The precision is the method's own, whatever the model's is."""
     if a.dtype == torch.bfloat16:
         return torch.bmm(a, b, out_dtype=torch.float32)
-    backend: Any = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    is_gpu = a.is_cuda or a.is_meta
+    backend: Any = torch.backends.cuda if is_gpu else torch.backends.mkldnn
     flags = backend.matmul
-    before, wanted = flags.fp32_precision, "tf32" if allows_tf32 and a.is_cuda else "ieee"
+    before, wanted = flags.fp32_precision, "tf32" if allows_tf32 and is_gpu else "ieee"
     if wanted == ("ieee" if before == "none" else before):
         return torch.bmm(a, b)
     try:

@@ -18,6 +18,9 @@ from torch_bridge._tensors import jax_dtype
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 _IDENTITIES = ("copy", "stop_gradient", "optimization_barrier")
 
+Rewrite = Callable[[Graph, list[Node]], None]
+"""Changes a graph's calls, and keeps the values of the results that it is given."""
+
 
 class Argument(NamedTuple):
     shape: tuple[int, ...]
@@ -26,9 +29,10 @@ class Argument(NamedTuple):
 
 
 def _platform(device: torch.device) -> str:
-    """JAX's name for it. Devices without a quick bfloat16 product take a CPU's branches."""
+    """JAX's name for it. Devices without a quick bfloat16 product take a CPU's branches. The meta
+    device takes a GPU's, so that a GPU's work can be counted on it."""
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return "cuda" if has_bfloat16 else "cpu"
+    return "cuda" if has_bfloat16 or device.type == "meta" else "cpu"
 
 
 class _Translation:
@@ -130,6 +134,7 @@ def _program(
     arguments: tuple[Argument, ...],
     device: torch.device,
     as_the_cpu_kernel: bool,
+    rewrite: Rewrite | None,
     matmul_precision: str | None,  # which the trace reads for itself
 ) -> tuple[Schedule, Any]:
     like = structure.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments)
@@ -139,6 +144,8 @@ def _program(
     inputs = [Node(x.shape, storage_dtype(x.dtype), x.on_host) for x in arguments]
     pairs = zip(translation.inline(closed, inputs), closed.out_avals, strict=True)
     outputs = [graph.expanded(graph.on_device(x), aval.shape) for x, aval in pairs]
+    if rewrite:
+        rewrite(graph, outputs)
     return Schedule(graph, inputs, outputs), jax.tree.structure(results)
 
 
@@ -148,6 +155,7 @@ def run(
     device: torch.device,
     *trees: Any,
     as_the_cpu_kernel: bool = False,
+    rewrite: Rewrite | None = None,
 ) -> Any:
     """`function(static, *trees)`, whose leaves are tensors on `device` or NumPy's arrays.
 
@@ -165,7 +173,7 @@ def run(
     has_autocast = torch.amp.is_autocast_available(device.type)
     with torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext():
         schedule, results = _program(
-            function, static, structure, arguments, device, as_the_cpu_kernel, precision
+            function, static, structure, arguments, device, as_the_cpu_kernel, rewrite, precision
         )
         tensors = [x if isinstance(x, torch.Tensor) else from_numpy(x) for x in leaves]
         return results.unflatten(schedule(tensors))

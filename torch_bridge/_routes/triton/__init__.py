@@ -4,6 +4,7 @@
     layout    where things stand in a table
     kernels   the walk over the tensors, the norm and the counts
     source    prints each rule's arithmetic into a kernel that takes that walk
+    fusion    joins the elementwise calls of Muon and PSGD, each run of which `fused` prints
 
 Only `kernels` and the printed source import triton, and they are loaded at first use.
 """

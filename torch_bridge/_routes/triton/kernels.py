@@ -77,6 +77,12 @@ def divide(x, y):
 
 
 @triton.jit
+def larger(x, y):
+    """Unlike Triton's own maximum, it keeps a NaN."""
+    return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def widen_bfloat16(bits):
     if IS_INTERPRETED:  # the interpreter's own conversion is wrong for subnormals
         wide = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)

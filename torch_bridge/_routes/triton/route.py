@@ -71,6 +71,14 @@ def _upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def start(
+    kernel: Any, programs: int, device: torch.device, arguments: Sequence[Any], options: Any
+) -> None:
+    # Triton launches on the current device, and the interpreter computes in NumPy, which warns.
+    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
+        kernel[(programs,)](*arguments, **options)
+
+
 def launch(
     kernel: Any,
     programs: int,
@@ -79,9 +87,9 @@ def launch(
     long_indices: bool = False,
     *more: torch.Tensor,
 ) -> None:
-    # Triton launches on the current device, and the interpreter computes in NumPy, which warns.
-    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
-        kernel[(programs,)](_upload(table, device), *more, **_options(device, long_indices))
+    """Starts a kernel whose first argument is a table."""
+    arguments = _upload(table, device), *more
+    start(kernel, programs, device, arguments, _options(device, long_indices))
 
 
 def _program_ends(sizes: Sequence[int], stretch: int) -> np.ndarray:

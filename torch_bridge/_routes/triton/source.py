@@ -17,7 +17,7 @@ from kernels_pallas.formats.coded import Format
 from torch_bridge._routes.table import Fields
 from torch_bridge._routes.triton import layout
 
-_IMPORTS = """
+IMPORTS = """
 import triton
 import triton.language as tl
 from torch_bridge._routes.triton.kernels import *
@@ -25,7 +25,7 @@ from torch_bridge._routes.triton.kernels import *
 _TEMPLATES = {
     "neg": "-{0}",
     "abs": "tl.abs({0})",
-    "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "max": "larger({0}, {1})",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "select_n": "tl.where({0}, {2}, {1})",
     printer.LARGEST_OF_GROUP: "tl.max({0}, 1, keep_dims=True)",
@@ -124,7 +124,7 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
         ),
     ]
     statements = "\n    ".join(lines)
-    return f"""{_IMPORTS}
+    return f"""{IMPORTS}
 {_function("element", program, _APPROXIMATE)}
 
 @triton.jit
@@ -202,7 +202,7 @@ def halfstep_kernel(table):
 
 def squares_source(format: Format) -> str:
     """The source of the norm's kernel for gradients in this format."""
-    return f"""{_IMPORTS}
+    return f"""{IMPORTS}
 {_function("decode", printer.trace_conversions(format)[0], _APPROXIMATE)}
 
 @triton.jit
