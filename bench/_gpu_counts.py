@@ -17,9 +17,11 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jax_opt._for_torch import ONLY_XLA
 from torch_bridge._routes import selection, trial
-from torch_bridge._routes.route import Gradients, LaunchedParam, Tensors, Work
+from torch_bridge._routes.route import FactoredParam, Gradients, LaunchedParam, Tensors, Work
 from torch_bridge._routes.traced import TorchOperations
+from torch_bridge._routes.triton import launching
 from torch_bridge._routes.triton import route as triton_route
 from torch_bridge._step import overlap
 
@@ -96,8 +98,12 @@ def _step_bytes(work: Work, members: Sequence[LaunchedParam], _: Any, tensors: T
     return _bytes_of([(x._replace(weight=reads_weight and x.weight), x.kept[1:]) for x in each])
 
 
-def _squares_bytes(grads: Gradients, _: Any, __: Any, tensors: Tensors) -> int:
-    return _bytes_of([tensors.flat[row] for row in (*grads.rows, *grads.scale_rows)])
+def _gradient_bytes(grads: Gradients, *others: Any) -> int:
+    return _bytes_of([others[-1].flat[row] for row in (*grads.rows, *grads.scale_rows)])
+
+
+def _factor_bytes(params: Sequence[FactoredParam], *others: Any) -> int:
+    return 2 * _bytes_of([others[-1].flat[row] for x in params for row in x.factors])
 
 
 def _counting_bytes(counter: Counter, method: str, bytes_of: Callable[..., int]) -> Any:
@@ -129,16 +135,14 @@ def as_on_a_gpu() -> Iterator[Counter]:
     def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(table).to(device)
 
-    def opened(cls: type[TorchOperations], backend: str, device: torch.device) -> TorchOperations:
-        return dataclasses.replace(open_on(backend, torch.device("cpu")), device=device)
+    def opened(backend: str, device: torch.device) -> TorchOperations:
+        return TorchOperations(device, ONLY_XLA, backend)
 
-    open_on = TorchOperations.open
     with (
         mock.patch.object(selection, "_opened", functools.cache(selection._opened.__wrapped__)),
-        mock.patch.object(TorchOperations, "open", classmethod(opened)),
-        mock.patch.multiple(
-            triton_route, _why_unsuited=lambda *_: None, start=start, _upload=upload
-        ),
+        mock.patch.object(TorchOperations, "open", opened),
+        mock.patch.object(triton_route, "_why_unsuited", return_value=None),
+        mock.patch.multiple(launching, start=start, _upload=upload),
         mock.patch.object(trial, "_passes", return_value=True),
         mock.patch.object(torch.Tensor, "data_ptr", return_value=256),
         mock.patch.object(overlap, "turns", lambda tensors: [0] * len(tensors)),
@@ -146,6 +150,8 @@ def as_on_a_gpu() -> Iterator[Counter]:
             "torch.optim.optimizer._get_fused_kernels_supported_devices", return_value=["meta"]
         ),
         _counting_bytes(counter, "prepare", _step_bytes),
-        _counting_bytes(counter, "prepare_squares", _squares_bytes),
+        _counting_bytes(counter, "prepare_squares", _gradient_bytes),
+        _counting_bytes(counter, "prepare_lines", _gradient_bytes),
+        _counting_bytes(counter, "prepare_factors", _factor_bytes),
     ):
         yield counter

@@ -20,6 +20,7 @@ from jax_opt.demo._report import plot_gaps
 
 _PACKAGES = (
     "jax optax torch triton torchao bitsandbytes torch-optimi heavyball psgdax emerging-optimizers"
+    " flashoptim liger-kernel cut-cross-entropy"
 )
 
 

@@ -25,7 +25,7 @@ _NEEDS_NO_GPU = (
     "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu"
     " or ampere or damaged or forked or billion)"
 )
-_TRITON_TESTS = "triton triton_launches triton_training trial packed_gradients factored"
+_TRITON_TESTS = "triton triton_launches triton_training trial packed_gradients factored fusion"
 _OTHER_TESTS = {
     "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
     "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast "
@@ -109,7 +109,9 @@ def _stages(out: Path, small: bool) -> list[_Stage]:
     """Those before the other tests have so little time in all that the visit cannot end in them."""
 
     def suite(name: str, seconds: float) -> _Stage:
-        options = ["--out", str(out / name), "--no-peers", "--small" if small else "--gpu"]
+        options = ["--out", str(out / name), "--small" if small else "--gpu"]
+        # The other suites' peers compile for longer than the visit has.
+        options += [] if name in ("step", "losses") else ["--no-peers"]
         return _Stage(seconds, [functools.partial(_section, name, ["bench", name, *options])])
 
     parts, triton = _PROCESSES - 1, _files("torch_bridge", _TRITON_TESTS)
@@ -124,10 +126,10 @@ def _stages(out: Path, small: bool) -> list[_Stage]:
         *(
             suite(x, 70)
             for x in (
-                "gradients",
-                "memory",
                 "matrix_step",
                 "losses",
+                "gradients",
+                "memory",
                 "bridge",
                 "kernels",
                 "adamw",

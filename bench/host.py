@@ -17,7 +17,7 @@ import torch_bridge
 from bench._options import Options
 from bench._table import Row, Table
 from torch_bridge._routes import selection, trial
-from torch_bridge._routes.triton import route
+from torch_bridge._routes.triton import launching, route
 
 _BURST = 10  # steps of one optimizer before the other's turn
 
@@ -31,7 +31,8 @@ def _without_launches() -> Iterator[None]:
     with (
         mock.patch.object(selection, "routes", return_value=[route.Triton("triton")]),
         mock.patch.object(trial, "steps_right", return_value=True),
-        mock.patch.multiple(route, launch=_nothing, _step_kernel=_nothing),
+        mock.patch.object(route, "_step_kernel", _nothing),
+        mock.patch.object(launching, "launch", _nothing),
         mock.patch.multiple(torch, _fused_adamw_=_nothing, _foreach_add_=_nothing),
     ):
         yield

@@ -72,6 +72,9 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
     "The same, factored": partial(
         _step, _FACTORED, _packed(_int8(_FACTORED))._replace(factors=(_F32, _F32))
     ),
+    "AdamW, bf16, factored": partial(
+        _step, _FACTORED, _plain(_FACTORED)._replace(factors=(_F32, _F32))
+    ),
     "Adding to an int8 gradient": partial(_step, SUM_RULE, _int8(SUM_RULE)),
     "Rounding fp32 to bf16": lambda: _Kernel(source.load(source.round_source(Round(_BF16), _F32))),
     "The norm": lambda: _Kernel(

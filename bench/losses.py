@@ -66,7 +66,21 @@ def _in_torch(loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndar
     return Contender(step, wait_for_torch, {"peak MB": torch_peak_bytes(step) / 1e6})
 
 
-def _torch_losses(options: dict[str, float]) -> dict[str, Callable[..., Any]]:
+def _liger(hidden: Any, weight: Any, labels: Any, bias: Any, **options: float) -> Any:
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    z_loss = options.pop("z_loss", 0.0)
+    loss = LigerFusedLinearCrossEntropyLoss(lse_square_scale=z_loss, **options)
+    return loss(weight, hidden, labels, bias)
+
+
+def _cut_cross_entropy(hidden: Any, weight: Any, labels: Any, bias: None) -> Any:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(hidden, weight, labels)
+
+
+def _torch_losses(options: dict[str, float], with_gpu_peers: bool) -> dict[str, Callable[..., Any]]:
     import torch
 
     import torch_bridge
@@ -75,10 +89,13 @@ def _torch_losses(options: dict[str, float]) -> dict[str, Callable[..., Any]]:
         chunked = torch.nn.LinearCrossEntropyOptions()
         return torch.nn.functional.linear_cross_entropy(*args, linear_bias=bias, options=chunked)
 
-    # torch's has no soft cap or z_loss.
-    has_a_peer = hasattr(torch.nn, "LinearCrossEntropyOptions") and not options
-    peer = {"torch's linear_cross_entropy": its_own} if has_a_peer else {}
-    return {_PLAIN: _plain_torch, **peer, "halfstep": torch_bridge.losses.linear_cross_entropy}
+    peers: dict[str, Callable[..., Any]] = {"Liger": _liger} if with_gpu_peers else {}
+    if not options:  # the others lack z_loss
+        if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+            peers["torch's linear_cross_entropy"] = its_own
+        if with_gpu_peers:
+            peers["cut-cross-entropy"] = _cut_cross_entropy
+    return {_PLAIN: _plain_torch, **peers, "halfstep": torch_bridge.losses.linear_cross_entropy}
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -100,7 +117,7 @@ def run(options: Options) -> Iterator[Table]:
         inputs = hidden, weight, bias if chosen else None
         # torch goes first: JAX keeps the GPU memory that it has used.
         for framework, dtype, enter, losses in [
-            ("torch", torch_dtype, _in_torch, _torch_losses(chosen)),
+            ("torch", torch_dtype, _in_torch, _torch_losses(chosen, options.peers and on_gpu())),
             ("JAX", "bfloat16", _in_jax, in_jax),
         ]:
             makers = {

@@ -1,4 +1,5 @@
-"""SRAdamW's step on a model's tensors beside torch's fused AdamW, with and without clipping."""
+"""SRAdamW's step on a model's tensors beside torch's fused AdamW and the 8-bit peers, with and
+without clipping."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,12 +8,20 @@ from typing import Any
 import torch
 
 import torch_bridge
-from bench._contenders import Shapes, count, torch_step
+from bench._contenders import Shapes, count, torch_optimizer, torch_step
 from bench._options import Options
 from bench._table import Table
 from bench._timing import on_gpu, race, rows
 
 LAYER_OF_7B = [*[(4096, 4096)] * 4, *[(4096, 11008)] * 3, (4096,), (4096,)]
+
+_PEERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "bitsandbytes 8-bit": ("bitsandbytes.optim.AdamW8bit", {}),
+}
+_GPU_PEERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "FlashOptim": ("flashoptim.FlashAdamW", {}),
+    "FlashOptim, no correction byte": ("flashoptim.FlashAdamW", {"master_weight_bits": None}),
+}
 
 
 def gpt2(width: int = 768) -> Shapes:
@@ -22,8 +31,10 @@ def gpt2(width: int = 768) -> Shapes:
     return [(50257, width), (1024, width), *block * 12, *norm]
 
 
-def _fused(max_norm: float | None, params: list[Any]) -> Any:
-    optimizer = torch.optim.AdamW(params, fused=True)
+def _clipped_by_torch(
+    path: str, options: dict[str, Any], max_norm: float | None, params: list[Any]
+) -> Any:
+    optimizer = torch_optimizer(path, options, params)
 
     def clip(*_: Any) -> None:
         torch.nn.utils.clip_grad_norm_(params, max_norm or 0)
@@ -33,10 +44,11 @@ def _fused(max_norm: float | None, params: list[Any]) -> Any:
     return optimizer
 
 
-def _table(name: str, shapes: Shapes, max_norm: float | None) -> Table:
+def _table(name: str, shapes: Shapes, max_norm: float | None, peers: dict[str, Any]) -> Table:
     ours = partial(torch_bridge.SRAdamW, max_grad_norm=max_norm)
+    others = {"torch fused": ("torch.optim.AdamW", {"fused": True}), **peers}
     optimizers = {
-        "torch fused": partial(_fused, max_norm),
+        **{key: partial(_clipped_by_torch, *x, max_norm) for key, x in others.items()},
         "halfstep SRAdamW": ours,
         "halfstep SRAdamW, int8": partial(ours, state_dtype="int8"),
     }
@@ -56,6 +68,7 @@ def run(options: Options) -> Iterator[Table]:
             **models,
             "8 small tensors": [(64, 64)] * 8,
         }
+    peers = _PEERS | (_GPU_PEERS if on_gpu() else {}) if options.peers else {}
     for name, shapes in models.items():
         for max_norm in (None, 1.0):
-            yield _table(name, shapes, max_norm)
+            yield _table(name, shapes, max_norm, peers)

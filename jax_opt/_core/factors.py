@@ -1,7 +1,6 @@
 """The first pass of a factored step, which `kernels_pallas/rules/factored.py` explains."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from jax_opt._backends.sharding import automatic_mesh, is_local, mesh_of, varyin
 from jax_opt._core import guard
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.plain import compute_dtype
-from kernels_pallas.rules.factored import Factors, Matrices
+from kernels_pallas.rules.factored import Factors, Matrices, counted_square
 
 _BLOCK = 2**16  # elements, whose squares stay in a CPU's cache
 
@@ -45,11 +44,7 @@ def _replicated(x: jax.Array) -> jax.Array:
 
 
 def _sums_at_once(matrices: Matrices, values: jax.Array, factor: jax.Array) -> Factors:
-    squares = jnp.square(values.astype(factor.dtype) * factor)
-    # One inf or NaN in a sum would reach every element of the matrix, for good. A square that is
-    # not finite, or is so large that a sum could overflow, therefore counts as zero.
-    limit = float(jnp.finfo(factor.dtype).max) / (2 * math.prod(matrices.shape))
-    return matrices.sums(jnp.where(squares < limit, squares, 0))
+    return matrices.sums(counted_square(values.astype(factor.dtype) * factor))
 
 
 def _sums_in_blocks(matrices: Matrices, values: jax.Array, factor: jax.Array) -> Factors:

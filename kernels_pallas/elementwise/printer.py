@@ -20,6 +20,7 @@ from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
 from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
 from kernels_pallas.formats.rounding import HALFWAY
+from kernels_pallas.rules import factored
 
 INFIX = {
     "add": "+",
@@ -252,6 +253,35 @@ def trace_conversions(format: Format) -> tuple[Program, Program]:
 
     decoding = trace(format.decode, [x.dtype for x in format.codecs], [SCALE_DTYPE] * count)
     return decoding, trace(encode, [jnp.float32] * count)
+
+
+def trace_counted_square(dtype: np.dtype, format: Format | None) -> Program:
+    """The inputs are the gradients' factor, an element as it is stored, and any scale of it."""
+
+    def square(factor: Any, stored: Any, scales: Any) -> Any:
+        (value,) = format.decode([stored], scales) if format else [stored.astype(jnp.float32)]
+        return factored.counted_square(value * factor)
+
+    return trace(square, jnp.float32, dtype, [SCALE_DTYPE] * bool(format))
+
+
+@functools.cache
+def trace_factors() -> Program:
+    """`factored.averaged` for one row and one column. Its two means are not elementwise, so they
+    are the last inputs, and the values of which they are the means are the first outputs."""
+
+    def averaged(sums: Any, shares: Any, old: Any, b2: Any, means: Any) -> Any:
+        terms: list[Any] = []
+
+        def mean(x: Any) -> Any:
+            terms.append(x)
+            return means[len(terms) - 1]
+
+        new = factored.averaged(sums, shares, old, b2, jnp, factored.Factors(mean, mean))
+        return terms, new
+
+    pair = factored.Factors(jnp.float32, jnp.float32)
+    return trace(averaged, pair, pair, pair, jnp.float32, pair)
 
 
 def trace_key() -> Program:

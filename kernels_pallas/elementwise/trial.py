@@ -44,8 +44,9 @@ class Sample(NamedTuple):
     @property
     def matrix(self) -> tuple[int, ...]:
         """The count, height and width of the matrices, if the rule reads factors. A row may begin
-        anywhere in a block."""
-        height, width = (70_001, 70_003) if self.huge else (101, 100)
+        anywhere in a block, but not inside a group of codes."""
+        height, width = (70_001, 70_003) if self.huge else (101, 150)
+        width += -width % GROUP * self.leaves[0].has_groups
         return (_FACTORS // width, height, width) if self.leaves[0].factors else ()
 
     @property
@@ -92,13 +93,13 @@ def sample(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0)
     return Sample(body, leaves, (0, origin), gaps, huge)
 
 
-def coded_gradient(format: Format) -> tuple[np.ndarray, np.ndarray, float]:
-    """Codes and scales for the norm's kernel, and the sum of their values' squares."""
-    random, groups = np.random.default_rng(0), 4 * LENGTH // GROUP
+def coded_gradient(format: Format, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Codes and scales for the kernels that sum squares, and the values that they stand for."""
+    random, groups = np.random.default_rng(0), size // GROUP
     values = random.normal(size=(groups, GROUP)) * random.uniform(1, 2, (groups, 1))
     codes, scales = _encoded(format, [values])
     (decoded,) = evaluate(printer.trace_conversions(format)[0], codes, scales)
-    return codes.ravel(), scales.ravel(), float(np.square(decoded, dtype=float).sum())
+    return codes.ravel(), scales.ravel(), decoded.ravel().astype(float)
 
 
 def _expected(sample: Sample, number: int) -> Results:

@@ -29,6 +29,7 @@ LARGEST_STEP = 3.0
 _FEWEST_ELEMENTS = 4096
 _SHORTEST_SIDE = 16
 _TINY = float(np.finfo(np.float32).tiny)
+_LARGEST_SQUARE = {4: 2.0**80, 8: 2.0**976}  # by the bytes of a float; 2⁴⁸ such have a finite sum
 
 
 class Factors(NamedTuple):
@@ -76,6 +77,10 @@ class Matrices(NamedTuple):
 
         return Factors(summed_over(self.column_axes), summed_over([self.row_axis]))
 
+    def factor_lengths(self) -> Factors:
+        count, height, width = self.sizes()
+        return Factors(count * height, count * width)
+
     def buffers(self) -> tuple[Buffer, ...]:
         pairs = zip(KEYS, self.factor_shapes(), strict=True)
         return tuple(Buffer("nu_sqrt", key, own_shape=shape) for key, shape in pairs)
@@ -85,18 +90,36 @@ class Matrices(NamedTuple):
         axes = self.column_axes, self.row_axis
         return Factors(*(squares.sum(axis=each, keepdims=True) for each in axes))
 
-    def factors(self, sums: Factors, xp: Any = jnp, old: Any = None, b2: Any = 0) -> Factors:
+    def factors(
+        self, sums: Factors, old: Any = None, b2: Any = 0, xp: Any = jnp, mean: Any = jnp.mean
+    ) -> Factors:
         """The factors of squares with these `sums`, averaged into the `old` ones at a decay of
         `b2`."""
         _, height, width = self.sizes()
-        rows, columns = sums.rows * ((1 - b2) / width), sums.columns * ((1 - b2) / height)
-        if old is not None:
-            kept = b2 * old.columns * old.columns
-            overall = kept.mean(axis=self.column_axes, keepdims=True)
-            rows, columns = rows + overall * old.rows * old.rows, columns + kept
-        overall = xp.clip(rows.mean(axis=self.row_axis, keepdims=True), _TINY, None)
-        root = safe_root if xp is jnp else xp.sqrt
-        return Factors(root(rows) / root(overall), root(columns))
+        axes = self.row_axis, self.column_axes
+        means = Factors(*(functools.partial(mean, axis=x, keepdims=True) for x in axes))
+        return averaged(sums, Factors((1 - b2) / width, (1 - b2) / height), old, b2, xp, means)
+
+
+def counted_square(x: Any, xp: Any = jnp) -> Any:
+    """One inf or NaN in a sum would reach every element of the matrix, for good. A square that is
+    not finite, or is so large that a sum could overflow, therefore counts as zero."""
+    square = x * x
+    return xp.where(square < _LARGEST_SQUARE[square.dtype.itemsize], square, xp.zeros_like(square))
+
+
+def averaged(
+    sums: Factors, shares: Factors, old: Factors | None, b2: Any, xp: Any, mean: Factors
+) -> Factors:
+    """The new factors. `shares` has the weight of each sum, and `mean` the two functions that
+    average over a matrix's rows and over its columns."""
+    rows, columns = sums.rows * shares.rows, sums.columns * shares.columns
+    if old is not None:
+        kept = b2 * old.columns * old.columns
+        rows, columns = rows + mean.columns(kept) * old.rows * old.rows, columns + kept
+    overall = xp.clip(mean.rows(rows), _TINY, None)
+    root = safe_root if xp is jnp else xp.sqrt
+    return Factors(root(rows) / root(overall), root(columns))
 
 
 @dataclasses.dataclass(frozen=True)

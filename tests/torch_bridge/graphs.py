@@ -8,7 +8,7 @@ import jax
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._routes.triton import route
+from torch_bridge._routes.triton import launching
 
 _READS_ON_HOST = torch.ops.aten._local_scalar_dense.default
 
@@ -36,7 +36,7 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self, capturing=False):
-        launch = route.launch
+        launch = launching.launch
 
         def noted(kernel, programs, table, *args, **kwargs):
             call = functools.partial(launch, kernel, programs, table.copy(), *args, **kwargs)
@@ -46,7 +46,7 @@ class Recorder(TorchDispatchMode):
                 call()
 
         with (
-            mock.patch.object(route, "launch", noted),
+            mock.patch.object(launching, "launch", noted),
             pretending_to_capture() if capturing else contextlib.nullcontext(),
             self,
         ):

@@ -7,20 +7,23 @@ import pytest
 import torch
 from torch import nn
 
+from kernels_pallas.rules.factored import KEYS
 from tests.helpers import assert_same_bits
 from tests.reference import factored as reference
 from tests.reference.elementwise import unscale_and_clip
+from tests.torch_bridge.graphs import captured_and_run
 from tests.torch_bridge.helpers import (
     assert_as_on_the_cpu,
     parameters,
     params_of,
     set_grads,
+    shifted,
     snapshot,
     train,
 )
 from tests.torch_bridge.test_packed_gradients import backward, distance
 from torch_bridge import SRAdam, SRAdamW, step_in_backward
-from torch_bridge._routes import packing
+from torch_bridge._routes import traced
 
 # A ragged matrix, a stack of experts, a convolution's kernel, a vector and a thin matrix.
 SHAPES = (101, 50), (3, 20, 128), (16, 64, 3, 3), (5000,), (4, 2048)
@@ -32,10 +35,10 @@ def factored(dtype="bfloat16", shapes=SHAPES, **options):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-13)])
-@pytest.mark.parametrize("at_once", [2**18, 1024])
-def test_against_the_reference(dtype, tolerance, at_once, monkeypatch):
-    monkeypatch.setattr(packing, "elements_at_once", lambda _: at_once)
-    params = params_of(optimizer := factored(dtype, max_grad_norm=50.0))
+@pytest.mark.parametrize(("backend", "at_once"), [("auto", 2**18), ("torch", 1024)])
+def test_against_the_reference(dtype, tolerance, backend, at_once, monkeypatch):
+    monkeypatch.setitem(traced._BUCKET_ELEMENTS, "torch on a CPU", at_once)
+    params = params_of(optimizer := factored(dtype, max_grad_norm=50.0, backend=backend))
     expected = [(p.detach().double().numpy().copy(), *reference.init(p.shape)) for p in params]
     for t in range(3):
         set_grads(params, t)
@@ -66,9 +69,10 @@ def test_every_route_gives_the_cpu_kernels_bits(any_route):
     assert_as_on_the_cpu(run(any_route), expected, torch.empty(0).device)
 
 
-def test_a_packed_gradient_gives_the_factors_of_its_values(monkeypatch):
-    monkeypatch.setattr(packing, "elements_at_once", lambda _: 1024)
-    ours, plain = factored("float32", grad_dtype="int8"), factored("float32")
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_packed_gradient_gives_the_factors_of_its_values(backend, monkeypatch):
+    monkeypatch.setitem(traced._BUCKET_ELEMENTS, "torch on a CPU", 1024)
+    ours, plain = factored("float32", grad_dtype="int8", backend=backend), factored("float32")
     backward(params_of(ours), 0)
     for p, q in zip(params_of(ours), params_of(plain), strict=True):
         q.grad = p.grad.clone()
@@ -89,6 +93,39 @@ def test_rare_rows_take_bounded_steps_and_a_zero_matrix_stays_finite():
         largest = max(largest, (rare - before).abs().max().item())
     assert largest == pytest.approx(3, rel=1e-4)
     assert not zero.any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_matrices_of_many_tiles_in_any_layout_get_the_reference_factors(any_route, dtype):
+    shapes = (2, 520, 272), (530, 259), (70, 80), (70, 80)
+    params = params_of(optimizer := factored(dtype, shapes, backend=any_route))
+    set_grads(params, 0)
+    params[2].grad, params[3].grad = params[2].grad.T.contiguous().T, shifted(params[3].grad)
+    params[0].grad[0, 0, :2] = torch.tensor([torch.inf, torch.nan])  # which count as zero
+    optimizer.step()
+    for param in params:
+        squares = param.grad.nan_to_num(0, 0).double().square().cpu().numpy()
+        rows, columns = (optimizer.state[param][key].double().cpu().numpy() for key in KEYS)
+        wanted = 0.001 * reference.estimate(*reference.means(squares))
+        np.testing.assert_allclose((rows * columns) ** 2, wanted, rtol=2e-6)
+
+
+def test_a_captured_step_follows_clipping_and_skipping(card):
+    def run(is_captured):
+        options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "capturable": True}
+        optimizer = train(factored(shapes=SHAPES[:2], backend="triton", **options), [0])
+        step = captured_and_run(optimizer.step) if is_captured else optimizer.step
+        if not is_captured:
+            step()
+        before, grad = snapshot(optimizer), params_of(optimizer)[0].grad
+        grad[0, 0] = torch.inf
+        step()
+        assert_same_bits(snapshot(optimizer), before)
+        grad[0, 0] = 99
+        step()
+        return snapshot(optimizer)
+
+    assert_same_bits(run(True), run(False))
 
 
 def test_a_huge_gradient_does_not_spoil_the_factors():

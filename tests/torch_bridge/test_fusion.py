@@ -17,7 +17,7 @@ from tests.torch_bridge.helpers import MAKERS, parameters, set_grads, snapshot, 
 from torch_bridge import SRMuon
 from torch_bridge._routes import directions, selection
 from torch_bridge._routes.torch_ops import program
-from torch_bridge._routes.triton import fused, fusion, route
+from torch_bridge._routes.triton import fused, fusion, launching
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def both_ways(device, function, *arrays):
     """The results with kernels, those of torch's operations, and the number of kernels."""
     inputs = [to_torch(x).to(device) if np.ndim(x) else x for x in arrays]
     run = functools.partial(program.run, lambda _, *x: function(*x), None, device, *inputs)
-    with mock.patch.object(route, "start", wraps=route.start) as spy:
+    with mock.patch.object(launching, "start", wraps=launching.start) as spy:
         return run(rewrite=fusion.fuse), run(), spy.call_count
 
 

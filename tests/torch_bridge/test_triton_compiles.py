@@ -12,12 +12,13 @@ from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.sgd import Sgd
+from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._routes.triton import source
 
 pytest.importorskip("triton")
 
 from bench import _cards, instructions
-from torch_bridge._routes.triton import kernels
+from torch_bridge._routes.triton import factor_kernels, kernels
 
 BF16, F16, F32 = map(jnp.dtype, ("bfloat16", "float16", "float32"))
 CARDS = [*(f"sm_{n}" for n in (75, 80, 89, 90, 100, 120)), "gfx942"]
@@ -121,6 +122,16 @@ def test_the_norm_and_the_counts(card):
     compiled(kernels.halfstep_count, card)
 
 
+@each_card
+def test_the_first_pass_of_a_factored_step(card):
+    format = Int8.of(SUM_RULE.buffers)
+    for dtype, coding in (BF16, None), (format.codecs[0].dtype, format):
+        accesses = compiled(source.load(source.lines_source(dtype, coding)), card, True)
+        assert wide_bytes(accesses, "load") >= 16
+    compiled(factor_kernels.halfstep_join_tiles, card, True)
+    compiled(source.load(source.factors_source()), card, True)
+
+
 @pytest.mark.parametrize(
     ("name", "most"),
     [
@@ -129,6 +140,7 @@ def test_the_norm_and_the_counts(card):
         ("AdamW, bf16, a shard with two gaps", 80),
         ("Adding to an int8 gradient", 70),
         ("AdamW, int8, from an int8 gradient", 80),
+        ("The same, factored", 75),
     ],
 )
 def test_few_enough_instructions_to_keep_up_with_memory(name, most):

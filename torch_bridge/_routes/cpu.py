@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import DeviceKind, cpu_kernel, select
+from kernels_pallas.rules.factored import Matrices
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.route import (
     Gradients,
@@ -17,6 +18,7 @@ from torch_bridge._routes.route import (
     Number,
     Route,
     StepValues,
+    SumLines,
     SumSquares,
     Tensors,
     Work,
@@ -71,17 +73,20 @@ class Cpu(Route):
 
         return launch
 
-    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
-        count, adder, last = len(grads.rows), 0, grads.scale_rows
-        if dtype != np.float32:
+    def _decoding(self, grads: Gradients) -> tuple[int, Sequence[int]] | None:
+        """For plain gradients, 0 and the number of each one's dtype. For codes, the kernel that
+        adds to such codes, which has their decoder, and where their scales stand."""
+        if not grads.format:
+            return 0, [cpu_kernel.DTYPES.index(jax_dtype(x.dtype)) for x in grads.models]
+        work = adding(grads.format, grads.models[0].device, torch.bfloat16)
+        if not self.supports(work, ()):
             return None
-        if grads.format:  # the kernel that adds to such codes also has their decoder
-            work = adding(grads.format, grads.models[0].device, torch.bfloat16)
-            if not self.supports(work, ()):
-                return None
-            adder = cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype))
-        else:
-            last = [cpu_kernel.DTYPES.index(jax_dtype(x.dtype)) for x in grads.models]
+        return cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype)), grads.scale_rows
+
+    def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
+        if dtype != np.float32 or not (decoding := self._decoding(grads)):
+            return None
+        count, (adder, last) = len(grads.rows), decoding
         table = np.array([[x.numel() for x in grads.models], grads.rows, last], np.int64)
         copy_addresses = copier([*grads.rows, *grads.scale_rows], table[1:])
         sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
@@ -91,3 +96,22 @@ class Cpu(Route):
             return sum_at(adder, float(unit), table.ctypes.data, count, _threads())
 
         return sum_squares
+
+    def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
+        if grads.models[0].dtype == torch.float64 or not (decoding := self._decoding(grads)):
+            return None
+        count, (adder, last) = len(grads.rows), decoding
+        sizes = zip(*(each.sizes() for each in matrices), strict=True)
+        table = np.array([grads.rows, last, *sizes], np.int64)
+        copy_addresses = copier([*grads.rows, *grads.scale_rows], table)
+        length = sum(sum(each.factor_lengths()) for each in matrices)
+        sum_at = cpu_kernel.runtime().halfstep_sum_lines_at
+
+        def sum_lines(unit: Number, tensors: Tensors) -> torch.Tensor:
+            copy_addresses(tensors.addresses)
+            sums = torch.zeros(length, dtype=torch.float64, device="cpu")
+            if sum_at(adder, float(unit), table.ctypes.data, count, sums.data_ptr(), _threads()):
+                raise MemoryError("the CPU kernel has no memory for the sums of a factored step")
+            return sums
+
+        return sum_lines

@@ -1,7 +1,6 @@
 """A gradient that is held as codes and scales, and the launches that add to it and read it."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,22 +130,3 @@ def with_codes(tensors: Sequence[Any]) -> list[torch.Tensor]:
     forms = list(map(packed_form, tensors))
     flat = [form.codes if form else x for x, form in zip(tensors, forms, strict=True)]
     return flat + [form.scales for form in forms if form]
-
-
-def in_rows(shard: torch.Tensor, sizes: tuple[int, int, int]) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Reads a gradient of so many matrices, rows and columns, a bounded part at a time. It yields
-    the slices of the matrices and rows in each part, and a float32 or float64 copy of its
-    values."""
-    (count, height, width), most = sizes, elements_at_once(shard.device)
-    packed, wide = packed_form(shard), torch.promote_types(shard.dtype, torch.float32)
-    plain = None if packed else shard.reshape(sizes)
-    matrices, rows = max(most // (height * width), 1), min(max(most // width, 1), height)
-    for first in range(0, count, matrices):
-        for top in range(0, height, rows):
-            box = slice(first, first + matrices), slice(top, top + rows)
-            if plain is not None:
-                yield box, plain[box].to(wide, copy=True)
-            elif packed:
-                shape = min(matrices, count - first), min(rows, height - top), width
-                start = (first * height + top) * width
-                yield box, packed.stretch(start, start + math.prod(shape)).view(shape)

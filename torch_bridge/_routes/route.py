@@ -13,6 +13,7 @@ import torch
 
 from kernels_pallas.elementwise.body import Operands, Step
 from kernels_pallas.formats.coded import SCALE_DTYPE, Format
+from kernels_pallas.rules.factored import Factors, Matrices
 from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._tensors import torch_dtype
@@ -104,6 +105,22 @@ class Gradients(NamedTuple):
 SumSquares = Callable[[Number, Tensors], Number]
 """The sum of (gradient * unit) ** 2 over some of the tensors."""
 
+SumLines = Callable[[Number, Tensors], torch.Tensor]
+"""The sums of (gradient * unit) ** 2 along rows and columns. The result is flat: for each gradient,
+the sums of its rows and then those of its columns."""
+
+
+class FactoredParam(NamedTuple):
+    row: int
+    group: int
+    matrices: Matrices  # of the whole tensor
+    factors: Factors  # where they stand in `Tensors`
+
+
+UpdateFactors = Callable[[torch.Tensor, Sequence[float], torch.Tensor | None, Tensors], None]
+"""Takes the whole tensors' sums, each group's b2, and whether the step is taken if only the device
+knows that."""
+
 
 class Route(abc.ABC):
     name: ClassVar[str]
@@ -126,3 +143,13 @@ class Route(abc.ABC):
     @abc.abstractmethod
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
         """Prepares a sum of squares in `dtype`. None leaves that to the next route."""
+
+    def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
+        """The gradients have one dtype, and `matrices` describes this rank's part of each."""
+        return None
+
+    def prepare_factors(
+        self, params: Sequence[FactoredParam], like: torch.Tensor
+    ) -> UpdateFactors | None:
+        """All their factors have the dtype and device of `like`."""
+        return None

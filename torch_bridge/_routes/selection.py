@@ -7,9 +7,19 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import ONLY_XLA
+from kernels_pallas.rules.factored import Matrices
 from torch_bridge._routes import trial
 from torch_bridge._routes.cpu import Cpu
-from torch_bridge._routes.route import Gradients, LaunchedParam, Route, SumSquares, Work
+from torch_bridge._routes.route import (
+    FactoredParam,
+    Gradients,
+    LaunchedParam,
+    Route,
+    SumLines,
+    SumSquares,
+    UpdateFactors,
+    Work,
+)
 from torch_bridge._routes.traced import DLPack, TorchOperations, TracedRoute
 from torch_bridge._routes.triton import fusion
 from torch_bridge._routes.triton.route import Triton
@@ -58,4 +68,16 @@ def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
 def prepare_squares(backend: str, grads: Gradients, dtype: np.dtype) -> SumSquares:
     """The sum of squares of the first route that supports these gradients."""
     offers = (x.prepare_squares(grads, dtype) for x in routes(backend, grads.models[0].device))
+    return next(filter(None, offers))
+
+
+def prepare_lines(backend: str, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines:
+    offers = (x.prepare_lines(grads, matrices) for x in routes(backend, grads.models[0].device))
+    return next(filter(None, offers))
+
+
+def prepare_factors(
+    backend: str, params: Sequence[FactoredParam], like: torch.Tensor
+) -> UpdateFactors:
+    offers = (x.prepare_factors(params, like) for x in routes(backend, like.device))
     return next(filter(None, offers))

@@ -29,7 +29,7 @@ def _in_the_kernels_order(squares: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.add, rows).sum(dtype=torch.float64)
 
 
-def _decode(format: Format, codes: jax.Array, scales: jax.Array) -> jax.Array:
+def decode(format: Format, codes: jax.Array, scales: jax.Array) -> jax.Array:
     return format.decode([codes.reshape(-1, GROUP)], [scales[:, None]])[0].ravel()
 
 
@@ -43,7 +43,7 @@ def _parts(route: Any, grads: Gradients, tensors: Tensors) -> Iterator[torch.Ten
             continue
         scales = tensors.flat[grads.scale_rows[number]].view(-1).split(length // GROUP)
         for pair in zip(parts, scales, strict=True):
-            values = route.run(_decode, grads.format, *pair, elementwise=True)
+            values = route.run(decode, grads.format, *pair, elementwise=True)
             yield values
             route.finish()
 

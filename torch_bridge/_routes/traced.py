@@ -21,17 +21,21 @@ from kernels_pallas.elementwise.noise import count_for_jax
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.rules.factored import Matrices
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._routes import buckets, exchange, grid, squares, trial
+from torch_bridge._routes import buckets, exchange, factors, grid, squares, trial
 from torch_bridge._routes.devices import finish_copies, running_on, selection_for
 from torch_bridge._routes.route import (
+    FactoredParam,
     Gradients,
     Launch,
     LaunchedParam,
     Route,
     StepValues,
+    SumLines,
     SumSquares,
     Tensors,
+    UpdateFactors,
     Work,
 )
 from torch_bridge._routes.torch_ops import program
@@ -104,6 +108,12 @@ class TracedRoute(Route):
                         grid.step(self, kernel, scalars, keys, bucket, tensors, step.written)
 
         return launch
+
+    def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines:
+        return functools.partial(factors.sum_lines, self, grads._replace(models=()), matrices)
+
+    def prepare_factors(self, params: Sequence[FactoredParam], like: torch.Tensor) -> UpdateFactors:
+        return functools.partial(factors.update, params)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,11 +16,14 @@ import torch
 from kernels_pallas.elementwise import trial
 from kernels_pallas.elementwise.body import Operands, Results, Round
 from kernels_pallas.formats.coded import Format
+from kernels_pallas.rules.factored import Factors, Matrices
 from torch_bridge._distributed import agreement
 from torch_bridge._distributed.dtensor import Place
+from torch_bridge._routes import factors
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.route import (
     DeviceValues,
+    FactoredParam,
     Gradients,
     LaunchedParam,
     Route,
@@ -30,6 +33,8 @@ from torch_bridge._routes.route import (
 )
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._tensors import jax_dtype, torch_dtype
+
+_MATRICES = Matrices((2, 515, 320), 1)  # each of several tiles, with ragged ones at its edges
 
 faults: dict[tuple[str, torch.device], str] = {}
 """Why a route was passed over on a device."""
@@ -105,11 +110,38 @@ def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dt
 
 
 def _check_coded_squares(prepare: Any, device: torch.device, format: Format) -> None:
-    codes, scales, wanted = trial.coded_gradient(format)
+    codes, scales, values = trial.coded_gradient(format, 4 * trial.LENGTH)
+    wanted = float(np.square(values).sum())
     tensors = Tensors.located([_placed(x, device) for x in (codes, scales)])
     sum_squares = prepare(Gradients([0], tensors.flat[:1], format, [1]))
     if not math.isclose(got := float(sum_squares(1.0, tensors)), wanted, rel_tol=1e-6):
         raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
+
+
+def _check_lines(prepare: Any, device: torch.device, stored_as: Format | torch.dtype) -> None:
+    matrices, format = _MATRICES, stored_as if isinstance(stored_as, Format) else None
+    if isinstance(stored_as, Format):
+        *arrays, values = trial.coded_gradient(stored_as, math.prod(matrices.shape))
+    else:
+        values = np.random.default_rng(0).normal(size=math.prod(matrices.shape))
+        arrays = [values := values.astype(jax_dtype(stored_as))]
+    # The second gradient is unaligned.
+    flat = [_placed(x, device, past) for x in arrays for past in (0, 1)]
+    grads = Gradients([0, 1], flat[:2], format, [2, 3] if format else ())
+    got = prepare(grads, [matrices] * 2)(0.5, Tensors.located(flat))
+    wanted = matrices.sums(np.square(values.astype(float) / 2).reshape(matrices.shape))
+    np.testing.assert_allclose(got.cpu().numpy(), np.concatenate(wanted * 2, None), rtol=1e-6)
+
+
+def _check_factors(prepare: Any, device: torch.device) -> None:
+    random, lengths = np.random.default_rng(0), _MATRICES.factor_lengths()
+    sums = torch.from_numpy(random.uniform(1, 99, sum(lengths))).to(device)
+    old = [random.uniform(1, 2, shape).astype(np.float32) for shape in _MATRICES.factor_shapes()]
+    got, wanted = (Tensors.located([torch.tensor(x, device=device) for x in old]) for _ in range(2))
+    params = [FactoredParam(0, 0, _MATRICES, Factors(0, 1))]
+    prepare(params, device)(sums, [0.9], None, got)
+    factors.update(params, sums, [0.9], None, wanted)
+    torch.testing.assert_close(got.flat, wanted.flat)
 
 
 def _mixed_operations(_: None, x: jax.Array, words: jax.Array, number: jax.Array) -> list[Any]:
@@ -195,3 +227,13 @@ def sums_right(
 ) -> bool:
     check = _check_coded_squares if isinstance(stored_as, Format) else _check_squares
     return _passes(name, backend, device, check, prepare, device, stored_as)
+
+
+def sums_lines_right(
+    name: str, backend: str, device: torch.device, prepare: Any, stored_as: Format | torch.dtype
+) -> bool:
+    return _passes(name, backend, device, _check_lines, prepare, device, stored_as)
+
+
+def updates_factors_right(name: str, backend: str, device: torch.device, prepare: Any) -> bool:
+    return _passes(name, backend, device, _check_factors, prepare, device)

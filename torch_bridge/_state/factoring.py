@@ -1,5 +1,6 @@
 """Takes a second moment to its factors, and back."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,48 +9,58 @@ import torch
 from kernels_pallas.rules.factored import KEYS, Factors, Matrices, factored
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import packing
-from torch_bridge._routes.route import Number
+from torch_bridge._routes import factors, selection
+from torch_bridge._routes.route import Gradients, Tensors
 from torch_bridge._state import layout, recoding
 from torch_bridge._state.layout import Layout, State
 
-_LARGEST_SUM = 2.0**100  # far enough below float32's limit that sums of such sums stay finite
+
+def _places(tensor: Any, matrices: Matrices) -> torch.Tensor:
+    """Where the sums of this rank's shard stand among those of the whole tensor."""
+    lengths, box = matrices.factor_lengths(), dtensor.locate(tensor).box
+    numbers = torch.arange(sum(lengths), device="cpu")
+    if not dtensor.local(tensor).numel():
+        return numbers[:0]
+    wholes = map(torch.reshape, numbers.split(list(lengths)), matrices.factor_shapes())
+    own = (
+        whole[
+            tuple(span if n > 1 else slice(None) for span, n in zip(box, whole.shape, strict=True))
+        ]
+        for whole in wholes
+    )
+    return torch.cat([x.flatten() for x in own])
 
 
-def _add_sums(sums: Factors, row_axis: int, tensor: torch.Tensor, factor: Number) -> None:
-    """Adds the sums of this rank's shard to their places among those of the whole tensor."""
-    shard, box = dtensor.local(tensor), dtensor.locate(tensor).box
-    if not shard.numel():
-        return
-    own = Matrices(tuple(shard.shape), row_axis)
-    count, height, width = sizes = own.sizes()
-    rows, columns = (sums.rows.new_zeros(count, n) for n in (height, width))
-    for (some, their_rows), values in packing.in_rows(shard, sizes):
-        squares = (
-            values.mul_(factor) if torch.is_tensor(factor) or factor != 1 else values
-        ).square_()
-        torch.sum(squares, 2, out=rows[some, their_rows])
-        columns[some] += squares.sum(1)
-    share = 1 / dtensor.replicas(tensor)
-    for whole, part, shape in zip(sums, (rows, columns), own.factor_shapes(), strict=True):
-        place = tuple(
-            span if n > 1 else slice(None) for span, n in zip(box, whole.shape, strict=False)
-        )
-        whole[place].add_(part.view(shape), alpha=share)
+class ShardedSums:
+    """Turns the flat sums along the rows and columns of this rank's shards into those of the whole
+    tensors. These have one mesh, or none, and as many replicas. Every rank must call it."""
+
+    def __init__(self, tensors: Sequence[Any], matrices: Sequence[Matrices]) -> None:
+        self._mesh = getattr(tensors[0], "device_mesh", None)
+        if self._mesh is not None:
+            lengths = (sum(each.factor_lengths()) for each in matrices)
+            *starts, self._length = itertools.accumulate(lengths, initial=0)
+            places = map(torch.add, map(_places, tensors, matrices), starts)
+            self._places = torch.cat(list(places)).to(tensors[0].device)
+            self._replicas = dtensor.replicas(tensors[0])
+
+    def __call__(self, sums: torch.Tensor) -> torch.Tensor:
+        if self._mesh is None:
+            return sums
+        whole = sums.new_zeros(self._length).index_copy_(0, self._places, sums / self._replicas)
+        return dtensor.sum_over(self._mesh, whole)
 
 
-def sums_of_squares(matrices: Matrices, tensors: Sequence[Any], factor: Number = 1.0) -> Factors:
-    """The sums of (tensor * factor) ** 2 along rows and columns, with a first axis for the tensors.
-    These have one shape, device and mesh, and every rank of that must call this."""
-    first = tensors[0]
-    like: Any = {"dtype": torch.promote_types(first.dtype, torch.float32), "device": first.device}
-    sums = Factors(*(torch.zeros(len(tensors), *x, **like) for x in matrices.factor_shapes()))
-    factor = factor.to(first.device) if isinstance(factor, torch.Tensor) else factor
-    for number, tensor in enumerate(tensors):
-        _add_sums(Factors(*(x[number] for x in sums)), matrices.row_axis, tensor, factor)
-    if dtensor.is_sharded(first):
-        sums = Factors(*(dtensor.sum_over(first.device_mesh, x) for x in sums))
-    return Factors(*(x.clamp_(max=_LARGEST_SUM) for x in sums))
+def _factors_of_root(matrices: Matrices, root: torch.Tensor) -> Factors:
+    shard = dtensor.local(root)
+    sums = shard.new_empty(0, dtype=factors.sum_dtype(shard.device))
+    if shard.numel():
+        own = Matrices(tuple(shard.shape), matrices.row_axis)
+        sum_lines = selection.prepare_lines("torch", Gradients([0], [shard]), [own])
+        sums = sum_lines(1.0, Tensors.located([shard]))
+    stack, whole = factors.split_sums(matrices, ShardedSums([root], [matrices])(sums))
+    dtype = torch.promote_types(root.dtype, torch.float32)
+    return Factors(*(x[0] for x in factors.factors_of(stack, whole, dtype)))
 
 
 def with_full_moments(name: str, rule: Rule, state: State) -> State:
@@ -78,5 +89,5 @@ def in_layout(name: str, rule: Rule, state: State, wanted: Layout, param: torch.
     )
     matrices = Matrices.of(tuple(param.shape))
     assert matrices is not None
-    sums = Factors(*(x[0] for x in sums_of_squares(matrices, [state.pop(key).detach()])))
-    return state | dict(zip(KEYS, matrices.factors(sums, torch), strict=True))
+    found = _factors_of_root(matrices, state.pop(key).detach())
+    return state | dict(zip(KEYS, found, strict=True))

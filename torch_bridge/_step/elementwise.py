@@ -12,7 +12,6 @@ from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepVa
 from torch_bridge._routes.triton.route import count_steps
 from torch_bridge._state.layout import Group, State
 from torch_bridge._state.settings import Rates, Settings, learning_rates
-from torch_bridge._step import factors
 from torch_bridge._step.norm import Norm
 from torch_bridge._step.plan import Planner, Rows, with_copies
 
@@ -36,12 +35,8 @@ class PlannedStep:
         return with_copies(self._tensors, self._plan.copied_grads)
 
     def run(self, rates: Rates, verdict: Verdict) -> None:
-        if self._plan.factored:
-            factored = [
-                (self.params[row], self._grads[row], self._states[row], self._settings[group])
-                for row, group in self._plan.factored.items()
-            ]
-            factors.update(factored, verdict)
+        if self._plan.factor_pass:
+            self._plan.factor_pass.run(self._settings, verdict, self._tensors)
         factor, active = verdict
         live = ALL_ON_HOST
         if (

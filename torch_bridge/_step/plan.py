@@ -19,16 +19,25 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
+from kernels_pallas.rules.factored import Factors
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import buckets, offload, selection
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.packing import packed_form, scale_rows
-from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
+from torch_bridge._routes.route import (
+    FactoredParam,
+    Launch,
+    LaunchedParam,
+    StepValues,
+    Tensors,
+    Work,
+)
 from torch_bridge._state.layout import Group, State, is_device_count, places_of
 from torch_bridge._state.settings import Settings
 from torch_bridge._step import checks, overlap
 from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing, every_fact
+from torch_bridge._step.factors import FactorPass
 from torch_bridge._step.norm import Norm
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
@@ -125,7 +134,7 @@ class LaunchPlan:
     # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
     rows_by_device: dict[torch.device, list[int]]
     counts_on_device: bool
-    factored: dict[int, int]  # from each distinct row that has factors to its group
+    factor_pass: FactorPass | None
     norm: Norm | None = None
 
     def counts(self, states: list[State]) -> Sequence[int]:
@@ -268,7 +277,7 @@ class Planner:
         checked, names, members = [], [], []
         distinct: dict[int, int] = {}
         moments_at, scales_at = 2 * len(params), scale_rows(list(map(dtensor.local, grads)))
-        factored: dict[int, int] = {}
+        factored = []
         for row, (position, param, grad) in enumerate(zip(positions, params, grads, strict=True)):
             group, index = places[position]
             checked_state = functools.partial(checker._checked_state, group, index, grad)
@@ -279,7 +288,7 @@ class Planner:
             if distinct.setdefault(id(param), row) != row:
                 continue
             if matrices := settings[group].matrices(param):
-                factored[row] = group
+                factored.append(FactoredParam(row, group, matrices, Factors(*kept[-2:])))
             dtypes, sizes = known.launch[-1].dtypes, matrices.sizes() if matrices else ()
             if row in scales_at:
                 kept.insert(len(kept) - len(dtypes.factors), scales_at[row])
@@ -300,16 +309,17 @@ class Planner:
         counts_on_device = checker._is_capturable() and bool(rows_by_device)
         _place_counts(params, states, counts_on_device)
         listing = TensorListing(names, key.wrapped, counts_on_device)
+        tensors = Tensors.located(listing.gather(grads, params, states)[0])
+        copied_grads = [row for row, known in enumerate(checked) if known.needs_copy[0]]
         plan = LaunchPlan(
             key,
             ChangeDetector(listing, grads, params, states),
             launches,
             list(distinct.values()),
-            [row for row, known in enumerate(checked) if known.needs_copy[0]],
+            copied_grads,
             dtensor.meshes_of(param for group in groups for param in group["params"]),
             dict(rows_by_device),
             counts_on_device,
-            factored,
+            FactorPass(factored, settings, grads, tensors, set(copied_grads)) if factored else None,
         )
-        tensors = Tensors.located(listing.gather(grads, params, states)[0])
         return plan, params, grads, states, plan.counts(states), tensors

@@ -43,6 +43,7 @@ def runtime() -> ctypes.CDLL:
     library.halfstep_step_at.argtypes = [number, *[address] * 3, *[number] * 3]
     library.halfstep_sum_squares_at.argtypes = number, factor, address, number, number
     library.halfstep_sum_squares_at.restype = ctypes.c_float
+    library.halfstep_sum_lines_at.argtypes = number, factor, address, number, address, number
     return library
 
 

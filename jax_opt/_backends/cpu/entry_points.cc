@@ -174,4 +174,21 @@ extern "C" float halfstep_sum_squares_at(int64_t adder, float factor, const int6
   return TotalSquares(grads, factor, TorchTeam(threads));
 }
 
+// `table` has the gradients' addresses, their dtypes or scales as above, and their numbers of
+// matrices, rows and columns. Returns 1 if memory runs out.
+extern "C" int halfstep_sum_lines_at(int64_t adder, float factor, const int64_t* table, int64_t count,
+                                     double* sums, int64_t threads) try {
+  const Kernel* kernel = adder ? FindKernel(adder) : nullptr;
+  std::vector<FactoredGradient> grads;
+  for (const int64_t* row = table; row < table + count; ++row) {
+    Gradient stored = {row[count], 0, reinterpret_cast<char*>(row[0]), kernel,
+                       reinterpret_cast<char*>(row[count])};
+    grads.push_back({stored, row[2 * count], row[3 * count], row[4 * count]});
+  }
+  TotalLines(grads, factor, sums, TorchTeam(threads));
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
 #pragma GCC visibility pop

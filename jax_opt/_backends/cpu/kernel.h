@@ -12,6 +12,7 @@ constexpr int kTile = 512;  // the elements that a step's loops take in turn
 constexpr int kTilePairs = kTile / kPairLanes;
 
 struct Kernel;
+struct Strip;
 
 struct Leaf {
   const Kernel* kernel;
@@ -38,6 +39,7 @@ struct Kernel {
   int factor_count;
   // For a kernel that adds to a coded gradient: the sum of squares of one stretch of such codes.
   double (*sum_squares)(const char* codes, const char* scales, float factor, int64_t size);
+  void (*sum_lines)(float factor, const Strip&);  // likewise, and its lanes alternate
 };
 
 // Runs whole pairs of vectors, whose first element has the given index.

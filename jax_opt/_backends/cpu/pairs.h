@@ -98,6 +98,14 @@ INLINE FloatPair LoadPair(bool alternates, Dtype dtype, const char* array, int64
   return {(Floats)(both << 16), (Floats)(both & 0xFFFF0000)};
 }
 
+// The same where only `count` elements may be left, after which it gives zeros.
+INLINE FloatPair LoadFirst(bool alternates, Dtype dtype, const char* array, int64_t at, int64_t count) {
+  if (count >= kPairLanes) return LoadPair(alternates, dtype, array, at);
+  char padded[sizeof(FloatPair)] = {};
+  std::memcpy(padded, array + at * ItemSize(dtype), count * ItemSize(dtype));
+  return LoadPair(alternates, dtype, padded, 0);
+}
+
 // Float32 values, in the order that the other operands have.
 INLINE FloatPair LoadFloats(bool alternates, const float* values) {
   FloatPair x = LoadPair(false, kF32, (const char*)values, 0), taken;

@@ -32,12 +32,7 @@ INLINE double SumColumns(Load load, float factor, int64_t size) {
 
 template <Dtype kDtype>
 double SumStretch(const char* grad, const char*, float factor, int64_t size) {
-  auto load = [&](int64_t at) LAMBDA {
-    if (at + kPairLanes <= size) return LoadPair(false, kDtype, grad, at);
-    char padded[sizeof(FloatPair)] = {};
-    std::memcpy(padded, grad + at * ItemSize(kDtype), (size - at) * ItemSize(kDtype));
-    return LoadPair(false, kDtype, padded, 0);
-  };
+  auto load = [&](int64_t at) LAMBDA { return LoadFirst(false, kDtype, grad, at, size - at); };
   return SumColumns(load, factor, size);
 }
 

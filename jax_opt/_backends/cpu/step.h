@@ -5,6 +5,7 @@
 // operation is one of IEEE's, so the bits depend neither on the CPU nor on how the work is split.
 
 #include "codes.h"
+#include "lines.h"
 #include "squares.h"
 
 namespace {
@@ -127,11 +128,19 @@ double SumCodedStretch(const char* codes, const char* scales, float factor, int6
   auto load = [&](int64_t at) LAMBDA { return LoadCoded(Decode, kDtypes[2], codes, scales, at); };
   return SumColumns(load, factor, size);
 }
+
+void SumCodedLines(float factor, const Strip& strip) {
+  auto load = [codes = strip.values, scales = strip.scales](int64_t at, int64_t) LAMBDA {
+    return LoadCoded(Decode, kDtypes[2], codes, scales, at);
+  };
+  SumLines(load, factor, strip);
+}
 #else
-constexpr auto SumCodedStretch = nullptr;
+constexpr auto SumCodedStretch = nullptr, SumCodedLines = nullptr;
 #endif
 
-const Kernel kKernel = {StepRange, Prepare, kNumberCount, kKeptCount, kFactorCount, SumCodedStretch};
+const Kernel kKernel = {StepRange, Prepare, kNumberCount, kKeptCount, kFactorCount,
+                        SumCodedStretch, SumCodedLines};
 
 }  // namespace
 

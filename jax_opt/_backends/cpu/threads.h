@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernel.h"
+#include "lines.h"
 #include "squares.h"
 
 namespace {
@@ -87,6 +88,48 @@ float TotalSquares(const std::vector<Gradient>& grads, float factor, const Team&
   double total = 0;
   for (double sum : sums) total += sum;
   return total;
+}
+
+struct FactoredGradient {
+  Gradient stored;
+  int64_t matrices, height, width;
+};
+
+// Fills `sums`, which holds zeros, with each gradient's sums of rows and then of columns.
+void TotalLines(const std::vector<FactoredGradient>& grads, float factor, double* sums,
+                const Team& team) {
+  constexpr int64_t kStripHeight = 256;  // their columns' sums take 1/32 byte an element
+  struct Part {
+    const Gradient* stored;
+    int64_t begin, end, width;
+    double *rows, *columns;
+    std::vector<double> own_columns;
+  };
+  std::vector<Part> parts;
+  for (const auto& [stored, matrices, height, width] : grads) {
+    double* columns = sums + matrices * height;
+    for (int64_t matrix = 0; matrix < matrices; ++matrix, columns += width)
+      for (int64_t top = matrix * height, end = top + height; top < end; top += kStripHeight)
+        parts.push_back({&stored, top * width, std::min(top + kStripHeight, end) * width, width,
+                         sums + top, columns, std::vector<double>(width + kPairLanes)});
+    sums = columns;
+  }
+  ForEachChunk(parts, team, [&](int64_t i) {
+    auto& [stored, begin, end, width, rows, columns, own_columns] = parts[i];
+    auto sum = stored->adder            ? stored->adder->sum_lines
+               : stored->dtype == kBf16 ? SumPlainLines<kBf16>
+               : stored->dtype == kF16  ? SumPlainLines<kF16>
+                                        : SumPlainLines<kF32>;
+    int64_t height = (end - begin) / width;
+    sum(factor, {stored->data, stored->scales, begin, height, width, rows, own_columns.data()});
+  });
+  for (const Part& part : parts) {
+    bool alternates = part.stored->adder || part.stored->dtype == kBf16;
+    for (uint64_t column = 0; column < uint64_t(part.width); ++column) {
+      uint64_t lane = column % kPairLanes, place = alternates ? lane % 2 * kLanes + lane / 2 : lane;
+      part.columns[column] += part.own_columns[column - lane + place];
+    }
+  }
 }
 
 }  // namespace

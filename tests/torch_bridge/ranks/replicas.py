@@ -29,6 +29,7 @@ from torch_bridge import (
 )
 from torch_bridge._distributed import agreement
 from torch_bridge._routes import directions, selection
+from torch_bridge._routes.triton import launching
 from torch_bridge._routes.triton import route as triton_route
 
 
@@ -102,10 +103,10 @@ def test_ranks_are_not_taken_for_replicas(rank):
 
 @needs_triton
 def test_replicas_take_one_route(rank):
-    launch = triton_route.launch if rank == 0 else lambda *_, **__: None
+    launch = launching.launch if rank == 0 else lambda *_, **__: None
     with (
         mock.patch.object(triton_route, "_why_unsuited", return_value=None),
-        mock.patch.object(triton_route, "launch", launch),
+        mock.patch.object(launching, "launch", launch),
         mock.patch.object(selection, "_opened", functools.cache(selection._opened.__wrapped__)),
         pytest.warns(RuntimeWarning, match="on rank 1, its kernel failed its check"),
     ):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge._routes.triton import route, source
+from torch_bridge._routes.triton import launching, source
 
 TYPES = {
     torch.float32: "tl.float32",
@@ -182,5 +182,5 @@ class FusedKernel:
             else:
                 strides = zip(x.stride(), expression.axes, strict=True)
                 arguments += [x, *(stride for stride, axis in strides if axis is not None)]
-        route.start(self._jitted, self._programs, device, arguments, _OPTIONS)
+        launching.start(self._jitted, self._programs, device, arguments, _OPTIONS)
         return result

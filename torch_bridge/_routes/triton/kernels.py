@@ -141,14 +141,16 @@ def store(first, values, at, end, LANES: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def load_factors(rows, columns, index, height, width, positions, end):
-    """Each element's two factors, from the places that `indexing.factor_places` gives."""
+def load_factors(rows, columns, index, height, width, positions, end, SPAN: tl.constexpr):
+    """Each element's two factors, from the places that `indexing.factor_places` gives. The
+    `positions` and `index` are those of every `SPAN`th element, and no span crosses a row's end."""
     row, mask = index // width, None if end is None else positions < low(end)
     column = row // height * width + (index - row * width)
-    return (
-        tl.load(pointer(rows, tl.float32, False) + row, mask),
-        tl.load(pointer(columns, tl.float32, False) + column, mask),
-    )
+    if SPAN > 1:
+        columns += tl.multiple_of(column, (SPAN, SPAN)) + tl.arange(0, SPAN)[None, :]
+    else:
+        columns += column
+    return tl.load(rows + row, mask), tl.load(columns, mask)
 
 
 @triton.jit
@@ -197,14 +199,21 @@ def _add_squares(sums, address, size, unit, TYPE: tl.constexpr):
 
 
 @triton.jit
+def load_unit(table, FIELDS: tl.constexpr):
+    """The factor of the gradients: the header's or, failing that, the float32 that follows the
+    fields."""
+    words = FIELDS * tl.load(table + TENSORS)
+    unit = tl.load((table + HEADER + words).to(tl.pointer_type(tl.float32)))
+    return load_or(tl.load(table + FACTOR), unit)
+
+
+@triton.jit
 def _stretch_of_norm(table):
     """Where this program starts in its gradient, how many elements it takes, the gradient's two
-    fields after its size, and the unit. That is the header's factor or, failing that, the float32
-    that follows the fields."""
+    fields after its size, and the unit."""
     fields, count, start = find_stretch(table, NORM_STRETCH)
     size = tl.minimum(tl.load(fields) - start, NORM_STRETCH).to(tl.int32)
-    unit = tl.load((table + HEADER + 4 * count).to(tl.pointer_type(tl.float32)))
-    unit = load_or(tl.load(table + FACTOR), unit)
+    unit = load_unit(table, 4)
     return start, size, tl.load(fields + count), tl.load(fields + 2 * count), unit
 
 

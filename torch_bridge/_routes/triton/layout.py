@@ -6,7 +6,7 @@ others are those of `_routes/table.py`, and after them each group has a record o
 followed by its numbers, as float32.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 THREAD_SHARE = 8
 """The elements that a thread takes at once, which are one 128-bit access of 16-bit floats."""
@@ -28,12 +28,40 @@ the same bits."""
 NORM_UNROLLED = 4
 """The blocks that the norm loads at once, so that enough loads are under way to fill the bus."""
 
+SUM_TILE = 512, 256
+"""The rows and columns that one program sums for a factored step. Until the tiles' sums are joined,
+they take 0.05 bytes a parameter."""
+
 
 class Header(NamedTuple):
     tensors: int
     factor: int = 0  # the address of a float32 that multiplies every gradient, or 0
     active: int = 0  # the address of a bool that is false on a skipped step, or 0
     counts_are_addresses: int = 0
+
+
+class SumFields(NamedTuple):
+    """Of the table for the sums along rows and columns. The sizes are of this rank's shard."""
+
+    address: Any
+    scales_address: Any  # if the gradient is codes
+    matrices: Any
+    height: Any
+    width: Any
+    partial_start: Any  # of its tiles' sums, among those of all gradients
+    sums_start: Any
+
+
+class FactorFields(NamedTuple):
+    """Of the table for the update of factors."""
+
+    rows_address: Any
+    columns_address: Any
+    b2: Any  # the bits of a float64
+    matrices: Any
+    height: Any
+    width: Any
+    sums_start: Any
 
 
 class GroupWords(NamedTuple):

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels on the current stream of the tensors' device. Nothing here waits."""
+"""The Triton route, with the tables of a step, of the norm and of a rounding."""
 
 import dataclasses
 import functools
@@ -15,32 +15,32 @@ import torch
 from kernels_pallas.elementwise.body import Body, Operands, Round
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.coded import Format
+from kernels_pallas.rules.factored import Matrices
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import trial
-from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.route import (
     ALL_ON_HOST,
     DeviceValues,
+    FactoredParam,
     Gradients,
     Launch,
     LaunchedParam,
     Number,
     Route,
     StepValues,
+    SumLines,
     SumSquares,
     Tensors,
+    UpdateFactors,
     Work,
 )
 from torch_bridge._routes.table import Table, copier
-from torch_bridge._routes.triton import layout, source
+from torch_bridge._routes.triton import factors, launching, layout, source
 from torch_bridge._routes.triton.layout import Header
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the order of `halfstep_squares`
 _HEADER = len(Header._fields)
-
-# A graph reads its tables from these again at each replay, and no one tells us when it is dropped.
-_captured_tables: list[torch.Tensor] = []
 
 
 def _kernels() -> Any:
@@ -54,55 +54,8 @@ def _step_kernel(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> An
     return source.load(source.step_source(body, dtypes, huge, gap_count))
 
 
-@functools.cache
-def _options(device: torch.device, long_indices: bool) -> dict[str, Any]:
-    lanes = torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
-    return source.compiler_options(lanes, bool(torch.version.hip), long_indices)
-
-
-def _upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A copy on the device. From pinned memory the host does not wait for it, and torch's allocator
-    keeps that memory until it is done."""
-    if device.type != "cuda":
-        return torch.from_numpy(table.copy())
-    pinned = torch.from_numpy(table).pin_memory()
-    if is_capturing():
-        _captured_tables.append(pinned)
-    return pinned.to(device, non_blocking=True)
-
-
-def start(
-    kernel: Any, programs: int, device: torch.device, arguments: Sequence[Any], options: Any
-) -> None:
-    # Triton launches on the current device, and the interpreter computes in NumPy, which warns.
-    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
-        kernel[(programs,)](*arguments, **options)
-
-
-def launch(
-    kernel: Any,
-    programs: int,
-    table: np.ndarray,
-    device: torch.device,
-    long_indices: bool = False,
-    *more: torch.Tensor,
-) -> None:
-    """Starts a kernel whose first argument is a table."""
-    arguments = _upload(table, device), *more
-    start(kernel, programs, device, arguments, _options(device, long_indices))
-
-
 def _program_ends(sizes: Sequence[int], stretch: int) -> np.ndarray:
     return np.cumsum(-(-np.array(sizes, np.int64) // stretch))
-
-
-def _address(value: torch.Tensor | None, device: torch.device, held: list[torch.Tensor]) -> int:
-    """The address of the value on `device`, or 0 for None. If it had to be copied there, `held`
-    keeps the copy alive."""
-    if value is None:
-        return 0
-    held.append(value.to(device))
-    return held[-1].data_ptr()
 
 
 class _StepLaunch:
@@ -130,10 +83,10 @@ class _StepLaunch:
         """Writes their addresses. Returns what must stay alive until the launch."""
         held: list[torch.Tensor] = []
         rates, factor, active, by_address = values
-        factor_at, active_at = (_address(x, self._device, held) for x in (factor, active))
+        factor_at, active_at = (launching.address(x, self._device, held) for x in (factor, active))
         self._table[:_HEADER] = Header(len(self._fields.rows), factor_at, active_at, by_address)
         self._rate_addresses[:] = [
-            _address(x, self._device, held) for x in rates[: self._groups]
+            launching.address(x, self._device, held) for x in rates[: self._groups]
         ] or 0
         self._points_to_none = values is ALL_ON_HOST
         return held
@@ -145,7 +98,9 @@ class _StepLaunch:
             self._pack_values(self._bytes, start, *groups[group])
         is_set = on_device is ALL_ON_HOST and self._points_to_none
         _held = None if is_set else self._point_to(on_device)
-        launch(self._kernel, self._programs, self._table, self._device, self._long_indices)
+        launching.launch(
+            self._kernel, self._programs, self._table, self._device, self._long_indices
+        )
         written.update(self._fields.rows)
 
 
@@ -157,7 +112,7 @@ def _squares_kernel(format: Format | None) -> Any:
 class _Squares:
     def __init__(self, grads: Gradients) -> None:
         rows, models, format, scale_rows = grads
-        self._device, self._count = models[0].device, len(rows)
+        self._device = models[0].device
         sizes, last = [x.numel() for x in models], scale_rows
         last = last if format else [_DTYPES.index(x.dtype) for x in models]
         ends = _program_ends(sizes, layout.NORM_STRETCH)
@@ -166,14 +121,11 @@ class _Squares:
         self._programs, self._kernel = int(ends[-1]), _squares_kernel(format)
 
     def __call__(self, unit: Number, tensors: Tensors) -> Number:
-        held: list[torch.Tensor] = []
         self._copy_addresses(tensors.addresses)
-        live = unit if isinstance(unit, torch.Tensor) else None
-        self._table[:_HEADER] = Header(self._count, _address(live, self._device, held))
-        self._table[-1:].view(np.float32)[0] = unit if live is None else 0
+        _held = launching.set_unit(self._table, unit, self._device)
         totals = torch.empty(self._programs, dtype=torch.float64, device=self._device)
         if self._programs:
-            launch(self._kernel, self._programs, self._table, self._device, False, totals)
+            launching.launch(self._kernel, self._programs, self._table, self._device, False, totals)
         return totals.sum()
 
 
@@ -225,6 +177,21 @@ class Triton(Route):
         is_right = trial.sums_right(self.name, self.backend, device, _Squares, stored_as)
         return _Squares(grads) if is_right else None
 
+    def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
+        device, stored_as = grads.models[0].device, grads.format or grads.models[0].dtype
+        is_right = stored_as != torch.float64 and trial.sums_lines_right(
+            self.name, self.backend, device, factors.SumLines, stored_as
+        )
+        return factors.SumLines(grads, matrices) if is_right else None
+
+    def prepare_factors(
+        self, params: Sequence[FactoredParam], like: torch.Tensor
+    ) -> UpdateFactors | None:
+        is_right = like.dtype == torch.float32 and trial.updates_factors_right(
+            self.name, self.backend, like.device, factors.UpdateFactors
+        )
+        return factors.UpdateFactors(params, like.device) if is_right else None
+
     def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
         given = tensor.dtype if tensor.dtype in _DTYPES else torch.float32
         return trial.rounds_right(self, tensor.device, Round(dtype), given)
@@ -244,12 +211,16 @@ class Triton(Route):
             seed = seed.to(tensor.device)
             table = np.array([size, tensor.data_ptr(), result.data_ptr(), seed.data_ptr()])
             programs = -(-size // layout.STEP_STRETCH)
-            launch(_step_kernel(body, dtypes, True, 0), programs, table, tensor.device)
+            launching.launch(_step_kernel(body, dtypes, True, 0), programs, table, tensor.device)
         return result
 
 
 def count_steps(addresses: list[int], active: torch.Tensor | None, device: torch.device) -> None:
     """Adds 1 to the int64 at each of the distinct addresses, unless the step was skipped."""
     held: list[torch.Tensor] = []
-    table = np.concatenate([Header(len(addresses), 0, _address(active, device, held)), addresses])
-    launch(_kernels().halfstep_count, -(-len(addresses) // layout.MASKED_BLOCK), table, device)
+    table = np.concatenate(
+        [Header(len(addresses), 0, launching.address(active, device, held)), addresses]
+    )
+    launching.launch(
+        _kernels().halfstep_count, -(-len(addresses) // layout.MASKED_BLOCK), table, device
+    )

@@ -5,6 +5,7 @@ import hashlib
 import linecache
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import Body, Operands, Round, Step
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
-from kernels_pallas.formats.coded import Format
+from kernels_pallas.formats.coded import GROUP, Format
 from torch_bridge._routes.table import Fields
 from torch_bridge._routes.triton import layout
 
@@ -96,25 +97,35 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
     gaps = "".join(f"gap{i}, divider{i}, " for i in range(gap_count))
     word, words = ("", "low(index), high(index)") if huge else ("low", "index")
 
+    streamed = len(dtypes.flat) - len(dtypes.factors)
+
     def first(number: int, dtype: np.dtype) -> str:
-        aligned = "SOURCE_ALIGNED" if number == 0 else "ALIGNED" if spans[number] == 1 else "False"
+        aligned = "SOURCE_ALIGNED" if number == 0 else "ALIGNED" if spans[number] < 2 else "False"
         return f"pointer(address{number}, {_type(dtype)}, {aligned})"
 
-    streamed = len(dtypes.flat) - len(dtypes.factors)
+    def indices(span: int) -> Iterator[str]:
+        yield f"positions = offsets(at, LANES, {span}) * {span}"
+        yield f"index = {word}(origin) + positions"
+        for i in range(gap_count):
+            yield f"index += runs_ended(positions, divider{i}) * {word}(gap{i})"
+
+    def factors() -> Iterator[str]:
+        """A group of codes lies within one row, so its factors are looked up together."""
+        yield from indices(span := GROUP if dtypes.has_groups else 1)
+        rows, columns = (first(streamed + i, x) for i, x in enumerate(dtypes.factors))
+        yield (
+            f"old{streamed}, old{streamed + 1} = load_factors({rows}, {columns}, index, "
+            f"{word}(height), {word}(width), positions, end, {span})"
+        )
+
     lines = [
         f"{_names('address', len(spans))}{_matrix(dtypes)}origin, {gaps}{shared} = context",
         *(
             f"old{i} = load({first(i, dtype)}, at, end, LANES, {spans[i]})"
             for i, dtype in enumerate(dtypes.flat[:streamed])
         ),
-        "positions = offsets(at, LANES, 1)",
-        f"index = {word}(origin) + positions",
-        *(f"index += runs_ended(positions, divider{i}) * {word}(gap{i})" for i in range(gap_count)),
-        *[
-            f"old{streamed}, old{streamed + 1} = load_factors(address{streamed}, "
-            f"address{streamed + 1}, index, {word}(height), {word}(width), positions, end)"
-        ]
-        * bool(dtypes.factors),
+        *(factors() if dtypes.factors else ()),
+        *indices(1),
         f"{_names('new', len(results))} = "
         f"element({shared}{words}, {_names('old', len(dtypes.flat))})",
         *(
@@ -139,7 +150,7 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
     operands, numbers = len(dtypes.flat), len(body.hyperparameters) + 1
     names = [*Fields._fields, *(f"address{i}" for i in range(operands))]
     names += ["matrices", "height", "width"] if dtypes.factors else []
-    kept = [i for i, span in enumerate(dtypes.spans) if i and span == 1]
+    kept = [i for i, span in enumerate(dtypes.spans) if i and span < 2]
     names += [f"{name}{i}" for i in range(gap_count) for name in ("run", "gap")]
     words, gaps = layout.GroupWords(), range(gap_count)
     lines = [
@@ -208,6 +219,27 @@ def squares_source(format: Format) -> str:
 @triton.jit
 def halfstep_kernel(table, totals):
     sum_coded_squares(decode, table, totals, {_type(format.codecs[0].dtype)})
+"""
+
+
+def lines_source(dtype: np.dtype, format: Format | None) -> str:
+    """The source of the kernel that sums such gradients' squares along rows and columns."""
+    return f"""{IMPORTS}from torch_bridge._routes.triton.factor_kernels import sum_tiles
+{_function("square", printer.trace_counted_square(dtype, format), _APPROXIMATE)}
+
+@triton.jit
+def halfstep_kernel(table, partial):
+    sum_tiles(square, table, partial, {_type(dtype)})
+"""
+
+
+def factors_source() -> str:
+    return f"""{IMPORTS}from torch_bridge._routes.triton.factor_kernels import update_factors
+{_function("averaged", printer.trace_factors(), _EXACT)}
+
+@triton.jit
+def halfstep_kernel(table, sums):
+    update_factors(averaged, table, sums)
 """
 
 
