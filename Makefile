@@ -10,10 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-stacks test-environment lint bench
+.PHONY: demo demo-torch test test-all test-stacks test-environment lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m jax_opt.demo $(ARGS)
+
+demo-torch: $(VENV)/has-demo-torch
+	$(BIN)/python -m torch_bridge.demo $(ARGS)
 
 test: test-environment
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -32,9 +32,9 @@ def gpt2(width: int = 768) -> Shapes:
 
 
 def _clipped_by_torch(
-    path: str, options: dict[str, Any], max_norm: float | None, params: list[Any]
+    choice: tuple[str, dict[str, Any]], max_norm: float | None, params: list[Any]
 ) -> Any:
-    optimizer = torch_optimizer(path, options, params)
+    optimizer = torch_optimizer(*choice, params)
 
     def clip(*_: Any) -> None:
         torch.nn.utils.clip_grad_norm_(params, max_norm or 0)
@@ -48,7 +48,7 @@ def _table(name: str, shapes: Shapes, max_norm: float | None, peers: dict[str, A
     ours = partial(torch_bridge.SRAdamW, max_grad_norm=max_norm)
     others = {"torch fused": ("torch.optim.AdamW", {"fused": True}), **peers}
     optimizers = {
-        **{key: partial(_clipped_by_torch, *x, max_norm) for key, x in others.items()},
+        **{key: partial(_clipped_by_torch, x, max_norm) for key, x in others.items()},
         "halfstep SRAdamW": ours,
         "halfstep SRAdamW, int8": partial(ours, state_dtype="int8"),
     }

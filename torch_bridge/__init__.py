@@ -1,12 +1,13 @@
 """halfstep for PyTorch: optimizers that train in 16 bits with no float32 master weights."""
 
 import importlib.util as _util
+import sys as _sys
 
 if _util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "torch_bridge needs PyTorch 2.11 or later: install halfstep with its [torch] extra",
-        name="torch",
-    )
+    _NEEDS = "torch_bridge needs PyTorch 2.11 or later: install halfstep with its [{}] extra"
+    if "torch_bridge.demo" in _sys.orig_argv:  # which Python starts only after this import
+        _sys.exit(f"error: {_NEEDS.format('demo-torch')}")
+    raise ModuleNotFoundError(_NEEDS.format("torch"), name="torch")
 
 from torch_bridge import hf, losses
 from torch_bridge._adam import SRAdam, SRAdamW

@@ -49,7 +49,8 @@ def likely_route(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend in DLPack.backends:
         return backend
     if dtype != torch.float64 and backend != "torch":
-        if backend in ("auto", "triton") and Triton.open(backend, device, alone=True):
+        may_pass = backend in ("auto", "triton") and (Triton.name, device) not in trial.faults
+        if may_pass and Triton.open(backend, device, alone=True):
             return Triton.name
         if _opened(Cpu, backend, device):
             return Cpu.name

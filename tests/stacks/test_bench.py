@@ -1,0 +1,13 @@
+"""The benchmarks that need transformers, on tiny models."""
+
+import json
+
+from bench.__main__ import NEED_TRANSFORMERS
+from tests.helpers import run_python
+
+
+def test_each_suite_measures_something(tmp_path):
+    run_python("-m", "bench", "--small", "--out", tmp_path, *NEED_TRANSFORMERS)
+    tables = json.loads((tmp_path / "results.json").read_text())["tables"]
+    assert len(tables) == 8
+    assert all(row["peak MB"] > 0 for table in tables for row in table["rows"])
