@@ -115,7 +115,7 @@ class Squares(Codec):
         # Each term is exact, so it does not matter what a compiler fuses.
         fraction = _fraction_above_128(noise) - np.float32(128)
         threshold = low * low + fraction * (low + low + np.float32(1))
-        size = jnp.where(square > threshold, below + np.int32(1), below)
+        size = below + (square > threshold).astype(jnp.int32)
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
 
 
@@ -135,7 +135,7 @@ class FourthPowers(Codec):
         low = below.astype(jnp.float32)
         floor, ceiling = (times(x * x, x * x) for x in (low, low + np.float32(1)))
         threshold = floor + times(_fraction_above_128(noise) - np.float32(128), ceiling - floor)
-        size = jnp.where(power > threshold, below + np.int32(1), below)
+        size = below + (power > threshold).astype(jnp.int32)
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
 
 

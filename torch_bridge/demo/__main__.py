@@ -23,7 +23,7 @@ def _arguments(given: Sequence[str] | None) -> argparse.Namespace:
     add, default = parser.add_argument, "default: %(default)s"
     add("--model", default="EleutherAI/pythia-14m", metavar="NAME", help=f"or a folder; {default}")
     add("--text", type=Path, metavar="FILE", help="default: Python's help topics")
-    add("--steps", type=int, default=60, metavar="N", help=f"in each run; {default}")
+    add("--steps", type=int, default=40, metavar="N", help=f"in each run; {default}")
     add("--plot", type=Path, default="halfstep-torch-demo.png", metavar="FILE", help=default)
     args = parser.parse_args(given)
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:

@@ -110,10 +110,15 @@ INLINE FloatPair LoadFirst(bool alternates, Dtype dtype, const char* array, int6
 INLINE FloatPair LoadFloats(bool alternates, const float* values) {
   FloatPair x = LoadPair(false, kF32, (const char*)values, 0), taken;
   if (!alternates) return x;
+#if defined(__AVX2__) && !defined(HAS_AVX512)  // GCC would move the lanes one by one
+  asm("vshufps $0x88, %2, %1, %0\n\tvpermpd $0xD8, %0, %0" : "=x"(taken.first) : "x"(x.first), "x"(x.second));
+  asm("vshufps $0xDD, %2, %1, %0\n\tvpermpd $0xD8, %0, %0" : "=x"(taken.second) : "x"(x.first), "x"(x.second));
+#else
   UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
     const Floats& half = lane < kLanes / 2 ? x.first : x.second;
     taken.first[lane] = half[2 * lane % kLanes], taken.second[lane] = half[2 * lane % kLanes + 1];
   }
+#endif
   return taken;
 }
 

@@ -19,8 +19,10 @@ _TEMPLATES = {
     "neg": "-{0}",
     "abs": "Abs({0})",
     "sqrt": "Sqrt({0})",
-    "max": "Select({0} == {0}, Max({0}, {1}), {0})",  # a NaN on either side wins, as in jnp
-    "min": "Select({0} == {0}, Min({0}, {1}), {0})",
+    # A NaN on either side wins, as in jnp. The second operand is often the same for all elements,
+    # and then its test leaves the loop.
+    "max": "Select({1} == {1}, Max({1}, {0}), {1})",
+    "min": "Select({1} == {1}, Min({1}, {0}), {1})",
     "select_n": "Select({0}, {2}, {1})",
 }
 

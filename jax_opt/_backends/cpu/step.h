@@ -13,10 +13,18 @@ namespace {
 constexpr int kKeptCount = sizeof kDtypes / sizeof *kDtypes - 2;  // all in a leaf's `moments`
 constexpr Dtype kWeights = kDtypes[1];
 
-// The product of each element's two factors, as `factor_places` in indexing.py finds them.
-INLINE void MultiplyFactors(const Leaf& leaf, uint64_t index, int count, float* products) {
+// The product of an element's two factors is `shared` times its entry in `own`.
+struct TileFactors {
+  float shared;
+  const float* own;
+};
+
+// Finds them as `factor_places` in indexing.py does. A tile of several rows needs `products`.
+INLINE TileFactors FindFactors(const Leaf& leaf, uint64_t index, int count, float* products) {
   auto factors = (const float* const*)leaf.moments + kKeptCount - kFactorCount;
   int64_t row = index / leaf.width, column = index % leaf.width;
+  if (column + count <= leaf.width)
+    return {factors[0][row], factors[1] + row / leaf.height * leaf.width + column};
   // A padded tail may reach past the last row.
   for (int done = 0; done < count && row < leaf.matrices * leaf.height; ++row, column = 0) {
     const float of_row = factors[0][row], *of_column = factors[1] + row / leaf.height * leaf.width;
@@ -25,6 +33,7 @@ INLINE void MultiplyFactors(const Leaf& leaf, uint64_t index, int count, float* 
       Store(kF32, (char*)products, done, of_row * Load(kF32, (const char*)of_column, column), Words{});
     while (done < stop) products[done++] = of_row * of_column[column++];
   }
+  return {1, products};
 }
 
 // Each tile takes several short loops: one long chain from load to square root, division and
@@ -45,7 +54,8 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     FloatPair carried[kTilePairs][kCarriedCount];
     FloatPair directions[kTilePairs], moments[kMomentCount + 1][kTilePairs];
     float products[kTile];
-    if (kFactorCount) MultiplyFactors(leaf, index + tile - begin, pairs * kPairLanes, products);
+    TileFactors factors;
+    if (kFactorCount) factors = FindFactors(leaf, index + tile - begin, pairs * kPairLanes, products);
 
     auto start = [&](int i) LAMBDA {
       int64_t at = tile + i * kPairLanes;
@@ -58,7 +68,8 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
                               arrays[1 + kKeptCount - kFactorCount], at);
 #endif
       if (kFactorCount)
-        operands[2 + kMomentCount] = LoadFloats(kAlternates, products + i * kPairLanes);
+        operands[2 + kMomentCount] =
+            Twice(Splat(factors.shared)) * LoadFloats(kAlternates, factors.own + i * kPairLanes);
       hashed[i] = (WordPair)operands[0];  // as `with_source` in noise.py
       if (kDtypes[0] != kBf16) hashed[i] = hashed[i] & Each(0xFFFF0000);
       DirectionToRoot(in, carried[i]);
@@ -130,10 +141,16 @@ double SumCodedStretch(const char* codes, const char* scales, float factor, int6
 }
 
 void SumCodedLines(float factor, const Strip& strip) {
-  auto load = [codes = strip.values, scales = strip.scales](int64_t at, int64_t) LAMBDA {
-    return LoadCoded(Decode, kDtypes[2], codes, scales, at);
+  auto load = [codes = strip.values, scales = strip.scales](int64_t at, int64_t, auto use) LAMBDA {
+    __builtin_prefetch(codes + at + 2048);
+    FloatPair scale = LoadScale(scales, at);
+    UNROLLED for (int offset = 0; offset < kGroup; offset += kPairLanes) {
+      FloatPair in[] = {LoadCodes(kDtypes[2] == kI8, codes, at + offset), scale, {}};
+      Decode(0, in, in);
+      use(offset, in[0]);
+    }
   };
-  SumLines(load, factor, strip);
+  SumLines<kGroup>(load, factor, strip);
 }
 #else
 constexpr auto SumCodedStretch = nullptr, SumCodedLines = nullptr;

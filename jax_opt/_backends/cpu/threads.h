@@ -98,7 +98,7 @@ struct FactoredGradient {
 // Fills `sums`, which holds zeros, with each gradient's sums of rows and then of columns.
 void TotalLines(const std::vector<FactoredGradient>& grads, float factor, double* sums,
                 const Team& team) {
-  constexpr int64_t kStripHeight = 256;  // their columns' sums take 1/32 byte an element
+  constexpr int64_t kStripHeight = 512;  // their columns' sums take 1/64 byte an element
   struct Part {
     const Gradient* stored;
     int64_t begin, end, width;
@@ -125,10 +125,8 @@ void TotalLines(const std::vector<FactoredGradient>& grads, float factor, double
   });
   for (const Part& part : parts) {
     bool alternates = part.stored->adder || part.stored->dtype == kBf16;
-    for (uint64_t column = 0; column < uint64_t(part.width); ++column) {
-      uint64_t lane = column % kPairLanes, place = alternates ? lane % 2 * kLanes + lane / 2 : lane;
-      part.columns[column] += part.own_columns[column - lane + place];
-    }
+    for (int64_t column = 0; column < part.width; ++column)
+      part.columns[column] += part.own_columns[PlaceOfColumn(alternates, column)] * kUnit;
   }
 }
 
