@@ -18,12 +18,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jax_opt._for_torch import ONLY_XLA
-from torch_bridge._routes import selection, trial
+from torch_bridge._routes import overlap, selection, trial
 from torch_bridge._routes.route import FactoredParam, Gradients, LaunchedParam, Tensors, Work
 from torch_bridge._routes.traced import TorchOperations
 from torch_bridge._routes.triton import launching
 from torch_bridge._routes.triton import route as triton_route
-from torch_bridge._step import overlap
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view")

@@ -18,11 +18,11 @@ def _rounded(x: jax.Array, mantissa_bits: int) -> jax.Array:
 
 
 def _in_tf32(a: jax.Array, b: jax.Array) -> jax.Array:
-    return products.exact(_rounded(a, _TF32_BITS), _rounded(b, _TF32_BITS))
+    return products.in_float32(_rounded(a, _TF32_BITS), _rounded(b, _TF32_BITS))
 
 
 def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
-    sums = products.exact(_rounded(a, _BFLOAT16_BITS), _rounded(b, _BFLOAT16_BITS))
+    sums = products.in_float32(_rounded(a, _BFLOAT16_BITS), _rounded(b, _BFLOAT16_BITS))
     return _rounded(sums, _BFLOAT16_BITS)
 
 
@@ -31,7 +31,7 @@ def gpu_products() -> Iterator[None]:
     """JAX's caches are cleared on the way in and out, since they hold traces of the products."""
     jax.clear_caches()
     try:
-        with mock.patch.multiple(products, fine=_in_tf32, coarse=_in_bfloat16):
+        with mock.patch.multiple(products, in_tf32=_in_tf32, in_bfloat16=_in_bfloat16):
             yield
     finally:
         jax.clear_caches()

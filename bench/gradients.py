@@ -67,15 +67,31 @@ def _training(sizes: tuple[int, int, int], tokens: int, grad_dtype: str | None) 
     return Contender(step, wait_for_torch)
 
 
-def _hooked(path: str) -> Contender:
-    """On so small a model, the hooks' share of a pass is at its largest."""
-    optimizer = torch_optimizer(path, {}, (model := llama(64, 30, 64)).parameters())
-    _passes(model, 8, 1)
-    optimizer.step()
+def _small_tensors(options: dict[str, Any] | None, in_backward: bool = False) -> Contender:
+    """Micro-batches and a clipped step, where nearly all the time is Python's. Without `options` it
+    is torch's fused AdamW. Stepping in backward cannot clip."""
+    like: Any = {"dtype": torch.bfloat16, "device": torch_device()}
+    params = [torch.nn.Parameter(torch.randn(64, 64, **like)) for _ in range(300)]
+    inputs, limit = [torch.randn_like(param) for param in params], None if in_backward else 1.0
+    optimizer: Any = (
+        torch.optim.AdamW(params, fused=True)
+        if options is None
+        else torch_bridge.SRAdamW(params, max_grad_norm=limit, **options)
+    )
+    handle = torch_bridge.step_in_backward(optimizer) if in_backward else None
+
+    def one_pass() -> None:
+        torch.stack([(p * x).sum() for p, x in zip(params, inputs, strict=True)]).sum().backward()
 
     def step() -> None:
+        with handle.accumulating() if handle else contextlib.nullcontext():
+            for _ in range(_MICRO_BATCHES - 1):
+                one_pass()
+        one_pass()
+        if options is None:
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
         optimizer.zero_grad()
-        _passes(model, 8, _MICRO_BATCHES)
 
     return Contender(step, wait_for_torch)
 
@@ -106,8 +122,13 @@ def run(options: Options) -> Iterator[Table]:
     title = f"A clipped training step of a Llama: {_MICRO_BATCHES} micro-batches of {tokens} tokens"
     yield Table(title, rows(results, "halfstep bf16 gradients"))
 
-    paths = {"torch": "torch.optim.SGD", "halfstep": "torch_bridge.SRSGD"}
-    results = race(
-        {name: partial(_hooked, x) for name, x in paths.items()}, 1 if options.small else 60
-    )
-    yield Table("Short sums: forward and backward passes of a tiny Llama", rows(results, "torch"))
+    both = {**_INT8, "grad_dtype": "int8"}
+    loops = {
+        "torch fused": partial(_small_tensors, None),
+        "halfstep": partial(_small_tensors, {}),
+        "halfstep int8 state and gradients": partial(_small_tensors, both),
+        "halfstep, factored too": partial(_small_tensors, {**both, "factored": True}),
+        "halfstep int8, in backward": partial(_small_tensors, both, True),
+    }
+    title = f"{_MICRO_BATCHES} micro-batches and a clipped step on 300 tensors of 64 by 64"
+    yield Table(title, rows(race(loops, 1 if options.small else 30), "torch fused"))

@@ -23,7 +23,7 @@ _SHAPES = [
 
 
 def _plain(x: jax.Array) -> jax.Array:
-    return products.fine(x, x.T)
+    return products.in_tf32(x, x.T)
 
 
 def _contender(backend: str, x: jax.Array) -> Contender:

@@ -11,6 +11,7 @@ import torch
 from jax_opt._for_torch import arguments
 from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer.base import HalfstepOptimizer
+from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge._rounding_mode import RoundingMode
 from torch_bridge._state.settings import plain
 
@@ -42,6 +43,7 @@ def _ready(optimizer: Any) -> None:
     for group in groups:
         group.setdefault(_SEED, optimizer._halfstep_seed)
         group.setdefault(_STEPS, 0)
+    optimizer._sums.follow()
 
 
 def _mode(optimizer: Any, method: str) -> RoundingMode:
@@ -76,10 +78,9 @@ def _one_tensor_at_a_time(groups: list[dict[str, Any]]) -> Iterator[None]:
 def _step(optimizer: Any, bare: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
     mode, groups = _mode(optimizer, "step"), optimizer.param_groups
     given = [] if closure is None else [functools.partial(_unrounded, mode, closure)]
-    optimizer._sums.hand_back()
     with mode, _one_tensor_at_a_time(groups):
         loss = bare(*given, *args, **kwargs)
-    optimizer._sums.end_window()
+    optimizer._sums.end_step()
     for group in groups:
         group[_STEPS] += 1
     return loss
@@ -109,6 +110,11 @@ def _load(optimizer: Any, bare: Any, state_dict: dict[str, Any]) -> None:
     _ready(optimizer)
 
 
+def _add_param_group(optimizer: Any, bare: Any, param_group: dict[str, Any]) -> None:
+    bare(param_group)
+    _ready(optimizer)
+
+
 def _replace(optimizer: Any, name: str, replacement: Callable[..., Any]) -> None:
     bare = getattr(optimizer, name)
 
@@ -135,16 +141,16 @@ def _reduce(optimizer: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def _wrap(optimizer: Any, seed: int) -> Any:
-    optimizer._halfstep_seed = seed
+    optimizer._halfstep_seed, optimizer._in_backward = seed, None
+    optimizer._sums = GradientSums(optimizer)
     _ready(optimizer)
     _replace(optimizer, "step", _step)
     _replace(optimizer, "load_state_dict", _load)
+    _replace(optimizer, "add_param_group", _add_param_group)
     for name in _SWITCHES:
         if callable(getattr(optimizer, name, None)):
             _replace(optimizer, name, _switch)
     optimizer.__reduce_ex__ = types.MethodType(_reduce, optimizer)
-    optimizer._sums = GradientSums(optimizer)
-    optimizer._sums.follow()
     return optimizer
 
 
@@ -173,11 +179,8 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
             f"optimizer must be an instance of torch.optim.Optimizer, got {optimizer!r}"
         )
     arguments.seed_words(seed := plain(seed))
-    if (
-        isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer)
-        and inner.param_groups is optimizer.param_groups
-    ):
-        with_stochastic_rounding(inner, seed=seed)  # Accelerate's and Lightning's wrappers
+    if (inner := unwrapped(optimizer)) is not optimizer:
+        with_stochastic_rounding(inner, seed=seed)
         return optimizer
     if isinstance(optimizer, HalfstepOptimizer):
         return optimizer

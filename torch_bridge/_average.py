@@ -1,7 +1,5 @@
 """An exponential moving average of 16-bit weights."""
 
-import collections
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,34 +7,33 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.body import Operands, Step
 from kernels_pallas.rules.sgd import Sgd
 from torch_bridge._distributed import dtensor
-from torch_bridge._state.settings import pass_settings, plain
+from torch_bridge._routes.launch import Job, Launcher
+from torch_bridge._state.settings import plain
 from torch_bridge._step import checks
-from torch_bridge._step.elementwise import run_pass
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._step.plan import Planner
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
 _STRIDE = 0x9E3779B1
+_TOWARD = Step(Sgd("l2"))
 
 # For each average, by its storage and its place there: the last count that it was given, and how
 # often that has been repeated. It is not kept in the function, which callers may make anew.
 _repeats: weakref.WeakKeyDictionary[Any, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
 
-def _noise_count(average: torch.Tensor, count: int) -> int:
+def _noise_count(shard: torch.Tensor, count: int) -> int:
     """torch's own function ignores the count, so callers may pass None or one that is fixed."""
-    shard = dtensor.local(average)
     known = _repeats.setdefault(shard.untyped_storage(), {})
     last, repeats = known.get(offset := int(shard.storage_offset()), (None, 0))
     known[offset] = count, repeats + 1 if count == last else 0
     return (count + _STRIDE * known[offset][1]) % 2**31
 
 
-def _check_pair(averages: list[torch.Tensor], average: torch.Tensor, weight: torch.Tensor) -> None:
-    name = f"averaged tensor {list(map(id, averages)).index(id(average))}"
+def _check_pair(name: str, average: torch.Tensor, weight: torch.Tensor) -> None:
     checks.check_param(average, name)
     if (average.shape, average.device) != (weight.shape, weight.device):
         raise ValueError(
@@ -51,31 +48,27 @@ class _Averaging:
 
     def __init__(self, decay: float, seed: int) -> None:
         self._decay, self._seed = decay, seed
-        # Descent along the model's negated weight, with an L2 decay of 1, is a move toward it.
-        hyper = {"weight_decay": 1.0, "momentum": 0.0, "dampening": 0.0}
-        self._settings = pass_settings(Sgd("l2"), hyper, seed=(seed + _SALT) % 2**64)
-        self._planners: dict[Any, Planner] = collections.defaultdict(Planner)
+        self._launcher = Launcher()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Averaging, (self._decay, self._seed)
 
     def _move(self, averages: list[Any], weights: list[Any], n_averaged: Any) -> None:
-        kind = averages[0].device, averages[0].dtype
-        count, positions = 0 if n_averaged is None else int(n_averaged), list(range(len(averages)))
-        states = {x: {"step": _noise_count(x, count)} for x in averages}
+        count = 0 if n_averaged is None else int(n_averaged)
+        jobs: dict[int, Job] = {}
+        for position, (average, weight) in enumerate(zip(averages, weights, strict=True)):
+            weight = checks.settled(weight, average)
+            _check_pair(f"averaged tensor {position}", average, weight)
+            operands = Operands(dtensor.local(weight), dtensor.local(average))
+            job = Job(_TOWARD, operands, position, 0, dtensor.locate(average))
+            jobs.setdefault(id(average), job)  # one that is listed twice moves once
+        counted = [x._replace(steps=_noise_count(x.operands.weight, count)) for x in jobs.values()]
+        seed = (self._seed + _SALT) % 2**64
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
-            run_pass(
-                self._planners[kind],
-                [{"params": averages}],
-                self._settings,
-                positions,
-                weights,
-                states,
-                rate=1 - self._decay,
-                factor=-1.0,
-                check=functools.partial(_check_pair, averages),
-            )
+            # Descent along the model's negated weight, with an L2 decay of 1, is a move toward it.
+            words, hyper = (seed % 2**32, seed >> 32), (1.0, 0.0, 0.0)
+            self._launcher("auto", counted, words, 1.0 - self._decay, hyper, factor=-1.0)
 
     @torch.compiler.disable
     @torch.no_grad()

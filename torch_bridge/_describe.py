@@ -14,6 +14,7 @@ from torch_bridge._distributed import dtensor
 from torch_bridge._gradients import packer
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._optimizer.matrix import MatrixOptimizer
+from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge._routes import selection
 from torch_bridge._state import layout
 from torch_bridge._state.layout import Group
@@ -65,7 +66,7 @@ def _algorithm(optimizer: Any, group: Group, param: torch.Tensor) -> str:
             param
         )
         return f"{name}, factored" if is_factored else name
-    if optimizer._is_companions(group, param):
+    if optimizer._takes_adamw(group, param):
         return (
             "AdamW, factored" if optimizer._settings_for(group, param).matrices(param) else "AdamW"
         )
@@ -174,7 +175,7 @@ def _remarks(optimizer: Any) -> Iterator[str]:
         dist.is_available()
         and dist.is_initialized()
         and any(map(optimizer._sums.grad_dtype, groups))
-        and not (optimizer._sums.in_buckets or optimizer._sums.window)
+        and not (optimizer._sums.in_buckets or optimizer._sums.steps)
     ):
         yield "Under DDP the gradients will stay in its buckets, which shows after a forward pass."
 
@@ -193,8 +194,7 @@ def describe(optimizer: torch.optim.Optimizer) -> str:
       >>> print(torch_bridge.describe(optimizer).splitlines()[1])
       Bytes a parameter: weights 2.00, gradients 2.00, state 2.06, in all 6.06
     """
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner  # Accelerate's and Lightning's wrappers
+    optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"optimizer must be an instance of torch.optim.Optimizer, got {optimizer!r}"

@@ -5,6 +5,7 @@ import torch
 from torch_bridge._gradients.backward import SteppingInBackward
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._optimizer.matrix import MatrixOptimizer
+from torch_bridge._optimizer.wrappers import unwrapped
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
@@ -33,7 +34,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
       4.0
       >>> optimizer.step()
     """
-    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's and Lightning's wrappers
+    inner = unwrapped(optimizer)
     if not isinstance(inner, ElementwiseOptimizer | MatrixOptimizer):
         raise TypeError(
             f"optimizer must be our SGD, Adam, Lion, Muon or PSGD, got {type(inner).__name__}"
@@ -42,5 +43,4 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
         raise ValueError(
             "a GradScaler needs every gradient before any weight moves; train in bfloat16"
         )
-    handle = inner._in_backward = SteppingInBackward(inner)
-    return handle
+    return SteppingInBackward(inner)

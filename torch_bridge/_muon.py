@@ -150,7 +150,7 @@ class SRMuon(MatrixOptimizer):
         super()._check_group(group)
         for name in ("use_muon", "transposed"):
             arguments.check_flag(name, group.get(name, False))
-        self._companion(
+        self._adamw_settings(
             group if "params" in group else dict(group)
         )  # the defaults stay as they are
 
@@ -169,14 +169,14 @@ class SRMuon(MatrixOptimizer):
         ):
             group["use_muon"] = True
 
-    def _is_companions(self, group: Group, param: torch.Tensor) -> bool:
+    def _takes_adamw(self, group: Group, param: torch.Tensor) -> bool:
         return param.ndim < 2 or not _uses_muon(group)
 
     @functools.cached_property
     def _adamw_reader(self) -> SettingsReader:
         return SettingsReader(("betas", "eps", "weight_decay", "factored"), _parse_adamw)
 
-    def _companion(self, group: Group) -> tuple[Settings, float]:
+    def _adamw_settings(self, group: Group) -> tuple[Settings, float]:
         betas, eps, ratio = setting(group, "adam_betas"), setting(group, "adam_eps"), 1.0
         if (rate := setting(group, "adam_lr")) is not None:
             arguments.check_number("adam_lr", rate)
@@ -209,7 +209,7 @@ class SRMuon(MatrixOptimizer):
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state that this optimizer's counterpart in torch.optim can load."""
-        if any(self._is_companions(x, param) for x in self.param_groups for param in x["params"]):
+        if any(self._takes_adamw(x, param) for x in self.param_groups for param in x["params"]):
             raise ValueError(
                 "torch.optim.Muon cannot hold the parameters that take AdamW's step; save "
                 "state_dict() instead"

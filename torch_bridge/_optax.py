@@ -211,7 +211,7 @@ class OptaxOptimizer(HalfstepOptimizer):
         return WholeStep(self.param_groups, settings, active, self._step_groups)
 
     def _step_groups(self, steps: list[GroupStep]) -> None:
-        for step in steps:
+        for step in (x for x in steps if x.active):
             self._step_group(step.group, float(step.rate), float(step.grad_factor))
 
     def _step_group(self, group: Group, rate: float, grad_factor: float) -> None:

@@ -5,9 +5,11 @@ whatever that wrote or returned. The noise follows from a seed and the operation
 block, so replicas that run the same operations stay identical.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,10 +17,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jax_opt._for_torch import arguments
+from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._routes import rounding
 from torch_bridge._routes.devices import refuse_in_capture
+from torch_bridge._routes.launch import Job, Launcher
 from torch_bridge._routes.packing import elements_at_once
 from torch_bridge._state.settings import plain
 
@@ -37,6 +41,9 @@ _EXACT = frozenset(
 )
 _SALT = 0xA0761D6478BD642F
 
+_DESCENT = Step(Move("decoupled"), decays=False)
+
+_launchers: dict[int, Launcher] = collections.defaultdict(Launcher)  # by thread
 _entries = itertools.count(1)
 
 
@@ -129,14 +136,13 @@ class RoundingMode(TorchDispatchMode):
             place = Place(()) if _is_partial(target) else dtensor.locate(target)
             self._count += 1
         shard = dtensor.local(target)
-        written = (
-            shard
-            if _is_plain(shard)
-            else torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
-        )
-        rounding.write(written, dtensor.local(values), place, self._seed, self._count)
-        if written is not shard:  # as for a packed gradient
-            shard.copy_(written)
+        # Descent from zero, at a rate of -1, ends at the values. The target keeps its old ones
+        # until then, so that an interrupt cannot leave it at zero.
+        rounded = torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)
+        job = Job(_DESCENT, Operands(dtensor.local(values), rounded), 0, self._count, place)
+        seed = self._seed % 2**32, self._seed >> 32
+        _launchers[threading.get_ident()]("auto", [job], seed, -1.0, [0.0])
+        shard.copy_(rounded)
 
     def _rounded(self, values: Any, dtype: torch.dtype) -> Any:
         if not (isinstance(values, torch.Tensor) and values.dtype == torch.float32):

@@ -1,6 +1,6 @@
 """The precision of each matrix product. Left to a device, it would differ from one to the next.
 
-`jax.default_matmul_precision("highest")` raises all of them to `exact`.
+`jax.default_matmul_precision("highest")` raises all of them to `in_float32`.
 """
 
 from collections.abc import Callable
@@ -19,16 +19,18 @@ def _wants_the_highest() -> bool:
     return jax.default_matmul_precision.value in ("highest", "float32")
 
 
-def exact(a: jax.Array, b: jax.Array) -> jax.Array:
+def in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def fine(a: jax.Array, b: jax.Array) -> jax.Array:
+def in_tf32(a: jax.Array, b: jax.Array) -> jax.Array:
     """TF32 on a GPU that has it, three passes of bfloat16 on a TPU, and otherwise float32."""
-    return exact(a, b) if _wants_the_highest() else jnp.matmul(a, b, precision=lax.Precision.HIGH)
+    return (
+        in_float32(a, b) if _wants_the_highest() else jnp.matmul(a, b, precision=lax.Precision.HIGH)
+    )
 
 
-def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
+def _with_bfloat16_operands(a: jax.Array, b: jax.Array) -> jax.Array:
     narrow = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     sums = jnp.matmul(*narrow, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     # Most results go into another product, which would round them anyway. Rounded at once, they
@@ -36,21 +38,23 @@ def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
     return sums.astype(jnp.bfloat16).astype(jnp.float32)
 
 
-def coarse(a: jax.Array, b: jax.Array) -> jax.Array:
+def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
     """bfloat16 operands and result with float32 sums, but on a CPU, where those are no faster."""
     if _wants_the_highest() or a.dtype != jnp.float32:
-        return exact(a, b)
-    return lax.platform_dependent(a, b, cpu=fine, default=_in_bfloat16)
+        return in_float32(a, b)
+    return lax.platform_dependent(a, b, cpu=in_tf32, default=_with_bfloat16_operands)
 
 
 def gram(selection: Selection, times: Product, x: jax.Array) -> jax.Array:
     """X·Xᵀ. The kernel does half the products, in TF32. It has not been timed against a whole
-    product in bfloat16, so it takes the place of `coarse` only if its back end was named."""
-    if times is fine or (times is coarse and not (selection.automatic or _wants_the_highest())):
+    product in bfloat16, so it takes the place of `in_bfloat16` only if its back end was named."""
+    if times is in_tf32 or (
+        times is in_bfloat16 and not (selection.automatic or _wants_the_highest())
+    ):
         return dispatch.gram(selection, lambda y: times(y, y.T), x)
     return times(x, x.T)
 
 
 def for_momentum(is_narrow: bool) -> Product:
     """Rounding the operands adds about as much error as a 16-bit momentum already has."""
-    return coarse if is_narrow else fine
+    return in_bfloat16 if is_narrow else in_tf32

@@ -228,19 +228,19 @@ class Muon(Method):
             # Every iterate is a square matrix times the first, so only that square is iterated.
             # It grows several hundredfold, and the errors of its Gram matrix with it.
             def first_gram(block: Block) -> jax.Array:
-                return products.exact(x := as_wide(block) / size, x.T)
+                return products.in_float32(x := as_wide(block) / size, x.T)
 
             def gram_of_square(q: jax.Array) -> jax.Array:
-                return products.exact(products.exact(q, gram), q.T)
+                return products.in_float32(products.in_float32(q, gram), q.T)
 
             gram = layer.total(first_gram, jnp.add)
             square = self._iterate(
-                jnp.eye(len(gram), dtype=plan.dtype), gram_of_square, products.exact, eps
+                jnp.eye(len(gram), dtype=plan.dtype), gram_of_square, products.in_float32, eps
             )
             overlap = jnp.sum(square * gram)
 
             def orthogonal(block: Block) -> jax.Array:
-                return products.exact(square, as_wide(block) / size)
+                return products.in_float32(square, as_wide(block) / size)
 
         factor = scale * plan.scale * (overlap * size if self.adaptive else 1)
         return lambda block: factor * (orthogonal(block).T if is_tall else orthogonal(block))

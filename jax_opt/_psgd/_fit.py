@@ -67,7 +67,7 @@ def _covariances_of(
         start = Index(jnp.uint32(block.number) * jnp.uint32(momentum.size))
         key = starting_at(key, Key.from_array(key).origin(huge=True).plus(start))
     noise = (damping + _RELATIVE_DAMPING * jnp.abs(momentum)) * draw_noise(key, own).damping
-    whitened = precondition(own, momentum + noise, products.fine)
+    whitened = precondition(own, momentum + noise, products.in_tf32)
     rms = norm(whitened, count)
     whitened = whitened / jnp.maximum(rms, jnp.finfo(rms.dtype).tiny)
 
@@ -75,7 +75,7 @@ def _covariances_of(
         if q.ndim == 2:
             y = jnp.moveaxis(whitened, axis, 0).reshape(len(q), -1)
             is_kept = _keeps_samples(layer, q, count)
-            return y if is_kept else products.gram(selection, products.fine, y)
+            return y if is_kept else products.gram(selection, products.in_tf32, y)
         diagonal = jnp.sum(jnp.square(whitened), [i for i in range(whitened.ndim) if i != axis])
         if axis != layer.axis:
             return diagonal
@@ -102,17 +102,19 @@ def _fit_axis(
     gram: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Moves Q so that C nears `samples` times I. `gram` is C, its diagonal, or the pair (Y, Yᵀ)."""
-    probes, fine = probes[:, : len(q)], products.fine
+    probes, in_tf32 = probes[:, : len(q)], products.in_tf32
     if isinstance(gram, tuple):
         y, transposed = gram
         largest = jnp.max(jnp.sum(jnp.square(y), axis=1))
-        size = spectral_lower_bound(lambda rows: fine(fine(rows, y), transposed), largest, probes)
-        gram_q = fine(y, fine(transposed, q))
+        size = spectral_lower_bound(
+            lambda rows: in_tf32(in_tf32(rows, y), transposed), largest, probes
+        )
+        gram_q = in_tf32(y, in_tf32(transposed, q))
     elif q.ndim == 1:
         size, gram_q = jnp.max(gram), gram * q
     else:
-        size = spectral_lower_bound(lambda rows: fine(rows, gram), jnp.max(gram), probes)
-        gram_q = fine(gram, q)
+        size = spectral_lower_bound(lambda rows: in_tf32(rows, gram), jnp.max(gram), probes)
+        gram_q = in_tf32(gram, q)
     bound = size + samples
     lipschitz = jnp.maximum(settings.beta_lip * lipschitz + (1 - settings.beta_lip) * bound, bound)
     q = q - settings.precond_lr / lipschitz * (gram_q - samples * q)

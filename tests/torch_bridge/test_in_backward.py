@@ -144,7 +144,7 @@ def test_it_takes_up_new_parameters_and_can_be_removed():
     first, second = (nn.Parameter(torch.zeros(2)) for _ in range(2))
     handle = step_in_backward(optimizer := SRSGD([first], 1.0))
     optimizer.add_param_group({"params": [second]})
-    for expected in ([-1, 0], [-2, -2]):
+    for expected in ([-1, -1], [-2, -2]):
         (first + second).sum().backward()
         assert [first[0], second[0]] == expected
         optimizer.step()
@@ -178,7 +178,7 @@ def test_loops_that_it_cannot_serve_are_never_ignored():
     model(0).backward()
     with pytest.raises(RuntimeError, match=r"handle\.accumulating\(\)"):
         model(0).backward()
-    with pytest.warns(UserWarning, match="does not skip it"):
+    with pytest.raises(RuntimeError, match="too late to skip the step"):
         optimizer.zero_grad()
 
     model(0).backward()

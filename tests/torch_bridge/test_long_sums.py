@@ -10,7 +10,6 @@ from torch import nn
 
 from tests.torch_bridge.helpers import MAKERS
 from torch_bridge import SRSGD
-from torch_bridge._gradients.stored import StoredGradient
 from torch_bridge._gradients.sums import LONG
 
 
@@ -73,12 +72,12 @@ def hooked(params):
     return sum(bool(p._post_accumulate_grad_hooks) for p in params)
 
 
-def test_few_parameters_keep_a_hook_and_they_wake_the_others():
+def test_each_parameter_has_one_hook_which_ends_with_the_optimizer():
     optimizer = SRSGD(params := weights(20))
     accumulate(params, 2)
     optimizer.step()
     optimizer.zero_grad()
-    assert hooked(params) <= 4
+    assert [len(p._post_accumulate_grad_hooks) for p in params] == [1] * 20
     accumulate(params, 400)
     assert [mean(p.grad) for p in params] == pytest.approx([400] * 20, rel=0.01)
     del optimizer
@@ -117,13 +116,13 @@ def test_a_float16_sum_still_overflows():
     assert params[0].grad.isinf().all()
 
 
-def test_a_stored_gradient_is_used_as_any_other():
+def test_a_long_sum_is_used_as_any_other():
     model = nn.Linear(32, 32, bias=False, dtype=torch.bfloat16)
     optimizer, scaler = SRSGD(model.parameters(), 1.0), torch.amp.GradScaler("cpu", 1.0)
     scaler.scale(torch.ones(()))
     accumulate([model.weight], 2 * LONG)
     grad = model.weight.grad
-    assert isinstance(grad, StoredGradient)
+    assert type(grad) is torch.Tensor
     for foreach in (False, True):
         assert nn.utils.clip_grad_norm_(model.parameters(), 1e9, foreach=foreach) == 2048
     nn.utils.clip_grad_value_(model.parameters(), 32)

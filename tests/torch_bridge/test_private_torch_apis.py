@@ -3,13 +3,17 @@
 The tests here watch the names whose loss would go unnoticed. The others fail the tests of their
 own features if they move. This is the whole list:
 
-- torch's optimizers: `_step_supports_amp_scaling`, the calling frames of
-  `ZeroRedundancyOptimizer`, and wrappers around `GradScaler.scale` and `Optimizer.add_param_group`.
-- torch's tensors: `TorchDispatchMode`, `_schema`, `_make_wrapper_subclass`, `_pytree`, `_version`,
-  `_foreach_norm`, `_foreach_copy_`, `_assert_async`, `TensorGuards`, `queue_callback`,
-  `_forward_hooks` and `GOMP_parallel`.
-- `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened` and
-  `split_factor`.
+- torch's optimizers: `_step_supports_amp_scaling`, the calling frames of `GradScaler` and
+  `ZeroRedundancyOptimizer`, and, while a handle of `step_in_backward` lives, wrappers around
+  `GradScaler.scale` and `Optimizer.add_param_group`.
+- torch's tensors: `TorchDispatchMode`, `_schema`, `_make_wrapper_subclass`,
+  `_disabled_torch_function_impl`, `DisableTorchFunctionSubclass`,
+  `_has_compatible_shallow_copy_type`, `_amp_foreach_non_finite_check_and_unscale_`, `_pytree`,
+  `_version`, `_post_accumulate_grad_hooks`, `_foreach_norm`, `_foreach_sqrt`, `_foreach_copy_`,
+  `_assert_async`, `TensorGuards`, `queue_callback`, `_forward_hooks` and `GOMP_parallel`.
+- `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened`,
+  `split_factor`, `_c10d_functional.wait_tensor`, a DTensor's constructor and `_spec`, and FSDP2's
+  `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_groups` and `_partial_reduce_output`.
 - Hugging Face: `_accelerate_step_called`, `_keep_in_fp32_modules`, `_loss_function` and
   `_load_from_checkpoint`.
 - JAX and optax: `DotAlgorithm._convert_to_hlo_attr`, and the local variables of optax's calling
@@ -35,11 +39,17 @@ import torch
         (
             "torch.nn.parallel.distributed",
             "_execution_engine.queue_callback",
-            "_gradients/backward.py",
+            "_gradients/hooks.py",
         ),
         ("torch.nn.parallel.distributed", "_ddp_params_and_buffers_to_ignore", "hf/_choice.py"),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param", "_step/checks.py"),
         ("torch.distributed.fsdp._common_utils", '"_fsdp_flattened"', "_step/checks.py"),
+        ("torch.distributed._composable_state", "_module_state_mapping", "_distributed/fsdp.py"),
+        (
+            "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+            "self._partial_reduce_output",
+            "_distributed/fsdp.py",
+        ),
         ("torch.distributed.tensor.placement_types", "split_factor", "_distributed/dtensor.py"),
     ],
 )

@@ -9,15 +9,19 @@ import torch
 
 from kernels_pallas.elementwise.indexing import Gaps, is_huge, shard_gaps, strides
 
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+
 
 def is_sharded(tensor: Any) -> bool:
+    if type(tensor) in _PLAIN:
+        return False
     # The module is slow to import, and there can be no DTensor until someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
+    return tensor.to_local() if type(tensor) not in _PLAIN and is_sharded(tensor) else tensor
 
 
 def with_local(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
@@ -25,11 +29,12 @@ def with_local(tensor: Any, shard: torch.Tensor) -> torch.Tensor:
     if not is_sharded(tensor):
         return shard
     like = {"shape": tensor.shape, "stride": tensor.stride()}
-    return (
-        type(tensor)
-        .from_local(shard, tensor.device_mesh, tensor.placements, **like)
-        .to(shard.device)
-    )
+    if shard.device.type in (tensor.device_mesh.device_type, "meta"):
+        return type(tensor).from_local(shard, tensor.device_mesh, tensor.placements, **like)
+    # `from_local` would move a shard that FSDP2 has offloaded to the host, and so copy a stand-in
+    # into a plain tensor. Only the private constructor leaves it where it is.
+    spec = with_local(tensor, torch.empty(shard.shape, dtype=shard.dtype, device="meta"))._spec  # type: ignore[attr-defined]
+    return type(tensor)(shard, spec, requires_grad=False)
 
 
 def distribution(tensor: Any) -> tuple[Any, ...] | None:

@@ -1,7 +1,6 @@
 """Steps each parameter as soon as its gradient is ready, and frees that."""
 
 import contextlib
-import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,14 +9,27 @@ from typing import Any
 import torch
 
 from torch_bridge._distributed import ddp, dtensor
-from torch_bridge._gradients import observers, streams
-from torch_bridge._gradients.spent import ANOTHER_GRADIENT, SpentGradient
+from torch_bridge._gradients import hooks, observers, streams
+from torch_bridge._gradients.spent import ANOTHER_GRADIENT, SpentGradient, refuse
+from torch_bridge._gradients.sums import ParameterSum
+from torch_bridge._routes import overlap
+from torch_bridge._routes.packing import packed_form
 from torch_bridge._state.settings import FOR_ALL_GROUPS
-from torch_bridge._step import checks, overlap
+from torch_bridge._step import checks
 
 # Gradients are gathered until they make up this share of the model, within these bounds. That
 # holds 0.03 bytes a parameter, and takes about as many launches as a model has layers.
 _SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 64, 2**16, 2**24
+
+
+def _norms(shards: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The packed ones go round torch's dispatcher, which would cost more than their kernel."""
+    forms = list(map(packed_form, shards))
+    plain = [shard for shard, form in zip(shards, forms, strict=True) if not form]
+    squares = [form.squares() for form in forms if form]
+    of_plain = iter(torch._foreach_norm(plain) if plain else ())
+    of_packed = iter(torch._foreach_sqrt(squares) if squares else ())
+    return [next(of_packed if form else of_plain) for form in forms]
 
 
 class SteppingInBackward:
@@ -25,31 +37,41 @@ class SteppingInBackward:
     batches."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self._sums = optimizer, optimizer._sums
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._params: list[torch.Tensor] = []
-        self._positions: dict[int, int] = {}  # by id, for those that are hooked
-        self._hooks: list[Any] = []
-        self._gathered: dict[int, Any] = {}  # by position, the stream that makes the gradient
-        self._gathered_elements = self._enough = 0
-        self._stepped: set[int] = set()
+        self._ready_sums: dict[
+            ParameterSum, Any
+        ] = {}  # each with the stream that makes its gradient
+        self._ready_elements = self._enough = 0
+        self._stepped: dict[ParameterSum, Any] = {}  # each with what stands in for its gradient
         self._used: Any = None  # the rates and settings of this step's first launch
-        self._accumulating = False
-        self._overlapping: set[int] = set()  # positions, which wait for `optimizer.step()`
+        self._accumulating = self._pass_has_ended = False
+        self._overlapping: set[ParameterSum] = set()  # which wait for `optimizer.step()`
         self._unmarked: list[torch.Tensor] = []
         self._refuse_global_options()
-        for other in list(observers.handles):
-            if other._steps_any(self._all_params()):
+        self._sums.follow()
+        params = [own.param for own in self._sums.by_id.values()]
+        for other in observers.handles():
+            if other._steps_any(params):
                 other.remove()
-        self._follow_parameters()
-        observers.install()
-        observers.handles.add(self)
+        observers.add(self)
+        self._attach(self)
         # Until the first step. A model that is sharded is not wrapped as well.
-        self._is_sharded = any(map(dtensor.is_sharded, self._params))
-        self._ddp_watch = None if self._is_sharded else ddp.watch_for_wrappers(self._refuse_ddp)
+        is_sharded = any(map(dtensor.is_sharded, params))
+        self._ddp_watch = None if is_sharded else ddp.watch_for_wrappers(self._refuse_ddp)
+
+    def _attach(self, handle: "SteppingInBackward | None") -> None:
+        self._optimizer._in_backward = handle
+        for own in self._sums.by_id.values():
+            hooks.watch(own)
 
     def _steps_any(self, params: Iterable[torch.Tensor]) -> bool:
-        return any(id(param) in self._positions for param in params)
+        """FSDP2's whole weights count as their shards do."""
+        sums = self._sums.by_id.values()
+        ours = {
+            id(x.param) for own in sums for x in (own, own.gathered) if x and x.param.requires_grad
+        }
+        return any(id(param) in ours for param in params)
 
     def _refuse_ddp(self, wrapped: torch.nn.Module) -> None:
         if self._steps_any(wrapped.parameters()):
@@ -73,33 +95,13 @@ class SteppingInBackward:
                     "never has them all; to save the gradients' memory here, use grad_dtype='int8'"
                 )
 
-    def _unhook(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks, self._positions = [], {}
-
-    def _follow_parameters(self) -> None:
-        """Takes up those that have been added, replaced or unfrozen."""
-        params = self._all_params()
-        positions: dict[int, int] = {}
-        for position, param in enumerate(params):
-            if param.requires_grad:
-                positions.setdefault(id(param), position)
-        if positions == self._positions:
-            return
-        self._unhook()
-        self._params, self._positions = params, positions
-        trained = [params[position] for position in positions.values()]
-        self._hooks = [param.register_post_accumulate_grad_hook(self._ready) for param in trained]
-        share = int(_SHARE * sum(map(self._elements, trained)))
-        self._enough = min(max(share, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
-
     @staticmethod
     def _elements(param: Any) -> int:
         """The elements that an average rank holds. All ranks must form the same batches, since a
         step may sum a gradient over them."""
-        ranks = param.device_mesh.size() if dtensor.is_sharded(param) else 1
-        return param.numel() * dtensor.replicas(param) // ranks
+        if not dtensor.is_sharded(param):
+            return param.numel()
+        return param.numel() * dtensor.replicas(param) // param.device_mesh.size()
 
     def _current_settings(self) -> list[Any]:
         """A rate on a GPU is not read, which would make the host wait."""
@@ -110,40 +112,45 @@ class SteppingInBackward:
             (rate, x.hyper, x.sign) for rate, x in zip(known, map(reader.read, groups), strict=True)
         ]
 
-    @torch.compiler.disable
-    def _ready(self, param: torch.Tensor) -> None:
+    def _ready(self, own: ParameterSum) -> None:
         with self._lock:
-            position = self._positions[id(param)]
-            if position in self._stepped:
+            if own in self._stepped:
                 raise RuntimeError(ANOTHER_GRADIENT)
-            if self._accumulating or param.grad is None or position in self._gathered:
+            if self._accumulating or own in self._ready_sums:
                 return
-            self._gathered[position] = streams.maker_of(param.grad)
-            self._gathered_elements += self._elements(param)
-            if self._gathered_elements >= self._enough:
-                self._step_gathered()
-            elif len(self._gathered) == 1:
-                # Only this private call runs code as the pass ends, for the last small gradients.
-                torch.autograd.Variable._execution_engine.queue_callback(self._step_gathered)
+            if self._used is None:
+                self._begin_step()
+            if not self._ready_sums:
+                hooks.after_this_pass(self._end_pass)
+            self._ready_sums[own] = streams.maker_of(own.param)
+            self._ready_elements += self._elements(own.param)
+            if self._ready_elements >= self._enough:
+                self._step_ready()
 
     @torch.compiler.disable
+    def _end_pass(self) -> None:
+        self._step_ready()
+        self._pass_has_ended = True
+
     @torch.no_grad()
-    def _step_gathered(self) -> None:
+    def _step_ready(self) -> None:
         with self._lock:
-            makers, self._gathered, self._gathered_elements = self._gathered, {}, 0
-            if makers and not self._stepped:
-                self._check_before_the_first_launch()
-            if not (positions := sorted(makers.keys() - self._overlapping)):
+            makers, self._ready_sums, self._ready_elements = self._ready_sums, {}, 0
+            # A later hook may have dropped a gradient.
+            ready = [x for x in makers if x not in self._overlapping and x.param.grad is not None]
+            if not ready:
                 return
-            params: list[Any] = [self._params[position] for position in positions]
-            streams.wait_for((self._params[i].grad, makers[i]) for i in positions)
+            ready.sort(key=lambda own: own.position)
+            params: list[Any] = [own.param for own in ready]
+            streams.wait_for((own.param.grad, makers[own]) for own in ready)
             for param in params:
-                param.grad = checks.settled(param.grad, param)
-            self._optimizer._take_step(positions)
-            self._stepped.update(positions)
-            shards = [dtensor.local(param.grad) for param in params]
-            for param, shard, norm in zip(params, shards, torch._foreach_norm(shards), strict=True):
-                param.grad = dtensor.with_local(param.grad, SpentGradient(shard, norm))
+                if (grad := checks.settled(param.grad, param)) is not param.grad:
+                    param.grad = grad
+            self._optimizer._take_step([own.position for own in ready])
+            norms = _norms([dtensor.local(param.grad) for param in params])
+            for own, norm in zip(ready, norms, strict=True):
+                spent = SpentGradient(dtensor.local(own.param), norm)
+                self._stepped[own] = own.param.grad = dtensor.with_local(own.param.grad, spent)
 
     def _mark_changed(self, params: list[torch.Tensor]) -> None:
         """Parts of one tensor share its version, and backward may still need the other parts."""
@@ -155,36 +162,33 @@ class SteppingInBackward:
             )
         torch.autograd.graph.increment_version(whole)
 
-    def _check_before_the_first_launch(self) -> None:
+    def _begin_step(self) -> None:
         self._refuse_global_options()
         self._stop_watching()
-        now = itertools.islice(self._all_params(), len(self._params))
-        if list(map(id, now)) != list(map(id, self._params)):
-            raise RuntimeError(
-                "the optimizer's parameters were replaced; call step_in_backward again"
-            )
+        self._sums.follow()
         self._used = self._current_settings()
+        trained = [own for own in self._sums.by_id.values() if own.param.requires_grad]
+        share = int(_SHARE * sum(self._elements(own.param) for own in trained))
+        self._enough = min(max(share, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
         # If one of two weights that overlap moved now, backward would read the other changed.
-        positions = list(self._positions.values())
-        clusters = overlap.clusters([dtensor.local(self._params[i]) for i in positions])
-        self._overlapping = {positions[row] for rows in clusters if len(rows) > 1 for row in rows}
-
-    def _clear_stand_ins(self) -> None:
-        for position in self._stepped:
-            self._params[position].grad = None
-        torch.autograd.graph.increment_version(self._unmarked)
-        self._unmarked = []
+        clusters = overlap.clusters([dtensor.local(own.param) for own in trained])
+        self._overlapping = {trained[row] for rows in clusters if len(rows) > 1 for row in rows}
 
     def _start_afresh(self) -> None:
-        self._clear_stand_ins()
-        self._stepped, self._gathered, self._gathered_elements, self._used = set(), {}, 0, None
-        self._follow_parameters()
+        for own in self._stepped:
+            own.param.grad = None
+        torch.autograd.graph.increment_version(self._unmarked)
+        self._unmarked, self._stepped, self._ready_sums, self._ready_elements = [], {}, {}, 0
+        self._used, self._pass_has_ended = None, False
 
     def _finish_step(self) -> None:
         """The rest of `optimizer.step()`: parameters that had no gradient in the last pass."""
         used, optimizer = self._used, self._optimizer
         changed = used is not None and used != self._current_settings()[: len(used)]
+        was_replaced = any(own.param.grad is not spent for own, spent in self._stepped.items())
         self._start_afresh()
+        if was_replaced:
+            refuse("drop or replace it")
         if changed:
             raise RuntimeError(
                 "the rate or another setting changed between backward and optimizer.step(), too "
@@ -193,20 +197,22 @@ class SteppingInBackward:
         if rest := [i for i, param in enumerate(self._all_params()) if param.grad is not None]:
             self._refuse_global_options()
             optimizer._take_step(rest)
-            self._clear_stand_ins()
+            self._start_afresh()
             for param in self._all_params():
                 param.grad = None
 
     def _drop_step(self) -> None:
-        """Forgets a step that was begun. `optimizer.zero_grad()` calls this, as after a pass that
-        ran out of memory."""
-        if self._stepped:
+        """`optimizer.zero_grad()` calls this. After a pass that failed, as when memory ran out, the
+        loop must be able to go on."""
+        has_stepped, has_ended = bool(self._stepped), self._pass_has_ended
+        self._start_afresh()
+        if has_stepped and has_ended:
+            refuse("skip the step by leaving out optimizer.step()")
+        if has_stepped:
             warnings.warn(
-                "halfstep has already taken this step during backward, so leaving out "
-                "optimizer.step() does not skip it",
+                "halfstep had already stepped some weights in the backward pass that failed",
                 stacklevel=3,
             )
-        self._start_afresh()
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -219,10 +225,8 @@ class SteppingInBackward:
 
     def remove(self) -> None:
         """Returns to ordinary steps."""
-        self._clear_stand_ins()
-        self._stepped = set()
-        self._unhook()
+        self._start_afresh()
         self._stop_watching()
-        observers.handles.discard(self)
+        observers.discard(id(self))
         if self._optimizer._in_backward is self:
-            self._optimizer._in_backward = None
+            self._attach(None)

@@ -6,20 +6,21 @@ other operation runs on a decoded copy, which is encoded again if the operation 
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torch_bridge._gradients.stored import ReadableStandIn, is_alias, is_like
+from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
 from torch_bridge._routes.packing import Packed
 
 aten = torch.ops.aten
 
+_ADD = aten.add_.Tensor  # which autograd calls for each micro-batch
 _UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
-class PackedGradient(ReadableStandIn):
+class PackedGradient(GradientStandIn):
     """A whole gradient, or a view of one. A view has no values of its own: it remembers the `steps`
     that lead to it from the whole, so that a write through it is not lost."""
 
@@ -36,17 +37,16 @@ class PackedGradient(ReadableStandIn):
         self.packed = None if steps else whole
 
     @classmethod
-    def of(cls, whole: Packed, dtype: torch.dtype) -> "PackedGradient":
-        like = torch.empty(whole.codes.shape, dtype=dtype, device="meta")
-        return cls(like, whole, dtype, device=whole.codes.device)
+    def of(cls, whole: Packed, like: torch.Tensor) -> "PackedGradient":
+        """`like` is a contiguous tensor of the gradient's shape, dtype and device."""
+        return cls(like, whole, like.dtype, device=like.device)
 
     def _part_of(self, whole: torch.Tensor) -> torch.Tensor:
         for step in self._steps:
             whole = step(whole)
         return whole
 
-    @property
-    def held(self) -> torch.Tensor:  # type: ignore[override]
+    def decoded(self) -> torch.Tensor:
         return self._part_of(self._whole.decoded(self._whole_dtype))
 
     @property
@@ -57,8 +57,22 @@ class PackedGradient(ReadableStandIn):
     def data(self, values: torch.Tensor) -> None:
         self.copy_(values)
 
-    def data_ptr(self) -> NoReturn:
-        raise RuntimeError("this gradient is held in 8 bits, and has no address; use its clone()")
+    # These methods do not go through the dispatcher.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.decoded().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.decoded().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.decoded())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.decoded().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.decoded().clone()
 
     def _views(self, function: Any, args: Any, kwargs: Any) -> Any:
         def view(like: torch.Tensor, *steps: Any) -> "PackedGradient":
@@ -83,7 +97,11 @@ class PackedGradient(ReadableStandIn):
             return function(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable  # which would otherwise compile these frames, and drop the launches
+    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is _ADD and type(grad := args[0]) is cls and _is_like(grad, args[1]):
+            grad._whole.add(args[1], float(kwargs.get("alpha", 1)) if kwargs else 1.0)
+            return grad
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if name.startswith("_foreach_") or function is _UNSCALE:
             return _one_by_one(function, name, args, kwargs)
@@ -107,6 +125,17 @@ def _is_one_number(x: Any) -> bool:
     return isinstance(x, numbers.Real) or (type(x) is torch.Tensor and x.numel() == 1)
 
 
+def _is_like(grad: PackedGradient, addend: Any) -> bool:
+    """Each attribute of the gradient itself would be read through `__torch_function__`."""
+    codes = grad._whole.codes
+    return (
+        grad.packed is not None
+        and type(addend) is torch.Tensor
+        and (addend.shape, addend.device) == (codes.shape, codes.device)
+        and (addend.dtype, addend.layout) == (grad._whole_dtype, torch.strided)
+    )
+
+
 def _shortcut(name: str, args: Any, kwargs: Any) -> Any:
     """The result of an operation that needs no decoding. Otherwise NotImplemented."""
     grad, *others = args
@@ -119,7 +148,7 @@ def _shortcut(name: str, args: Any, kwargs: Any) -> Any:
             return NotImplemented
         total = packed.squares() if name == "linalg__powsum" else packed.squares().sqrt()
         return total.to(kwargs.get("dtype") or grad.dtype)
-    if name == "add_" and is_like(grad, others[0]):
+    if name == "add_" and _is_like(grad, others[0]):  # as a part of `_foreach_add_`
         packed.add(others[0], float(kwargs.get("alpha", 1)))
     elif name in ("mul_", "div_") and _is_one_number(factor := others[0]) and not kwargs:
         # In float32, since a factor such as 2 ** -16 may not fit the gradient's own dtype.

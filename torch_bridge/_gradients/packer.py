@@ -23,33 +23,37 @@ def format_for(grad_dtype: str, param: torch.Tensor) -> Format | None:
 class GradientPacker:
     """Packs the gradients of one parameter."""
 
-    def __init__(self, position: int) -> None:
-        self._position = position
+    def __init__(self) -> None:
         self._made_for: object = None
         self._packer: Packer | None = None
 
     def pack(
-        self, param: torch.Tensor, grad_dtype: str, backend: str, seed: tuple[int, int]
-    ) -> bool:
-        """Takes a parameter whose gradient is still plain. Returns whether it is packed now."""
+        self,
+        param: torch.Tensor,
+        grad_dtype: str,
+        position: int,
+        backend: str,
+        seed: tuple[int, int],
+    ) -> None:
+        """Takes a parameter whose gradient is still plain."""
         grad: Any = param.grad
         shard = dtensor.local(grad)
         # A gradient that is part of a graph, sparse, or still to be summed over ranks is left
         # alone.
         is_usual = shard.layout == torch.strided and not shard.requires_grad
         if not is_usual or dtensor.distribution(grad) != dtensor.distribution(param):
-            return False
-        facts = grad_dtype, backend, shard.shape, shard.dtype, shard.device
+            return
+        facts = grad_dtype, position, backend, shard.shape, shard.dtype, shard.device
         if facts != self._made_for:
             format, place = format_for(grad_dtype, param), dtensor.locate(param)
-            self._packer = Packer(format, backend, self._position, place) if format else None
+            self._packer = Packer(format, backend, position, place) if format else None
             self._made_for = facts
         if dtensor.is_sharded(grad) and shard.is_cpu:
             streams.wait_for([(grad, streams.maker_of(grad))])
         if self._packer:
+            shard = shard.contiguous()
             (packed := self._packer.zeros(shard, seed)).add(shard)
-            param.grad = dtensor.with_local(grad, PackedGradient.of(packed, shard.dtype))
+            param.grad = dtensor.with_local(grad, PackedGradient.of(packed, shard))
         elif dtensor.is_sharded(grad) and shard.untyped_storage().nbytes() > shard.nbytes:
             # FSDP2 gives a layer's gradients one buffer, which a small one would keep alive.
             param.grad = dtensor.with_local(grad, shard.clone())
-        return bool(self._packer)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_bridge._gradients.stored import GradientStandIn, is_alias
+from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ ANOTHER_GRADIENT = (
 )
 
 
-def _refuse(what: str) -> NoReturn:
+def refuse(what: str) -> NoReturn:
     raise RuntimeError(
         f"step_in_backward has already used this gradient and freed it, so it is too late to "
         f"{what}. Leave that out, or call handle.remove() to take ordinary steps, with "
@@ -29,13 +29,13 @@ def _refuse(what: str) -> NoReturn:
 
 def _norm(grad: Any, ord: Any = 2, dim: Any = None, *_: Any, dtype: Any = None) -> torch.Tensor:
     if ord != 2 or (dim and len(dim) < grad.ndim):
-        _refuse("take any norm of it but the Euclidean one of all its elements")
+        refuse("take any norm of it but the Euclidean one of all its elements")
     return grad.known_norm.to(dtype or grad.dtype, copy=True)
 
 
 def _check_factors(factors: Any) -> None:
     if any(bool(x != 1) for x in (factors if isinstance(factors, list) else [factors])):
-        _refuse("clip or scale it")
+        refuse("clip or scale it")
 
 
 class SpentGradient(GradientStandIn):
@@ -49,7 +49,8 @@ class SpentGradient(GradientStandIn):
         """A copy of the model has no gradient."""
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         (first, *others), name, kwargs = args, function.overloadpacket.__name__, kwargs or {}
         if name.startswith("_foreach_") and name.endswith(("norm", "powsum")):
             single = getattr(aten, "linalg_vector_norm" if "norm" in name else "linalg__powsum")
@@ -68,8 +69,6 @@ class SpentGradient(GradientStandIn):
             if name in ("mul_", "div_"):
                 _check_factors(others[0])
                 return first
-            if name == "zero_":
-                return first
             if name == "add_":
                 raise RuntimeError(ANOTHER_GRADIENT)
-        _refuse(f"apply {name} to it")
+        refuse(f"apply {name} to it")

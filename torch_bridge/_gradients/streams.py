@@ -21,7 +21,7 @@ def _card_of(grad: Any) -> torch.device | None:
 
 
 def maker_of(grad: torch.Tensor) -> torch.cuda.Stream | None:
-    """The stream that makes the gradient. Call this from its hook."""
+    """The stream that makes the gradient. Call this from its hook, with it or its parameter."""
     card = _card_of(grad)
     return None if card is None else torch.cuda.current_stream(card)
 

@@ -6,4 +6,5 @@ matrix       the subclass for a method
 roles        sorts a model's parameters for those
 verdict      the loss scale, clipping and skipping
 swaps        parameters that a trainer replaces
+wrappers     optimizers that a trainer wraps
 """

@@ -29,6 +29,7 @@ from torch_bridge._state.settings import (
 )
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
+from torch_bridge._step.plan import Planner
 from torch_bridge._step.prepared import PreparedStep
 from torch_bridge._tensors import dtype_name
 
@@ -92,6 +93,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _sums(self) -> GradientSums:
         return GradientSums(self)
 
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner()
+
     # Groups
 
     def _check_group(self, group: Group) -> None:
@@ -142,7 +147,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             if repr(group[name]) == repr(implied[name]):
                 del group[name]
         group["params"] = ParameterList(group["params"], self)
-        self._sums.add_group()
+        self._sums.follow(group_index)
 
     # State
 
@@ -238,15 +243,13 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 self._take_step()
             else:
                 self._in_backward._finish_step()
-        self._sums.end_window()
+        self._sums.end_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch.optim."""
         if self._in_backward is not None:
             self._in_backward._drop_step()
-        if not self._sums.window:  # a trainer may have replaced the parameters
-            self._sums.follow()
         super().zero_grad(set_to_none)
 
     def _take_step(self, *subset: list[int]) -> None:
@@ -258,7 +261,6 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
             )
         settings = self._settings_reader.read_all(self.param_groups)
-        self._sums.hand_back()
         prepared = self._prepare(settings, *subset)
         if not (prepared.params or prepared.meshes):
             return
@@ -268,7 +270,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "these tensors; keep them on the GPU in bfloat16, float16 or float32, and see "
                 "`python -m jax_opt.info`"
             )
-        rates = learning_rates(self.param_groups, prepared.devices)
+        rates = learning_rates([group["lr"] for group in self.param_groups], prepared.devices)
         options, decision = settings[0].options, _UNJUDGED
         is_scaled = hasattr(self, "grad_scale") or hasattr(self, "found_inf")  # by a GradScaler
         if is_scaled or options.skip_nonfinite or options.max_grad_norm is not None:
@@ -285,7 +287,6 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
         """The norm of the unscaled gradients. Every rank must call this."""
-        self._sums.hand_back()
         prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
         squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
         return torch.as_tensor(squares).sqrt()

@@ -12,7 +12,6 @@ from torch_bridge._state import counterpart
 from torch_bridge._state.layout import Group
 from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
 from torch_bridge._step.elementwise import PlannedStep
-from torch_bridge._step.plan import Planner
 from torch_bridge._step.whole import check_ranks_agree
 from torch_bridge._tensors import jax_dtype
 
@@ -72,10 +71,6 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         settings = self._settings_reader.read(group := self.param_groups[-1])
         dtypes = {jax_dtype(param.dtype) for param in group["params"]}
         arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
-
-    @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner()
 
     def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
         if positions is None and any(map(_IS_FACTORED, settings)):

@@ -13,11 +13,18 @@ import jax
 import torch
 
 from kernels_pallas.formats.coded import FORMATS
+from torch_bridge._gradients.hooks import when_freed
 from torch_bridge._state.layout import Group, is_unused
 from torch_bridge._state.settings import FOR_ALL_GROUPS
 
 DEEPSPEED_FLAGS = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
 DEEPSPEED_CURE = "set {} and {} in the 'bf16' section of its configuration".format(*DEEPSPEED_FLAGS)
+
+
+def _follow(reference: weakref.ref[Any]) -> None:
+    """A group has been given another list, whose parameters' gradients must be watched."""
+    if (optimizer := reference()) is not None:
+        optimizer._sums.follow()
 
 
 class ParameterList(list[torch.Tensor]):
@@ -28,6 +35,8 @@ class ParameterList(list[torch.Tensor]):
     ) -> None:
         super().__init__(params)
         self._optimizer = None if optimizer is None else weakref.ref(optimizer)
+        if self._optimizer:
+            when_freed(self, _follow, self._optimizer)
 
     def __setitem__(self, index: Any, new: Any) -> None:
         old = self[index]
@@ -35,7 +44,7 @@ class ParameterList(list[torch.Tensor]):
         optimizer = self._optimizer() if self._optimizer else None
         if optimizer is None or isinstance(index, slice) or new is old:
             return
-        optimizer._sums.follow_at_next_forward()  # type: ignore[attr-defined]
+        optimizer._sums.follow()  # type: ignore[attr-defined]
         if old in optimizer.state and is_unused(optimizer.state[old]):
             del optimizer.state[old]
             # Given no state at all, torch.distributed.checkpoint would make it by taking a step.

@@ -1,9 +1,10 @@
 """Runs the CPU kernel on the tensors' own memory, with no JAX program."""
 
+import ctypes
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -59,11 +60,17 @@ class Cpu(Route):
         kernel, table = cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype)), Table(members)
         step_at = cpu_kernel.runtime().halfstep_step_at
 
+        # A step of one small tensor would spend most of its time making these anew.
+        groups, count = 1 + max(x.group for x in members), len(work.body.hyperparameters) + 1
+        numbers: Any = (ctypes.c_float * (groups * count))()
+        seeds: Any = (ctypes.c_uint32 * (groups * 2))()
+        args = kernel, table.values.ctypes.data, numbers, seeds, len(table.rows), table.gap_count
+
         def launch(step: StepValues, tensors: Tensors) -> None:
             table.refresh(step, tensors)
-            groups = np.array(step.groups)
-            arrays = table.values, groups[:, 2:].astype(np.float32), groups[:, :2].astype(np.uint32)
-            args = kernel, *(x.ctypes.data for x in arrays), len(table.rows), table.gap_count
+            for group, values in enumerate(step.groups[:groups]):
+                seeds[2 * group : 2 * group + 2] = values[:2]
+                numbers[group * count : (group + 1) * count] = values[2:]
             threads = _threads()
             # A signal's handler runs as the call returns, before any line that comes after it.
             step.written.update(table.rows)

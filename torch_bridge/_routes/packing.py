@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from kernels_pallas.elementwise.body import Operands, Step
-from kernels_pallas.formats.coded import GROUP, Format
+from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
 from kernels_pallas.rules.move import Move
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
+from torch_bridge._routes.launch import Job, Launcher, Request, prepare
 from torch_bridge._routes.route import (
     Gradients,
     Launch,
@@ -19,11 +20,11 @@ from torch_bridge._routes.route import (
     StepValues,
     SumSquares,
     Tensors,
-    Work,
     adding,
 )
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**18, "other": 2**24}
+_SCALES = _tensors.torch_dtype(SCALE_DTYPE)
 
 
 def elements_at_once(device: torch.device) -> int:
@@ -32,35 +33,30 @@ def elements_at_once(device: torch.device) -> int:
 
 
 class Packer:
-    """The launches for one parameter's gradients, which it keeps from step to step."""
+    """The launches for one parameter's gradients, which have one size and device. It keeps them
+    from step to step."""
 
     def __init__(self, format: Format, backend: str, position: int, place: Place) -> None:
         self.format, self.backend, self._position, self._place = format, backend, position, place
-        self._launches: dict[tuple[Work, int], Launch] = {}
+        self.launcher = Launcher()
+        self._code_dtype = _tensors.torch_dtype(format.codecs[0].dtype)
+        self._additions: dict[torch.dtype, list[Launch]] = {}
         self._squares: SumSquares | None = None
 
     def zeros(self, like: torch.Tensor, seed: tuple[int, int]) -> "Packed":
         """`seed` is that of the noise with which this gradient will be rounded."""
-        _, _, (codes,), (scales,), *_ = adding(self.format, like.device, like.dtype).dtypes
-        return Packed(
-            self,
-            torch.empty(like.shape, dtype=codes, device=like.device),
-            torch.zeros(like.numel() // GROUP, dtype=scales, device=like.device),
-            seed,
-            [0],
-        )
+        codes = like.new_empty(like.shape, dtype=self._code_dtype)
+        return Packed(self, codes, like.new_zeros(like.numel() // GROUP, dtype=_SCALES), seed, [0])
 
-    def launch(self, work: Work, operands: Operands, numbers: Sequence[float], count: int) -> None:
-        """`numbers` are a group's in `StepValues`."""
-        if not (size := operands.source.numel()):
-            return
-        if (work, size) not in self._launches:
-            rows = operands.like(range(len(operands.flat)))
-            members = [LaunchedParam(0, self._position, 0, size, self._place, rows)]
-            route = selection.route_for(self.backend, work, members)
-            self._launches[work, size] = route.prepare(work, members)
-        values = StepValues([tuple(numbers)], [count], set())
-        self._launches[work, size](values, Tensors.located(list(operands.flat)))
+    def addition(self, addend: torch.Tensor) -> list[Launch]:
+        """Every micro-batch needs it, and a `Launcher` would look at the tensors each time."""
+        if (known := self._additions.get(addend.dtype)) is None:
+            work = adding(self.format, addend.device, addend.dtype)
+            places = Operands(0, 0, (1,), (2,))
+            member = LaunchedParam(0, self._position, 0, addend.numel(), self._place, places)
+            requests = [Request(member, work, self.backend, False, (False, False), 0)]
+            known = self._additions[addend.dtype] = prepare(requests if member.size else []).each
+        return known
 
     def squares(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         if self._squares is None:
@@ -81,10 +77,10 @@ class Packed(NamedTuple):
 
     def add(self, addend: torch.Tensor, alpha: float = 1.0) -> None:
         addend = _tensors.addressable(addend)
-        work = adding(self.packer.format, addend.device, addend.dtype)
-        operands = Operands(addend, addend, (self.codes,), (self.scales,))
         rate, decay, kept = 0.0, 0.0, 1.0
-        self.packer.launch(work, operands, (*self.seed, rate, decay, kept, alpha), *self.additions)
+        step = StepValues([(*self.seed, rate, decay, kept, alpha)], self.additions, set())
+        for launch in self.packer.addition(addend):
+            launch(step, Tensors.located([addend, self.codes, self.scales]))
         self.additions[0] += 1
 
     def assign(self, values: torch.Tensor) -> None:
@@ -101,8 +97,8 @@ class Packed(NamedTuple):
         # Decoding is a step of plain descent from zero, at a rate of -1.
         operands = Operands(codes, values, source_scales=(scales,))
         body = Step(Move("decoupled"), decays=False, source_format=self.packer.format)
-        work = Work(body, codes.device, operands.map(lambda x: x.dtype))
-        self.packer.launch(work, operands, (0, 0, -1.0, 0.0, 1.0), 0)
+        job = Job(body, operands, 0, 0, Place(()))
+        self.packer.launcher(self.packer.backend, [job], (0, 0), -1.0, [0.0])
         return values
 
     def decoded(self, dtype: torch.dtype) -> torch.Tensor:

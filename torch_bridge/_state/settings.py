@@ -33,7 +33,6 @@ OMITTED_AT_DEFAULT: Group = {
 demands that a checkpoint have every key of the group that it is loaded into, and older ones lack
 these."""
 
-_RATE = operator.itemgetter("lr")
 _FLOATS = {float}
 _MOST_REMEMBERED = 4096
 
@@ -73,9 +72,8 @@ class Rates(NamedTuple):
     on_device: Sequence[torch.Tensor | None] = ()  # where one of these is given, the number is 0
 
 
-def learning_rates(groups: Sequence[Group], devices: Collection[torch.device]) -> Rates:
+def learning_rates(rates: list[Any], devices: Collection[torch.device]) -> Rates:
     """A tensor on one of `devices` is not read, which would make the host wait."""
-    rates = list(map(_RATE, groups))
     if _FLOATS.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
         return Rates(rates)
     tensors: list[torch.Tensor | None] = []
@@ -187,17 +185,3 @@ class SettingsReader:
                         f"{name} applies to all groups at once; give them all one value"
                     )
         return settings
-
-
-def pass_settings(
-    rule: Rule, hyper: dict[str, float], backend: str = "auto", seed: int = 0
-) -> Settings:
-    """The settings of a rule that is run on tensors which are no optimizer's parameters."""
-    reader = SettingsReader((), lambda _: Algorithm(hyper, rule, ("triton", "torch")))
-    unused = {
-        "state_dtype": None,
-        "max_grad_norm": None,
-        "skip_nonfinite": False,
-        "maximize": False,
-    }
-    return reader.read({**unused, "backend": backend, "seed": seed})

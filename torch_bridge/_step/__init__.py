@@ -3,7 +3,7 @@
 prepared     what every kind of step offers its optimizer
 checks       what a parameter and its gradient must be
 changes      tells cheaply whether checked tensors have changed
-plan         which tensors go in which launch, and `overlap`, those that share memory
+plan         the launches of an optimizer's parameters, kept from step to step
 elementwise  a rule's step, by such a plan
 factors      the first pass of a factored step
 whole        what the steps on whole tensors share

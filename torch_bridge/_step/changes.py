@@ -6,13 +6,13 @@ tensors in one call, and only addresses are read here. A weight or moment that h
 in a storage that has not been freed since, still owns all the memory that a launch will touch.
 """
 
+import contextlib
 import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
@@ -22,10 +22,34 @@ from torch_bridge._state.layout import State
 
 _Tensor = torch.Tensor
 _ADDRESS = _Tensor.data_ptr
+_MOST_KEPT = 1024
 
 UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
 """The exceptions that a quick look raises when a state or tensor is not of the usual kind. The full
 check then gives a proper error."""
+
+
+class _SlowGuards:
+    """Takes the place of torch's private `TensorGuards`, should a release of torch lack those."""
+
+    def __init__(self, *tensors: torch.Tensor, **_: Any) -> None:
+        self._facts = self._facts_of(tensors)
+
+    @staticmethod
+    def _facts_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return [
+            (type(x), x.dtype, x.device, x.shape, x.stride(), _tensors.is_addressable(x))
+            for x in tensors
+        ]
+
+    def check(self, *tensors: torch.Tensor) -> bool:
+        return self._facts_of(tensors) == self._facts
+
+
+try:
+    from torch._C._dynamo.guards import TensorGuards
+except ImportError:
+    TensorGuards = _SlowGuards  # type: ignore[assignment, misc]
 
 
 class TensorListing:
@@ -106,3 +130,30 @@ class ChangeDetector:
                 return None
             self._addresses = addresses
         return Tensors(flat, self._addresses, self._has_no_scales)
+
+
+class CheckCache:
+    """Keeps what the check of some parameters has found, until an `outline` of their settings or
+    one of their tensors changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[Any, ChangeDetector, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckCache, ()
+
+    def get(self, key: Any, outline: Any, grads: Any, params: Any, states: Any) -> Any:
+        if (known := self._known.get(key)) and known[0] == outline:
+            with contextlib.suppress(*UNUSUAL):
+                are_counts = all(type(x["step"]) is int and x["step"] >= 0 for x in states)
+                if are_counts and known[1].if_unchanged(grads, params, states):
+                    return known[2]
+        return None
+
+    def put(
+        self, key: Any, outline: Any, grads: Any, params: Any, states: Any, names: Any, found: Any
+    ) -> None:
+        if len(self._known) >= _MOST_KEPT:  # as when each pass uses other parameters
+            self._known.clear()
+        listing = TensorListing(names, any(type(grad) is not _Tensor for grad in grads))
+        self._known[key] = outline, ChangeDetector(listing, grads, params, states), found

@@ -1,19 +1,16 @@
-"""A rule's step, by the launches of a plan: for an optimizer's parameters, or for any tensors."""
+"""A rule's step, by the launches of a plan."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
 
 from kernels_pallas.elementwise.verdict import Verdict
-from kernels_pallas.rules.rule import Rule
-from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
+from torch_bridge._routes.launch import with_copies
+from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state.layout import Group, State
-from torch_bridge._state.settings import Rates, Settings, learning_rates
+from torch_bridge._state.settings import Rates, Settings
 from torch_bridge._step.norm import Norm
-from torch_bridge._step.plan import Planner, Rows, with_copies
+from torch_bridge._step.plan import Rows
 
 
 class PlannedStep:
@@ -75,47 +72,3 @@ class PlannedStep:
         for device, rows in self._plan.rows_by_device.items():
             if addresses := [counts[row] for row in rows if row in step.written]:
                 count_steps(addresses, step.on_device.active, device)
-
-
-def with_rule(settings: Settings, rule: Rule, hyper: dict[str, float]) -> Settings:
-    """`hyper` has the weight decay, and then the rule's own."""
-    structure = rule, *settings.structure[1:]
-    return dataclasses.replace(settings, rule=rule, hyper=hyper, sign=1, structure=structure)
-
-
-@dataclasses.dataclass
-class _Checker:
-    groups: Sequence[Group]
-    states: dict[torch.Tensor, State]
-    check: Callable[[torch.Tensor, torch.Tensor], None]
-
-    def _is_capturable(self) -> bool:
-        return False
-
-    def _follow_swaps(self) -> None:
-        """The states are made for each pass, under the parameters as they are now."""
-
-    def _checked_state(self, group: int, index: int, source: torch.Tensor) -> State:
-        self.check(param := self.groups[group]["params"][index], source)
-        return self.states[param]
-
-
-def run_pass(
-    planner: Planner,
-    groups: Sequence[Group],
-    settings: Settings,
-    positions: list[int],
-    sources: list[Any],
-    states: dict[torch.Tensor, State],
-    rate: Number,
-    factor: Number,
-    check: Callable[[torch.Tensor, torch.Tensor], None] = lambda *_: None,
-) -> None:
-    """Steps the parameters at `positions` along `sources` times `factor`, and counts that in
-    `states`. `check` is given each parameter and its source if they are new."""
-    all_alike, checker = [settings] * len(groups), _Checker(groups, states, check)
-    rows = planner.rows(groups, all_alike, states, checker, positions, sources)
-    step = PlannedStep(rows, all_alike)
-    if torch.is_tensor(factor) and factor.device not in step.devices:
-        factor = float(factor)
-    step.run(learning_rates([{"lr": rate}] * len(groups), step.devices), Verdict(factor, True))

@@ -5,25 +5,20 @@ kernel moves the weights along them.
 """
 
 import collections
-import contextlib
 import dataclasses
-import functools
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
+from kernels_pallas.elementwise.body import Operands, Step
 from kernels_pallas.rules.move import Move
-from torch_bridge._distributed import dtensor, owners
-from torch_bridge._routes import selection
-from torch_bridge._state.settings import Settings, setting
-from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing
-from torch_bridge._step.elementwise import run_pass, with_rule
+from torch_bridge._distributed import dtensor
+from torch_bridge._routes.launch import Job, Launcher
+from torch_bridge._routes.packing import packed_form
 from torch_bridge._step.pieces import (
-    Buffers,
-    CheckedParam,
+    MatrixJob,
     PiecesByRank,
     find_local,
     find_sharded,
@@ -31,203 +26,95 @@ from torch_bridge._step.pieces import (
     inputs_of,
     waves,
 )
-from torch_bridge._step.plan import Planner
-from torch_bridge._step.whole import ActiveParam, GroupStep, WholeStep, active_params
+from torch_bridge._step.whole import GroupStep
 
 
-def _decay_method(step: GroupStep) -> str:
-    return step.group.get("weight_decay_method", "decoupled")
+class MatrixGroup(NamedTuple):
+    """The step of one group's matrices."""
+
+    step: GroupStep
+    method: matrix.Method
+    jobs: list[MatrixJob]
+    replicas: Any  # the process group whose ranks share the work, or None
+
+    @property
+    def decay_method(self) -> str:
+        return self.step.group.get("weight_decay_method", "decoupled")
 
 
-def _buffers(optimizer: Any, active: ActiveParam) -> Buffers:
-    group, param = optimizer.param_groups[active.group], active.param
-    settings = optimizer._settings_for(group, param)
-    if optimizer._is_companions(group, param):
-        return Buffers(None, settings.moment_names(param), [], False)
-    selection.route_for_directions(settings.backend, param.device)  # which refuses some devices
-    plan = optimizer._plan(group, param)
-    own = [x.torch_name for x in plan.buffers()] if optimizer._is_ours(group, param) else []
-    return Buffers(plan, settings.moment_names(param), own, optimizer._has_owner(group, param))
+def step_matrices(group: MatrixGroup, launcher: Launcher) -> None:
+    """If it fails, as when memory runs out, each parameter is wholly stepped or not at all."""
+    for job in group.jobs:
+        job.state["step"] += not job.param.numel()
+    filled = [job for job in group.jobs if job.param.numel()]
+    for by_rank in waves(group.step, group.method, filled, group.replicas):
+        _step_wave(group, by_rank, launcher)
 
 
-class MatrixStepper:
-    """A step that fails, as when memory runs out, leaves each parameter wholly stepped or not at
-    all. If it is tried again on the same gradients, it takes up where it stopped."""
+def _step_wave(group: MatrixGroup, by_rank: PiecesByRank, launcher: Launcher) -> None:
+    jobs = [job for _, piece in by_rank.values() for job in piece]
+    inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
+    momenta = [list(map(dtensor.local, x.momentum)) for piece in inputs.values() for x in piece]
+    before, moved = _Backup(momenta), set[int]()
+    try:
+        _update_momenta(group, jobs, momenta, launcher)
+        if jobs[0].facts.owner is not None:
+            found, changes = find_sharded(by_rank, inputs)
+        elif dtensor.is_sharded(jobs[0].param):
+            found, changes = find_local(by_rank[None], inputs[None])
+        else:
+            found, changes = find_whole(by_rank, inputs, group.replicas)
+        _move_weights(group, jobs, found, launcher, moved)
+    except BaseException:
+        before.restore([number not in moved for number in range(len(jobs))])
+        raise
+    finally:
+        for number in moved:
+            jobs[number].state["step"] += 1
+    for buffers, new in changes:
+        torch._foreach_copy_(buffers, new.unbind())
+    for call, _ in by_rank.values():
+        call.route.finish()
 
-    def __init__(self) -> None:
-        self._for_momenta, self._for_weights = Planner(), Planner()
-        self._for_companion = Planner()
-        # For each subset that was stepped: what the checks read, and their result.
-        self._checked: dict[Any, tuple[Any, ChangeDetector, list[Buffers]]] = {}
-        self._has_met_replicas = False
-        # By position: each gradient that a failed step has used, and its version then.
-        self._used: dict[int, tuple[weakref.ref[Any], int]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MatrixStepper, ()
+def _launched(job: MatrixJob, body: Step, operands: Operands) -> Job:
+    return Job(body, operands, job.position, job.state["step"], job.facts.place)
 
-    def _is_used(self, entry: CheckedParam) -> bool:
-        if entry.position not in self._used:
-            return False
-        used, version = self._used[entry.position]
-        grad: Any = entry.param.grad
-        return grad._version == version and used() is grad
 
-    def _entries(
-        self, optimizer: Any, settings: list[Settings], active: list[ActiveParam], subset: Any
-    ) -> list[CheckedParam]:
-        """Checks cost more than a GPU's step, so they are made only after a change."""
-        groups, grads, params = (
-            optimizer.param_groups,
-            [x.grad for x in active],
-            [x.param for x in active],
-        )
-        outline = (
-            [(x.position, x.group) for x in active],
-            [each.structure for each in settings],
-            # As text, since stacked=True and stacked=1 are equal, and mean different axes.
-            repr([setting(group, name) for group in groups for name in optimizer._plan_names]),
-            any(type(grad) is not torch.Tensor for grad in grads),
-        )
-        states, buffers = [optimizer.state.get(param) for param in params], None
-        if (checked := self._checked.get(subset)) and checked[0] == outline:
-            with contextlib.suppress(*UNUSUAL):
-                are_counts = all(type(x["step"]) is int and x["step"] >= 0 for x in states)
-                if are_counts and checked[1].if_unchanged(grads, params, states):
-                    buffers = checked[2]
-        if buffers is None and active:
-            states = [optimizer._checked_state(x.group, x.number, x.grad) for x in active]
-            buffers = [_buffers(optimizer, x) for x in active]
-            listing = TensorListing([x.momentum + x.own for x in buffers], outline[-1])
-            if len(self._checked) > len(optimizer.state):  # as when each pass uses other parameters
-                self._checked.clear()
-            self._checked[subset] = outline, ChangeDetector(listing, grads, params, states), buffers
-        return list(
-            map(CheckedParam, (x.position for x in active), params, grads, states, buffers or ())
-        )
+@record_function("halfstep_momentum")
+def _update_momenta(
+    group: MatrixGroup, jobs: list[MatrixJob], momenta: list[list[torch.Tensor]], launcher: Launcher
+) -> None:
+    settings, is_l2, launched = group.step.settings, group.decay_method == "l2", []
+    # Only L2 decay makes this pass read the weights.
+    rule = dataclasses.replace(settings.rule, decay="l2" if is_l2 else "decoupled")
+    for job, (values, *scales) in zip(jobs, momenta, strict=True):
+        grad, weight = dtensor.local(job.grad), dtensor.local(job.param)
+        packed = packed_form(grad)
+        source, source_scales = (packed.codes, (packed.scales,)) if packed else (grad, ())
+        body = Step(rule, format=job.facts.format, source_format=packed and packed.packer.format)
+        operands = Operands(source, weight, (values,), tuple(scales), source_scales)
+        launched.append(_launched(job, body, operands))
+    hyper = settings.hyper["weight_decay"] * is_l2, settings.hyper["momentum"]
+    launcher(settings.backend, launched, settings.seed, 0.0, hyper, group.step.grad_factor)
 
-    def prepare(
-        self, optimizer: Any, settings: list[Settings], positions: list[int] | None
-    ) -> WholeStep:
-        if positions is None:
-            optimizer._follow_swaps()
-        groups, subset = optimizer.param_groups, positions and tuple(positions)
-        active = active_params(groups, positions)
-        entries = {x.position: x for x in self._entries(optimizer, settings, active, subset)}
-        # Reading the companion's settings checks them, which must come before any write.
-        served = {x.group for x in active if entries[x.position].buffers.plan is None}
-        companions = {id(groups[i]): optimizer._companion(groups[i]) for i in served}
-        if optimizer._process_group is not None and not self._has_met_replicas:
-            params = [param for group in groups for param in group["params"]]
-            owners.check_replicas(optimizer._process_group, params)
-            self._has_met_replicas = True
-        step_groups = functools.partial(self._step, optimizer, entries, companions)
-        return WholeStep(groups, settings, active, step_groups, {x.param.device for x in active})
 
-    def _step(
-        self,
-        optimizer: Any,
-        entries: dict[int, CheckedParam],
-        companions: dict[int, tuple[Settings, float]],
-        steps: list[GroupStep],
-    ) -> None:
-        counts = [(entry, entry.state["step"]) for entry in entries.values()]
-        try:
-            for step in steps:
-                stepped = [y for x in step.active if not self._is_used(y := entries[x.position])]
-                if others := [x for x in stepped if x.buffers.plan is None]:
-                    self._step_companion(optimizer, step, others, *companions[id(step.group)])
-                stepped = [x for x in stepped if x.buffers.plan is not None]
-                for entry in stepped:
-                    entry.state["step"] += not entry.param.numel()
-                for by_rank in waves(optimizer, step, [x for x in stepped if x.param.numel()]):
-                    self._step_wave(optimizer, step, by_rank)
-        except BaseException:
-            grads: Any = {x.position: x.param.grad for x, n in counts if x.state["step"] > n}
-            self._used |= {k: (weakref.ref(x), x._version) for k, x in grads.items()}
-            raise
-        self._used = {}
-
-    def _step_companion(
-        self,
-        optimizer: Any,
-        step: GroupStep,
-        entries: list[CheckedParam],
-        settings: Settings,
-        rate_ratio: float,
-    ) -> None:
-        run_pass(
-            self._for_companion,
-            optimizer.param_groups,
-            with_rule(settings, settings.rule, settings.hyper),  # the factor has the sign already
-            [entry.position for entry in entries],
-            [entry.grad for entry in entries],
-            {entry.param: entry.state for entry in entries},
-            step.rate * rate_ratio,
-            step.grad_factor,
-        )
-
-    def _step_wave(self, optimizer: Any, step: GroupStep, by_rank: PiecesByRank) -> None:
-        entries = [entry for _, piece in by_rank.values() for entry in piece]
-        inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
-        momenta = [list(map(dtensor.local, x.momentum)) for piece in inputs.values() for x in piece]
-        counts = [entry.state["step"] for entry in entries]
-        before = _Backup(momenta)
-        try:
-            self._average(optimizer, step, entries)
-            if entries[0].buffers.has_owner:
-                found, changes = find_sharded(by_rank, inputs)
-            elif dtensor.is_sharded(entries[0].param):
-                found, changes = find_local(by_rank[None], inputs[None])
-            else:
-                found, changes = find_whole(by_rank, inputs, optimizer._process_group)
-            self._move(optimizer, step, entries, found)
-        except BaseException:
-            before.restore([x.state["step"] == n for x, n in zip(entries, counts, strict=True)])
-            raise
-        for buffers, new in changes:
-            torch._foreach_copy_(buffers, new.unbind())
-        for call, _ in by_rank.values():
-            call.route.finish()
-
-    @record_function("halfstep_momentum")
-    def _average(self, optimizer: Any, step: GroupStep, entries: list[CheckedParam]) -> None:
-        hyper, is_l2 = step.settings.hyper, _decay_method(step) == "l2"
-        own = {"weight_decay": hyper["weight_decay"] * is_l2, "momentum": hyper["momentum"]}
-        # Only L2 decay makes this pass read the weights.
-        rule = dataclasses.replace(step.settings.rule, decay="l2" if is_l2 else "decoupled")
-        run_pass(
-            self._for_momenta,
-            optimizer.param_groups,
-            with_rule(step.settings, rule, own),
-            [entry.position for entry in entries],
-            [entry.grad for entry in entries],
-            {entry.param: dict(entry.state) for entry in entries},  # the move counts the step
-            0.0,
-            step.grad_factor,
-        )
-
-    @record_function("halfstep_weights")
-    def _move(
-        self,
-        optimizer: Any,
-        step: GroupStep,
-        entries: list[CheckedParam],
-        along: list[torch.Tensor],
-    ) -> None:
-        method = _decay_method(step)
-        decay = step.settings.hyper["weight_decay"] * (method != "l2")
-        rule = Move("decoupled", matrix.DECAY_METHODS[method])
-        run_pass(
-            self._for_weights,
-            optimizer.param_groups,
-            with_rule(step.settings, rule, {"weight_decay": decay}),
-            [entry.position for entry in entries],
-            along,
-            {entry.param: entry.state for entry in entries},
-            step.rate,
-            1.0,
-        )
+@record_function("halfstep_weights")
+def _move_weights(
+    group: MatrixGroup,
+    jobs: list[MatrixJob],
+    directions: list[torch.Tensor],
+    launcher: Launcher,
+    moved: set[int],
+) -> None:
+    settings, rate = group.step.settings, group.step.rate
+    decay = settings.hyper["weight_decay"] * (group.decay_method != "l2")
+    body = Step(Move("decoupled", matrix.DECAY_METHODS[group.decay_method]))
+    launched = [
+        _launched(job, body, Operands(dtensor.local(direction), dtensor.local(job.param)))
+        for job, direction in zip(jobs, directions, strict=True)
+    ]
+    launcher(settings.backend, launched, settings.seed, rate, [decay], written=moved)
 
 
 class _Backup:

@@ -14,7 +14,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from jax_opt._for_torch import matrix
 from kernels_pallas.elementwise.noise import count_for_jax
+from kernels_pallas.formats.coded import Format
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import directions, selection
 from torch_bridge._routes.directions import Inputs, MethodCall
@@ -23,50 +25,51 @@ from torch_bridge._state.layout import State
 from torch_bridge._step.whole import GroupStep
 
 
-class Buffers(NamedTuple):
-    """A parameter's plan, and the keys of the state that this rank keeps for it."""
+class MatrixFacts(NamedTuple):
+    """What the check of a parameter has found, which holds until its tensors change."""
 
-    plan: Any  # None if the optimizer's companion steps it
-    momentum: list[str]  # or its codes and scales
-    own: list[str]
-    has_owner: bool
+    plan: Any
+    format: Format | None  # of its momentum
+    momentum: list[str]  # the key of that in its state, or those of its codes and scales
+    own: list[str]  # the keys of the method's own buffers, if this rank keeps them
+    owner: int | None  # the rank that must gather it, if any
+    place: dtensor.Place
 
 
-class CheckedParam(NamedTuple):
+class MatrixJob(NamedTuple):
     """A parameter that has a gradient and has been checked."""
 
     position: int
     param: torch.Tensor
     grad: torch.Tensor
     state: State
-    buffers: Buffers
+    facts: MatrixFacts
 
 
-Piece = tuple[MethodCall, list[CheckedParam]]
+Piece = tuple[MethodCall, list[MatrixJob]]
 
 PiecesByRank = dict[Any, Piece]
 """The piece of each rank that has one. Under None, that of a rank which works alone."""
 
 
 def _pieces_by_mesh(
-    optimizer: Any, step: GroupStep, entries: list[CheckedParam]
+    step: GroupStep, method: matrix.Method, jobs: list[MatrixJob]
 ) -> dict[tuple[Any, bool], list[Piece]]:
     """Parameters are in one list if a single traced function takes them all. The keys are a mesh
     or None, and whether the parameters have owners."""
-    alike = collections.defaultdict(list)
-    for entry in entries:
-        plan, momentum, _, has_owner = entry.buffers
-        place = dtensor.distribution(entry.param), entry.param.device, has_owner
-        dtypes = entry.grad.dtype, entry.state[momentum[0]].dtype
-        alike[place, plan, entry.state["step"], dtypes].append(entry)
-    method, settings = optimizer._method(step.group), step.settings
+    alike, settings = collections.defaultdict(list), step.settings
+    for job in jobs:
+        plan, _, momentum, _, owner, _ = job.facts
+        place = dtensor.distribution(job.param), job.param.device, owner is not None
+        dtypes = job.grad.dtype, job.state[momentum[0]].dtype
+        alike[place, plan, job.state["step"], dtypes].append(job)
     hyper = {name: x for name, x in settings.hyper.items() if name != "weight_decay"}
     lists = collections.defaultdict(list)
     for ((spread, device, has_owner), plan, count, _), same in alike.items():
         route = selection.route_for_directions(settings.backend, device)
         due = bool(method.is_due(hyper, count_for_jax(count), np))
         numbers = hyper, step.grad_factor, settings.seed, count, due
-        call = MethodCall(route, method, plan, settings.format_for(same[0].param), *numbers)
+        call = MethodCall(route, method, plan, same[0].facts.format, *numbers)
         if spread and not has_owner:
             call = _for_local_layers(call, same[0].param)
         lists[spread and spread[0], has_owner].append((call, same))
@@ -79,33 +82,35 @@ def _for_local_layers(call: MethodCall, param: torch.Tensor) -> MethodCall:
     return call._replace(plan=plan, first_layer=first)
 
 
-def waves(optimizer: Any, step: GroupStep, stepped: list[CheckedParam]) -> Iterator[PiecesByRank]:
+def waves(
+    step: GroupStep, method: matrix.Method, stepped: list[MatrixJob], replicas: Any
+) -> Iterator[PiecesByRank]:
     """Every rank finds the same ones."""
-    for (mesh, has_owner), lists in _pieces_by_mesh(optimizer, step, stepped).items():
-        entries = [entry for _, same in lists for entry in same]
-        dealt: list[Any] = [None] * len(entries)
+    for (mesh, has_owner), lists in _pieces_by_mesh(step, method, stepped).items():
+        jobs = [job for _, same in lists for job in same]
+        dealt: list[Any] = [None] * len(jobs)
         if has_owner:
-            dealt = [optimizer._owner(entry.param) for entry in entries]
-        elif mesh is None and optimizer._process_group is not None:
-            loads = dict.fromkeys(dist.get_process_group_ranks(optimizer._process_group), 0)
-            dealt = owners.deal_out([entry.param.shape for entry in entries], loads)
+            dealt = [job.facts.owner for job in jobs]
+        elif mesh is None and replicas is not None:
+            loads = dict.fromkeys(dist.get_process_group_ranks(replicas), 0)
+            dealt = owners.deal_out([job.param.shape for job in jobs], loads)
         queues: dict[Any, list[Piece]] = collections.defaultdict(list)
         ranks = iter(dealt)
         for call, same in lists:
             shares = collections.defaultdict(list)
-            for entry in same:
-                shares[next(ranks)].append(entry)
+            for job in same:
+                shares[next(ranks)].append(job)
             for rank, own in shares.items():
                 queues[rank] += ((call, piece) for piece in directions.in_pieces(call, own))
         for turn in itertools.zip_longest(*queues.values()):
             yield {rank: piece for rank, piece in zip(queues, turn, strict=True) if piece}
 
 
-def inputs_of(call: MethodCall, entry: CheckedParam) -> Inputs:
-    _, momentum, own, _ = entry.buffers
-    state, grad = entry.state, [entry.grad] * call.method.reads_gradient
+def inputs_of(call: MethodCall, job: MatrixJob) -> Inputs:
+    momentum, own = job.facts.momentum, job.facts.own
+    state, grad = job.state, [job.grad] * call.method.reads_gradient
     grad = [x.clone() if packed_form(dtensor.local(x)) else x for x in grad]  # which decodes it
-    return Inputs(entry.position, [state[x] for x in momentum], grad, [state[x] for x in own])
+    return Inputs(job.position, [state[x] for x in momentum], grad, [state[x] for x in own])
 
 
 _Found = tuple[list[torch.Tensor], list[tuple[list[torch.Tensor], torch.Tensor]]]
@@ -123,8 +128,8 @@ def find_whole(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]], replicas:
     ours = directions.compute(by_rank[rank][0], inputs[rank]) if rank in by_rank else []
     found: list[torch.Tensor] = []
     changes = []
-    for owner, (call, entries) in by_rank.items():
-        results = ours if owner == rank else call.empty_results(len(entries))
+    for owner, (call, jobs) in by_rank.items():
+        results = ours if owner == rank else call.empty_results(len(jobs))
         for tensor in results if owner is not None else ():
             dist.broadcast(tensor, owner, replicas)
         found += results[0].unbind()
@@ -134,7 +139,7 @@ def find_whole(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]], replicas:
 
 def find_local(piece: Piece, inputs: list[Inputs]) -> _Found:
     """For DTensors of which each rank has whole layers, or none."""
-    call, entries = piece
+    call, jobs = piece
     local = [
         Inputs(x.position, *(list(map(dtensor.local, each)) for each in x[1:])) for x in inputs
     ]
@@ -142,7 +147,7 @@ def find_local(piece: Piece, inputs: list[Inputs]) -> _Found:
     found, *changed = (
         directions.compute(call, local) if has_layers else call.empty_results(len(local))
     )
-    shards = [dtensor.with_local(x.param, y) for x, y in zip(entries, found.unbind(), strict=True)]
+    shards = [dtensor.with_local(x.param, y) for x, y in zip(jobs, found.unbind(), strict=True)]
     return shards, _changes(call, local, changed)
 
 
@@ -152,7 +157,7 @@ def find_sharded(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]]) -> _Fou
     gathered = iter([x for x in owners.gather(sharded) if x is not None])
     wholes: list[Any] = []
     shards = []
-    for owner, (call, entries) in by_rank.items():
+    for owner, (call, jobs) in by_rank.items():
         if owner == rank:
             piece = [
                 x._replace(
@@ -163,8 +168,8 @@ def find_sharded(by_rank: PiecesByRank, inputs: dict[Any, list[Inputs]]) -> _Fou
             ]
             found, *changed = directions.compute(call, piece)
             changes = _changes(call, piece, changed)
-        wholes += found.unbind() if owner == rank else [None] * len(entries)
+        wholes += found.unbind() if owner == rank else [None] * len(jobs)
         like: Any = {"dtype": call.dtype, "memory_format": torch.contiguous_format}
-        shards += [(owner, torch.empty_like(entry.param, **like)) for entry in entries]
+        shards += [(owner, torch.empty_like(job.param, **like)) for job in jobs]
     owners.scatter(wholes, shards)
     return [shard for _, shard in shards], changes

@@ -22,25 +22,22 @@ from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
 from kernels_pallas.rules.factored import Factors
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import buckets, offload, selection
+from torch_bridge._routes import launch, overlap
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.packing import packed_form, scale_rows
 from torch_bridge._routes.route import (
     FactoredParam,
     Launch,
     LaunchedParam,
-    StepValues,
     Tensors,
     Work,
 )
 from torch_bridge._state.layout import Group, State, is_device_count, places_of
 from torch_bridge._state.settings import Settings
-from torch_bridge._step import checks, overlap
+from torch_bridge._step import checks
 from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing, every_fact
 from torch_bridge._step.factors import FactorPass
 from torch_bridge._step.norm import Norm
-
-_STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 
 _STEP = operator.itemgetter("step")
 _GRAD = operator.attrgetter("grad")
@@ -51,67 +48,10 @@ class _Checked(NamedTuple):
     """The result of one parameter's full check. It holds until `facts` change."""
 
     facts: Any
-    launch: tuple[str, bool, Work]  # the `backend`, `offload` and the work
+    work: Work
     size: int
     place: dtensor.Place
     needs_copy: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
-
-
-def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
-    """The same tensors, with addressable copies of some."""
-    if not indices:
-        return tensors
-    flat, addresses = list(tensors.flat), list(tensors.addresses)
-    for index in indices:
-        flat[index] = _tensors.fresh_copy(flat[index])
-        addresses[index] = flat[index].data_ptr()
-    return Tensors(flat, tuple(addresses))
-
-
-def _through_copies(
-    launch: Launch, members: Sequence[LaunchedParam], needs_copy: Sequence[Any]
-) -> Launch:
-    """Noise follows the row-major index, so tensors of other layouts are stepped as copies."""
-    grads = [x.operands.source for x in members if needs_copy[x.row][0]]
-    weights = {x.row: x.operands.weight for x in members if needs_copy[x.row][1]}
-
-    def staged(step: StepValues, tensors: Tensors) -> None:
-        copies = with_copies(tensors, [*grads, *weights.values()])
-        try:
-            launch(step, copies)
-        finally:
-            for row, index in weights.items():
-                if row in step.written:
-                    tensors.flat[index].copy_(copies.flat[index])
-
-    return staged
-
-
-def _launches(
-    members: Sequence[LaunchedParam], checked: Sequence[_Checked], weights: Sequence[torch.Tensor]
-) -> tuple[list[Launch], set[torch.device]]:
-    """The launches and, if they all read values on their devices, those devices."""
-    alike = collections.defaultdict(list)
-    for member, turn in zip(members, overlap.turns(weights), strict=True):
-        alike[turn, checked[member.row].launch, any(checked[member.row].needs_copy)].append(member)
-    devices: set[Any] = set()
-    launches, needs_copy = [], [known.needs_copy for known in checked]
-    prepare: Callable[[Work, Sequence[LaunchedParam]], Launch]
-    for key in sorted(alike, key=operator.itemgetter(0)):
-        (_, (backend, offloads, work), is_staged), same = key, alike[key]
-        if offloads:
-            prepare, reads_device_values = functools.partial(offload.prepare, backend), False
-        else:
-            route = selection.route_for(backend, work, same)
-            prepare, reads_device_values = route.prepare, route.reads_device_values
-        devices.add(work.device if reads_device_values else None)
-        if not is_staged:
-            launches.append(prepare(work, same))
-            continue
-        for bucket in buckets.fill(same, _STAGED_ELEMENTS, cuts="nowhere"):
-            some = [stretch.member for stretch in bucket]
-            launches.append(_through_copies(prepare(work, some), some, needs_copy))
-    return launches, set() if None in devices else devices
 
 
 class _PlanKey(NamedTuple):
@@ -187,10 +127,8 @@ class Planner:
         state: dict[Any, State],
         checker: Checker,
         positions: list[int] | None = None,
-        sources: list[Any] | None = None,
     ) -> Rows:
-        """The parameters at `positions` or, by default, all that have gradients. `sources` has a
-        tensor for every parameter, to be read in place of its gradient."""
+        """The parameters at `positions` or, by default, all that have gradients."""
         params: list[torch.Tensor] = []
         layout = []
         for index, group in enumerate(groups):
@@ -200,7 +138,7 @@ class Planner:
             if len(self._plans) > len(params):  # as when each pass uses other parameters
                 self._plans.clear()
             params = [params[position] for position in subset]
-        grads = list(map(_GRAD, params)) if sources is None else sources
+        grads = list(map(_GRAD, params))
         taken: Sequence[int] | None = positions
         wrapped = False
         if not _PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
@@ -254,7 +192,7 @@ class Planner:
         body = Step(rule, format=formats[0], source_format=formats[1])
         self._checked[position] = known = _Checked(
             facts,
-            (setting.backend, setting.offload, Work(body, weight.device, dtypes)),
+            Work(body, weight.device, dtypes),
             weight.numel(),
             dtensor.locate(param),
             (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
@@ -289,7 +227,7 @@ class Planner:
                 continue
             if matrices := settings[group].matrices(param):
                 factored.append(FactoredParam(row, group, matrices, Factors(*kept[-2:])))
-            dtypes, sizes = known.launch[-1].dtypes, matrices.sizes() if matrices else ()
+            dtypes, sizes = known.work.dtypes, matrices.sizes() if matrices else ()
             if row in scales_at:
                 kept.insert(len(kept) - len(dtypes.factors), scales_at[row])
             if known.size:
@@ -300,7 +238,12 @@ class Planner:
 
         states = [state[param] for param in params]
         weights = [dtensor.local(params[member.row]) for member in members]
-        launches, devices = _launches(members, checked, weights)
+        requests = []
+        for member, turn in zip(members, overlap.turns(weights), strict=True):
+            known, own = checked[member.row], settings[member.group]
+            how = own.backend, own.offload, known.needs_copy, turn
+            requests.append(launch.Request(member, known.work, *how))
+        launches, devices = launch.prepare(requests)
         rows_by_device = collections.defaultdict(list)
         for row in distinct.values():
             rows_by_device[params[row].device].append(row)

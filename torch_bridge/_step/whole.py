@@ -98,4 +98,4 @@ class WholeStep:
             steps.append(GroupStep(group, settings, rate, settings.sign * verdict.grad_factor, []))
         for each in self._active:
             steps[each.group].active.append(each)
-        self._step_groups([step for step in steps if step.active])
+        self._step_groups(steps)

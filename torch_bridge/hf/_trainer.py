@@ -14,6 +14,7 @@ from torch_bridge import _in_backward
 from torch_bridge._any_optimizer import check_range, with_stochastic_rounding
 from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
+from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge.hf import _backward, _deepspeed, _resume
 from torch_bridge.hf._choice import Choice
 from torch_bridge.hf._fused_loss import for_the_loss_alone
@@ -45,9 +46,7 @@ def _frozen(model: torch.nn.Module, names: set[str]) -> Iterator[None]:
 
 
 def _ours(optimizer: Any) -> HalfstepOptimizer | None:
-    while hasattr(optimizer, "optimizer"):  # Accelerate's wrappers
-        optimizer = optimizer.optimizer
-    return optimizer if isinstance(optimizer, HalfstepOptimizer) else None
+    return inner if isinstance(inner := unwrapped(optimizer), HalfstepOptimizer) else None
 
 
 def _train(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:

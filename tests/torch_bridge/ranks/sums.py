@@ -1,14 +1,20 @@
 """Sums of many micro-batches on two ranks."""
 
 import contextlib
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_bridge import SRSGD
+from torch_bridge import SRSGD, step_in_backward
 from torch_bridge._distributed import dtensor
+from torch_bridge._gradients.spent import SpentGradient
 
 COUNT = 400
 
@@ -62,10 +68,61 @@ def test_under_ddp_that_averages_every_micro_batch(rank, as_view):
 @pytest.mark.parametrize("synchronises", [True, False])
 def test_under_fsdp2(rank, mesh, synchronises):
     fully_shard((sharded := model())[0], mesh=mesh)
-    optimizer = SRSGD(fully_shard(sharded, mesh=mesh).parameters(), 1.0)
+    before = {x: set(x._forward_pre_hooks) for x in fully_shard(sharded, mesh=mesh).modules()}
+    optimizer = SRSGD(sharded.parameters(), 1.0)
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     for count in (2, COUNT):
         for number in range(1, count + 1):
             sharded.set_requires_gradient_sync(synchronises or number == count)
             sharded(1.0 + 2 * rank).backward()
+        assert {type(p.grad.to_local()) for p in sharded.parameters()} == {torch.Tensor}
         assert_steps_by(optimizer, 2 * count)
-    assert not torch.nn.modules.module._global_forward_pre_hooks
+    assert not any(x._forward_pre_hooks.keys() - own for x, own in before.items())
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+def test_under_hsdp_that_waits_with_its_all_reduce(rank, mesh, reduce_dtype):
+    grid = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+    optimizer = SRSGD(
+        (sharded := fully_shard(model(), mesh=grid, mp_policy=policy)).parameters(), 1.0
+    )
+    refusal = pytest.raises(RuntimeError, match=r"reduce_dtype=torch\.float32")
+    with contextlib.nullcontext() if reduce_dtype else refusal:
+        for number in range(1, COUNT + 1):
+            sharded.set_requires_all_reduce(number == COUNT)
+            sharded(1.0 + 2 * rank).backward()
+        assert_steps_by(optimizer, 2 * COUNT)
+
+
+def test_under_tensor_parallelism(mesh):
+    layer = parallelize_module(model()[0], mesh, ColwiseParallel())
+    optimizer = SRSGD(layer.parameters(), 1.0)
+    for _ in range(COUNT):
+        layer(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
+    assert layer.weight.grad.full_tensor().float().mean().item() == pytest.approx(COUNT, rel=0.01)
+    optimizer.step()
+
+
+def test_a_shard_that_is_not_on_its_meshs_device_stays_what_it_is(mesh):
+    """As under FSDP2's CPU offload, where the mesh is of GPUs."""
+    whole = distribute_tensor(torch.zeros(4, 4), mesh, [Shard(0)])
+    spent = SpentGradient(whole.to_local(), torch.ones(()))
+    with mock.patch.object(type(mesh), "device_type", "cuda"):
+        wrapped = dtensor.with_local(whole, spent)
+    assert (wrapped.device.type, type(wrapped.to_local())) == ("cpu", SpentGradient)
+    assert dtensor.distribution(wrapped) == dtensor.distribution(whole)
+
+
+def test_a_sharded_model_that_steps_in_backward_refuses_only_its_own_scaler(mesh):
+    sharded, scaler = fully_shard(model(), mesh=mesh), torch.amp.GradScaler("cpu")
+    handle = step_in_backward(optimizer := SRSGD(sharded.parameters()))
+    sharded(1.0).backward()
+    optimizer.step()
+    assert scaler.scale(model()(1.0)).requires_grad
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.scale(sharded(1.0))
+    references = [weakref.ref(x) for x in (sharded, optimizer)]
+    del sharded, optimizer, handle
+    gc.collect()
+    assert [x() for x in references] == [None, None]

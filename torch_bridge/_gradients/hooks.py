@@ -1,0 +1,118 @@
+"""One hook on a parameter, which counts the passes that add to its gradient and tells its watchers.
+
+torch holds a hook where the garbage collector cannot see it, so the hook itself holds nothing. The
+watchers are listed in an attribute of the parameter, and weakly.
+"""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch.compiler import is_compiling
+from torch.utils.hooks import RemovableHandle
+
+
+class Watcher(Protocol):
+    param: Any
+
+    def after_pass(self) -> None: ...
+
+    def kept_alive(self) -> object:
+        """Whatever must live for as long as the parameter does."""
+
+
+def when_freed(owner: object, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """Calls the function once `owner` is freed or the result is called, but not as Python exits."""
+    finalizer = weakref.finalize(owner, function, *args)
+    finalizer.atexit = False
+    return finalizer
+
+
+def _tell_watchers(param: Any) -> None:
+    # This runs for each parameter in each pass, and `torch.compiler.disable` would double its time.
+    if is_compiling():
+        return _tell_watchers_uncompiled(param)
+    watchers = param._halfstep_watchers
+    watchers.passes += 1
+    if watchers.passes >= watchers.first_told:
+        for reference in watchers.references:
+            reference().after_pass()
+    return None
+
+
+_tell_watchers_uncompiled = torch.compiler.disable(_tell_watchers)
+
+
+class Watchers:
+    """Those of one parameter, with the latest last. They are told of each pass from the
+    `first_told` on, and set `passes` back themselves."""
+
+    def __init__(self, param: Any) -> None:
+        self.references: list[weakref.ref[Any]] = []
+        self.passes = self.first_told = 0
+        self.param_id, self.kept_alive = id(param), None
+        # torch hooks no frozen tensor, but keeps the hook for when it is unfrozen.
+        with contextlib.ExitStack() as stack:
+            if not param.requires_grad:
+                stack.callback(param.requires_grad_().requires_grad_, False)
+            self.hook = param.register_post_accumulate_grad_hook(_tell_watchers)
+        # After a swap, torch adds hooks to a list that autograd no longer reads. This mends that.
+        param._post_accumulate_grad_hooks = getattr(param, "_post_accumulate_grad_hooks", None)
+        when_freed(self, _watch_again, self.references, self.hook)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A saved parameter takes its attributes along, and must load without halfstep."""
+        return collections.OrderedDict, ()
+
+
+def _watch_again(references: list[weakref.ref[Any]], hook: RemovableHandle) -> None:
+    """`torch.utils.swap_tensors`, with which a module may load or cast its weights, takes away a
+    parameter's hooks and attributes. That those are freed is the only sign of it."""
+    hook.remove()
+    for watcher in filter(None, [reference() for reference in references]):
+        watch(watcher)
+
+
+def _forget_the_dead(references: list[weakref.ref[Any]], hook: RemovableHandle) -> None:
+    references[:] = [x for x in references if x() is not None]
+    if not references:
+        hook.remove()
+
+
+def can_watch(param: torch.Tensor) -> bool:
+    may_be_trained = param.is_floating_point() and not param.is_inference()
+    return param.is_leaf and (param.requires_grad or may_be_trained)
+
+
+def watch(watcher: Watcher) -> Watchers:
+    """Makes it the latest watcher of its parameter."""
+    watchers: Any = getattr(param := watcher.param, "_halfstep_watchers", None)
+    # A copy of a parameter has its attributes, but not its hook.
+    if not (
+        isinstance(watchers, Watchers) and watchers.param_id == id(param) and watchers.references
+    ):
+        watchers = param._halfstep_watchers = Watchers(param)
+    others = [x for x in watchers.references if x() is not watcher]
+    if len(others) == len(watchers.references):
+        when_freed(watcher, _forget_the_dead, watchers.references, watchers.hook)
+    watchers.first_told = 0
+    watchers.references[:] = [*others, weakref.ref(watcher)]
+    watchers.kept_alive = [x().kept_alive() for x in watchers.references]
+    return watchers
+
+
+def watchers_of(watcher: Watcher) -> Watchers:
+    """They are looked up each time, since only their parameter may keep them alive."""
+    return getattr(watcher.param, "_halfstep_watchers", None) or watch(watcher)
+
+
+def is_latest(watcher: Watcher) -> bool:
+    return watchers_of(watcher).references[-1]() is watcher
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    """Only this private call runs code as a backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
