@@ -91,10 +91,9 @@ class Counter(TorchDispatchMode):
 
 def _step_bytes(work: Work, members: Sequence[LaunchedParam], _: Any, tensors: Tensors) -> int:
     each = [tensors.of(member) for member in members]
-    if work.body.writes_value:
-        return _bytes_of([(x, x.kept) for x in each])
-    reads_weight = work.body.decays and work.body.rule.decay == "l2"
-    return _bytes_of([(x._replace(weight=reads_weight and x.weight), x.kept[1:]) for x in each])
+    moved = _bytes_of([(x.source, x.factors, x.moments, x.moments) for x in each])
+    reads_weight = work.body.writes_value or (work.body.decays and work.body.rule.decay == "l2")
+    return moved + (reads_weight + work.body.writes_value) * _bytes_of([x.weight for x in each])
 
 
 def _gradient_bytes(grads: Gradients, *others: Any) -> int:

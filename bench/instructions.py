@@ -11,7 +11,8 @@ import triton
 from bench import _cards
 from bench._options import Options
 from bench._table import Row, Table
-from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.factored import factored
@@ -34,11 +35,11 @@ def _plain(rule: Rule, weight: np.dtype = _BF16, moment: np.dtype = _BF16) -> Op
 
 def _int8(rule: Rule) -> Operands:
     codes = tuple(codec.dtype for codec in Int8.of(rule.buffers).codecs)
-    return Operands(_BF16, _BF16, codes, (_BF16,) * len(codes))
+    return Operands(_BF16, _BF16, tuple(Stored(x, _BF16) for x in codes))
 
 
 def _packed(dtypes: Operands) -> Operands:
-    return dtypes._replace(source=_GRADIENT.codecs[0].dtype, source_scales=(_BF16,))
+    return dtypes._replace(source=Stored(_GRADIENT.codecs[0].dtype, _BF16))
 
 
 class _Kernel(NamedTuple):
@@ -49,8 +50,8 @@ class _Kernel(NamedTuple):
 
 
 def _step(rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False) -> _Kernel:
-    format = Int8.of(rule.buffers) if dtypes.scales else None
-    of_source = _GRADIENT if dtypes.source_scales else None
+    format = Int8.of(rule.buffers) if dtypes.kept.scales else None
+    of_source = _GRADIENT if type(dtypes.source) is Stored else None
     body = Step(rule, rule.moves_weight, format=format, source_format=of_source)
     jitted = source.load(source.step_source(body, dtypes, huge, gaps))
     return _Kernel(jitted, long_indices=huge or gaps > 1 or bool(dtypes.factors))

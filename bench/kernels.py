@@ -18,7 +18,8 @@ from jax_opt._backends.pallas import Pallas
 from jax_opt._backends.selection import ONLY_XLA, Selection, device_kind, select
 from jax_opt._backends.xla import Xla
 from jax_opt._core.stepping import leaf_keys
-from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
+from kernels_pallas.elementwise.body import SharedScalars, Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.adam import Adam
 
 # (leaves, shape): enough leaves to overflow the cache, where compile time allows.

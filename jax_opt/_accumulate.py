@@ -25,7 +25,7 @@ from jax_opt._core.transform import (
     transformation,
 )
 from jax_opt._step import step
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.coded import is_coded
 from kernels_pallas.formats.plain import DTYPES

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import check_backend, parse_dtype
-from kernels_pallas.elementwise.body import Operands, Round
+from kernels_pallas.elementwise.body import Round
 from kernels_pallas.elementwise.noise import derive_key
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.formats.rounding import NARROW_DTYPES, to_float32, widen
 

@@ -26,7 +26,7 @@ from jax_opt._core.leaves import is_absent, is_narrow
 from jax_opt._core.pending import Output, PendingStep, intercepted_by, is_optimizer_state, widen
 from jax_opt._core.stepping import add_stochastically
 from jax_opt._core.transform import Update
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 
 
 @dataclasses.dataclass

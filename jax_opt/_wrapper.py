@@ -24,7 +24,7 @@ from jax_opt._core.transform import (
     transformation,
 )
 from jax_opt._round import round_leaves
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.verdict import Verdict
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.sgd import Sgd
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes.launch import Job, Launcher

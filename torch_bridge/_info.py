@@ -4,7 +4,8 @@ import warnings
 
 import torch
 
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.adam import Adam
 from torch_bridge._routes import selection, trial
 from torch_bridge._routes.route import Work

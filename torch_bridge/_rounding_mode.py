@@ -17,7 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax
 
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.operands import Operands, Results
 
 
 class DeviceKind(NamedTuple):

@@ -14,7 +14,8 @@ from jax_opt._backends.backend import Backend
 from jax_opt._backends.per_shard import per_shard
 from jax_opt._backends.selection import Selection
 from jax_opt._backends.xla import Xla
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.operands import Operands, Results, values_of
 
 
 def _with_plain_twin(
@@ -81,7 +82,7 @@ def _varying_like(results: Any, inputs: Any) -> Any:
 
 def _placed_alike(leaf: Operands) -> Operands:
     """A leaf's operands, all with the explicit sharding of its weight, or else of its moments."""
-    kept = leaf.model, *leaf.moments
+    kept = leaf.model, *map(values_of, leaf.moments)
     model = next((x for x in kept if any(jax.typeof(x).sharding.spec)), leaf.model)
     placed = leaf._replace(factors=()).map(lambda x: sharding.placed_like(x, model))
     return placed._replace(factors=leaf.factors)  # which are whole on every device

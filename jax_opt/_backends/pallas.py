@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax_opt._backends import sharding, trial
 from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from kernels_pallas.elementwise import launch
-from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
+from kernels_pallas.elementwise.body import Body, Step
 from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.gram import product
 from kernels_pallas.rules.adam import Adam
@@ -99,7 +100,7 @@ class Pallas(Backend):
         dtypes = dtypes_of(leaf)
         if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body):
             return False
-        if leaf.factors or leaf.source_scales:  # XLA fuses the broadcast of those into the step
+        if leaf.factors:  # XLA fuses the broadcast of those into the step
             return False
         if self.automatic and not self._is_fastest(body, leaf):
             return False

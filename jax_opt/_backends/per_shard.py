@@ -21,9 +21,10 @@ from jax.experimental.custom_partitioning import (
 
 from jax_opt._backends.backend import Backend
 from jax_opt._backends.sharding import mesh_of
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import Key, starting_at
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import GROUP
 
 

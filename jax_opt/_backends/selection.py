@@ -11,7 +11,8 @@ from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, war
 from jax_opt._backends.cpu.backend import Cpu
 from jax_opt._backends.pallas import Pallas
 from jax_opt._backends.xla import Xla
-from kernels_pallas.elementwise.body import Body, Operands
+from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.operands import Operands
 
 BACKENDS: tuple[type[Backend], ...] = (Cpu, Pallas, Xla)
 """The back ends, in the order in which `auto` prefers them."""

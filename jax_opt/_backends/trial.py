@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from kernels_pallas.elementwise import launch, trial
-from kernels_pallas.elementwise.body import Body, Operands
+from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.elementwise.operands import Operands
 
 
 def _check(launcher: Launcher, device: Any, body: Body, dtypes: Operands) -> None:

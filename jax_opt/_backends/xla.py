@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax_opt._backends.backend import Backend, DeviceKind
 from jax_opt._backends.sharding import is_local
 from kernels_pallas.elementwise import xla
-from kernels_pallas.elementwise.body import Body, Operands, Results
+from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.plain import compute_dtype
 
 

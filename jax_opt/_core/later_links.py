@@ -22,7 +22,7 @@ from jax_opt._core.flow import Flow, mark, try_to_trace
 from jax_opt._core.leaves import is_narrow
 from jax_opt._core.pending import Output, PendingStep, intercepted_by, widen
 from jax_opt._core.stepping import add_stochastically
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 
 # A user context is part of jit's cache key, so a stand-in never reaches a real call's trace.
 _rehearsing = jax.make_user_context(default_value=False)

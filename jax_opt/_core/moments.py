@@ -17,7 +17,7 @@ from jax_opt._core import factors, rows
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.conversion import converted
 from jax_opt._core.leaves import STATE_CURE, Leaves
-from kernels_pallas.elementwise.body import Operands, Results
+from kernels_pallas.elementwise.operands import Operands, Results, Stored
 from kernels_pallas.formats import coded
 from kernels_pallas.formats.coded import Format, format_in
 from kernels_pallas.formats.plain import compute_dtype
@@ -178,13 +178,11 @@ def new_fields(
 
 def operands(grad: jax.Array, weight: jax.Array, held: Sequence[Any]) -> Operands:
     means, found = factors.split(held)
-    kept = zip(*means, strict=True) if any(map(coded.is_coded, means)) else [tuple(means)]
-    return Operands(grad, weight, *kept)._replace(factors=tuple(found or ()))
+    slots = tuple(Stored(*x) if coded.is_coded(x) else x for x in means)
+    return Operands(grad, weight, slots, tuple(found or ()))
 
 
 def held_in(results: Results, old: Sequence[Any]) -> list[Any]:
     """The inverse of `operands`. The factors, which a step only reads, are those in `old`."""
-    means: Any = results.moments
-    if results.scales:
-        means = map(type(old[0]), results.moments, results.scales)
+    means = (type(old[0])(*x) if type(x) is Stored else x for x in results.moments)
     return [*means, *old[len(results.moments) :]]

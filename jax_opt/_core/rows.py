@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_opt._backends.sharding import automatic_mesh, keeping_shardings, placed_like
-from kernels_pallas.elementwise.body import Operands, Results
+from kernels_pallas.elementwise.operands import Operands, Results, Stored, values_of
 from kernels_pallas.formats import coded
 
 
@@ -62,8 +62,9 @@ def from_rows(x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def operands_as_rows(leaf: Operands) -> Operands:
-    def matrix(x: jax.Array) -> jax.Array:
-        return _with_whole_rows(as_rows(x), leaf.weight)
+    def matrix(slot: Any) -> Any:
+        values = _with_whole_rows(as_rows(values_of(slot)), leaf.model)
+        return slot._replace(values=values) if type(slot) is Stored else values
 
     return leaf._replace(
         source=matrix(leaf.source),
@@ -86,10 +87,10 @@ def results_from_rows(
     if allows_custom_calls:  # a kernel whose rows were gathered might stay so
         restored = keeping_shardings(restored, old)
     # Code that decodes the result could pass back a sharding that JAX's partitioner cannot read.
-    return {
-        i: each._replace(scales=tuple(_with_whole_rows(x, old[i].value) for x in each.scales))
-        for i, each in restored.items()
-    }
+    for i, each in restored.items():
+        scales = (_with_whole_rows(x, kernels[i].model) for x in each.scales)
+        restored[i] = each.like([*each.flat[: 1 + len(each.moments)], *scales])
+    return restored
 
 
 def scales_sharding(sharding: Any, shape: tuple[int, ...]) -> Any:

@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import ONLY_XLA, Selection
 from jax_opt._core.guard import opaque
-from kernels_pallas.elementwise.body import Operands, Results, SharedScalars, Step, guarded_product
+from kernels_pallas.elementwise.body import SharedScalars, Step, guarded_product
 from kernels_pallas.elementwise.noise import derive_key, step_words
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.rule import Hyper

@@ -20,9 +20,9 @@ from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part
 from jax_opt._matrix.method import Context, Method
 from jax_opt._matrix.stack import run_stack
-from kernels_pallas.elementwise.body import Operands
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from kernels_pallas.rules.rule import Hyper

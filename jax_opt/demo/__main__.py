@@ -12,7 +12,8 @@ import optax
 import jax_opt
 from jax_opt._backends.selection import BACKEND_NAMES, device_kind, select
 from jax_opt.demo import _text
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.adam import Adam
 
 _PLOT_FORMATS = (".png", ".pdf", ".svg")

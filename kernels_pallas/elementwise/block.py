@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from kernels_pallas.elementwise.body import Body, Operands, Results, Step
+from kernels_pallas.elementwise.body import Body, Step
 from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, shard_indices
 from kernels_pallas.elementwise.noise import Key, element_hash
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import GROUP
 
 
@@ -49,7 +50,7 @@ def run_block(
 ) -> None:
     """`load(ref, window)` reads a block of `size` elements, and `cast` gives an array its layout.
 
-    With coded moments, the arrays have a row for each group. A scale is then spread over its
+    If anything is coded, the arrays have a row for each group. A scale is then spread over its
     row, since Mosaic has no axes of length 1.
     """
     shape = (size // GROUP, GROUP) if refs.operands[0].scales else (size,)
@@ -76,12 +77,13 @@ def run_block(
     scalars = [refs.scalars[i] for i in range(refs.scalars.shape[0])]
     if stored.scales:
         assert isinstance(kernel.body, Step)
-        stored = stored._replace(scales=tuple(map(over_rows, stored.scales)))
+        pairs = zip(stored.flat, stored.spans, strict=True)
+        stored = stored.like(over_rows(x) if span > 1 else x for x, span in pairs)
         results = kernel.body(
             scalars, hashed, stored, largest_of_group=lambda x: over_rows(x.max(axis=1))
         )
         scales = (x.astype(jnp.float32).max(axis=1).astype(x.dtype) for x in results.scales)
-        results = results._replace(scales=tuple(scales))
+        results = results.like([*results.flat[: 1 + len(results.moments)], *scales])
     else:
         results = kernel.body(scalars, hashed, stored)
 

@@ -6,7 +6,7 @@ shapes and dtypes.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,90 +15,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.elementwise.noise import buffer_noise, with_source
+from kernels_pallas.elementwise.operands import Operands, Results, Stored, dtypes_of, values_of
 from kernels_pallas.formats import coded, rounding
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.formats.plain import Plain, compute_dtype
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
-
-
-class Operands(NamedTuple):
-    """One parameter's arrays, or something about each of them, such as its dtype."""
-
-    source: Any  # only read: the gradient, or the values to be rounded
-    weight: Any = None  # None for a rounding
-    moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
-    scales: tuple[Any, ...] = ()  # of each moment, if those are codes
-    source_scales: tuple[Any, ...] = ()  # one array, if the source is codes
-    # A factor for each row and one for each column, if the rule reads them. They are only read. XLA
-    # takes them broadcast to the parameter's shape, and a kernel looks them up by the index.
-    factors: tuple[Any, ...] = ()
-
-    @property
-    def model(self) -> Any:
-        """The array whose shape, sharding and precision the work follows."""
-        return self.source if self.weight is None else self.weight
-
-    @property
-    def flat(self) -> tuple[Any, ...]:
-        if self.weight is None:
-            return (self.source,)
-        return self.source, *self.kept.flat, *self.source_scales, *self.factors
-
-    @property
-    def has_groups(self) -> bool:
-        return bool(self.scales or self.source_scales)
-
-    @property
-    def kept(self) -> "Results":
-        """The arrays that a step replaces."""
-        return Results(self.model, self.moments, self.scales)
-
-    @property
-    def spans(self) -> tuple[int, ...]:
-        """For each array in `flat`, how many of the parameter's elements one value covers: 1, or a
-        whole group for a scale. It is 0 for a factor, which is never cut up."""
-        scales, factors = len(self.scales + self.source_scales), len(self.factors)
-        return (1,) * (len(self.flat) - scales - factors) + (coded.GROUP,) * scales + (0,) * factors
-
-    def in_groups(self, of_scales: Callable[[Any], Any] = lambda x: x) -> "Operands":
-        """The same arrays, reshaped so that the last axis is one group of codes."""
-        pairs = zip(self.flat, self.spans, strict=True)
-        return self.like(of_scales(x) if span > 1 else coded.in_groups(x) for x, span in pairs)
-
-    def part(self, begin: Any, end: Any = None) -> "Operands":
-        """A stretch of flattened arrays, which must be whole groups."""
-        pairs = zip(self.flat, self.spans, strict=True)
-        return self.like(x[begin // n : end and end // n] if n else x for x, n in pairs)
-
-    def like(self, flat: Iterable[Any]) -> "Operands":
-        """The inverse of `flat`."""
-        source, *others = flat
-        if self.weight is None:
-            return Operands(source)
-        rest = iter(others[1:])
-        return Operands(source, others[0], *(tuple(next(rest) for _ in x) for x in self[2:]))
-
-    def map(self, function: Any) -> "Operands":
-        return self.like(map(function, self.flat))
-
-
-class Results(NamedTuple):
-    """What a body returns. The moments take the memory of the old ones."""
-
-    value: Any  # the new weight, its update, or the rounded values
-    moments: tuple[Any, ...] = ()
-    scales: tuple[Any, ...] = ()
-
-    @property
-    def flat(self) -> tuple[Any, ...]:
-        return self.value, *self.moments, *self.scales
-
-    def like(self, flat: Iterable[Any]) -> "Results":
-        value, *others = flat
-        return Results(value, (*others[: len(self.moments)],), (*others[len(self.moments) :],))
-
-    def map(self, function: Any) -> "Results":
-        return self.like(map(function, self.flat))
 
 
 class SharedScalars(NamedTuple):
@@ -127,7 +48,8 @@ class Step:
       emits_update: whether to return the change of the weight, as optax expects, or the weight.
       skippable: whether to heed `SharedScalars.active`.
       format: that of the moments, or None if they are plain floating-point arrays.
-      source_format: the same for the gradient.
+      source_format, weight_format: the same for the gradient, and for the weight. A coded weight
+        is always written, and never emits an update.
     """
 
     rule: Rule
@@ -136,6 +58,7 @@ class Step:
     skippable: bool = False
     format: Format | None = None
     source_format: Format | None = None
+    weight_format: Format | None = None
 
     @property
     def overwrites_weight(self) -> bool:
@@ -154,7 +77,7 @@ class Step:
     def scalar_count(self) -> int:
         return len(SharedScalars._fields) + len(self.rule.Scalars._fields)
 
-    def value_dtype(self, dtypes: Operands) -> np.dtype:
+    def value_dtype(self, dtypes: Operands) -> Any:
         return dtypes.weight
 
     def scalars(
@@ -208,33 +131,39 @@ class Step:
         and that of a scale has length 1."""
         shared, _ = self._split(scalars)
         times = times or guarded_product(shared.zero)
-        wide, source, held = compute_dtype(stored.weight.dtype), stored.source, stored.moments
-        formats = stored.map(lambda x: Plain(x.dtype, differentiable))
-        if self.source_format:
-            (source,) = self.source_format.decode([source], stored.source_scales)
-        if self.format:
-            held = self.format.decode(held, stored.scales)
+        wide = compute_dtype(stored.weight.dtype)
+
+        def decoded(format: Format | None, *slots: Any) -> tuple[Any, ...]:
+            return format.decode(*zip(*slots, strict=True)) if format else slots
+
+        def encoded(format: Format | None, slots: Any, values: Any, first: int) -> tuple[Any, ...]:
+            """`first` numbers the first slot's noise."""
+            noises = [buffer_noise(hashed, first + number) for number in range(len(slots))]
+            if not format:
+                formats = (Plain(slot.dtype, differentiable) for slot in slots)
+                return tuple(map(Plain.encode, formats, values, noises))
+            narrowed = list(map(rounding.to_float32, values))
+            return tuple(map(Stored, *format.encode(narrowed, noises, largest_of_group, times)))
+
+        (source,) = decoded(self.source_format, stored.source)
+        (weight,) = decoded(self.weight_format, stored.weight)
+        held = decoded(self.format, *stored.moments)
         if stored.factors:
             held = (*held, stored.factors[0] * stored.factors[1])
         hashed = with_source(hashed, source)
-        values = Operands(source, stored.weight, held).map(lambda x: Plain(x.dtype).decode(x, wide))
+        values = Operands(source, weight, held).map(lambda x: Plain(x.dtype).decode(x, wide))
 
         direction, moments = self.direction(scalars, values, times)
         descent = self.descent(scalars, values.weight, direction, times)
         weight = stored.weight
         if self.rule.moves_weight:
-            weight = formats.weight.encode(values.weight - descent, buffer_noise(hashed, 0))
-        noises = [buffer_noise(hashed, 1 + number) for number in range(len(moments))]
-        if self.format:
-            narrowed = list(map(rounding.to_float32, moments))
-            new = Results(weight, *self.format.encode(narrowed, noises, largest_of_group, times))
-        else:
-            new = Results(weight, tuple(map(Plain.encode, formats.moments, moments, noises)))
+            (weight,) = encoded(self.weight_format, [weight], [values.weight - descent], 0)
+        new = Results(weight, encoded(self.format, stored.moments, moments, 1))
         unchanged = stored.kept
         if self.emits_update:
-            exact = stored.weight.dtype == wide
-            update = -descent if exact else formats.weight.decode(new.value, wide) - values.weight
-            new = new._replace(value=formats.weight.encode(update, rounding.HALFWAY))
+            plain, exact = Plain(stored.weight.dtype, differentiable), stored.weight.dtype == wide
+            update = -descent if exact else plain.decode(new.value, wide) - values.weight
+            new = new._replace(value=plain.encode(update, rounding.HALFWAY))
             unchanged = unchanged._replace(value=jnp.zeros_like(stored.weight))
         if self.skippable:
 
@@ -278,10 +207,6 @@ class Round:
 Body = Step | Round
 
 
-def dtypes_of(operands: Operands) -> Operands:
-    return operands.map(lambda x: x.dtype)
-
-
 def result_dtypes(body: Body, operands: Operands) -> Results:
     dtypes = dtypes_of(operands)
     return dtypes.kept._replace(value=body.value_dtype(dtypes))
@@ -294,5 +219,8 @@ def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> d
     taken: list[int | None] = []
     for body, leaf in zip(bodies, leaves, strict=True):
         numbered = leaf.map(lambda _: next(numbers))
-        taken += [numbered.weight if body.overwrites_weight else None, *numbered.kept.flat[1:]]
+        taken += [
+            values_of(numbered.weight) if body.overwrites_weight else None,
+            *numbered.kept.flat[1:],
+        ]
     return {operand: result for result, operand in enumerate(taken) if operand is not None}

@@ -17,9 +17,10 @@ from jax import lax
 
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.block import Kernel
-from kernels_pallas.elementwise.body import Body, Operands, Results, dtypes_of
+from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.indexing import is_huge, shard_gaps
 from kernels_pallas.elementwise.noise import Key
+from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 
 SIZE_LIMIT = 2**31 - 1
 """Kernels address elements with int32, and an overflow would compile silently."""
@@ -73,7 +74,7 @@ def _run_alike(
 
     def add_tail(leaf: int, results: Results) -> Results:
         # Reading the tail from the kernel's results leaves it the only user of its operands.
-        current = leaves[leaf]._replace(moments=results.moments, scales=results.scales)
+        current = leaves[leaf]._replace(moments=results.moments)
         if kernel.body.overwrites_weight:
             current = current._replace(weight=results.value)
         tails = lax.optimization_barrier(run_tail(leaf, current))

@@ -8,7 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
-from kernels_pallas.elementwise.body import Operands, Results, result_dtypes
+from kernels_pallas.elementwise.body import result_dtypes
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import GROUP
 
 plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
@@ -43,7 +44,7 @@ def run_blocks(
 
     def halfstep_elementwise(scalars: Any, keys: Any, rows: Any, read: Any, written: Any) -> None:
         operands = [
-            Operands(source, results.value if in_place else weight, *results[1:])
+            Operands(source, results.value if in_place else weight, results.moments)
             for (source, weight), results in zip(read, written, strict=True)
         ]
         refs = Refs(scalars, keys, rows, operands, written)

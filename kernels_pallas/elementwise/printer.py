@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from kernels_pallas.elementwise.body import Body, Operands, Step
+from kernels_pallas.elementwise.body import Body, Step
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
 from kernels_pallas.formats.rounding import HALFWAY
 from kernels_pallas.rules import factored
@@ -296,7 +297,7 @@ def fits_a_kernel(body: Body) -> bool:
         if isinstance(body, Step):
             trace_preparation(body)
             trace_halves(body)
-            for format in filter(None, (body.format, body.source_format)):
+            for format in filter(None, (body.format, body.source_format, body.weight_format)):
                 trace_conversions(format)
     except Unprintable:
         return False

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernels_pallas.elementwise import printer
-from kernels_pallas.elementwise.body import Body, Operands, Results, Step, dtypes_of
+from kernels_pallas.elementwise.body import Body, Step
 from kernels_pallas.elementwise.evaluator import evaluate
 from kernels_pallas.elementwise.indexing import WORD, Gaps, factor_places
+from kernels_pallas.elementwise.operands import Operands, Results, Stored, dtypes_of, values_of
 from kernels_pallas.formats.coded import GROUP, Format
 
 LENGTH = 2**14 + 2**10 + 333
@@ -46,7 +47,7 @@ class Sample(NamedTuple):
         """The count, height and width of the matrices, if the rule reads factors. A row may begin
         anywhere in a block, but not inside a group of codes."""
         height, width = (70_001, 70_003) if self.huge else (101, 150)
-        width += -width % GROUP * self.leaves[0].has_groups
+        width += -width % GROUP * bool(self.leaves[0].scales)
         return (_FACTORS // width, height, width) if self.leaves[0].factors else ()
 
     @property
@@ -68,20 +69,31 @@ def _encoded(format: Format, values: Sequence[np.ndarray]) -> list[np.ndarray]:
     return evaluate(printer.trace_conversions(format)[1], *(x.reshape(-1, GROUP) for x in values))
 
 
+def _slots(format: Format | None, values: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    if not format:
+        return tuple(values)
+    arrays = _encoded(format, values)
+    return tuple(map(Stored, arrays[: len(values)], arrays[len(values) :]))
+
+
 def _leaf(body: Body, dtypes: Operands, random: np.random.Generator) -> Operands:
-    size = LENGTH - LENGTH % GROUP if dtypes.has_groups else LENGTH
+    size = LENGTH - LENGTH % GROUP if dtypes.scales else LENGTH
     # Groups differ in magnitude, and so in their scales.
     magnitudes = np.repeat(2 ** random.uniform(-4, 1, size // GROUP + 1), GROUP)[:size]
     source, weight, *moments = random.normal(size=(2 + len(dtypes.moments), size)) * magnitudes
     if not isinstance(body, Step):
         return Operands(source.astype(dtypes.source))
     kept = [abs(x) if of.is_root else x for x, of in zip(moments, body.rule.buffers, strict=True)]
-    kept = _encoded(body.format, kept) if body.format else kept
-    source, *scales = _encoded(body.source_format, [source]) if body.source_format else [source]
+    (source,), (weight,) = (
+        _slots(body.source_format, [source]),
+        _slots(body.weight_format, [weight]),
+    )
     # There are more factors than any index reaches.
-    factors = [random.uniform(0.5, 2, _FACTORS) for _ in dtypes.factors]
-    arrays = zip([source, weight, *kept, *scales, *factors], dtypes.flat, strict=True)
-    return dtypes.like(x.ravel().astype(dtype) for x, dtype in arrays)
+    factors = tuple(random.uniform(0.5, 2, _FACTORS) for _ in dtypes.factors)
+    arrays = Operands(source, weight, _slots(body.format, kept), factors).flat
+    return dtypes.like(
+        x.ravel().astype(dtype) for x, dtype in zip(arrays, dtypes.flat, strict=True)
+    )
 
 
 def sample(body: Body, dtypes: Operands, huge: bool = False, gap_count: int = 0) -> Sample:
@@ -110,7 +122,7 @@ def _expected(sample: Sample, number: int) -> Results:
     if leaf.factors:
         places = factor_places(index, *sample.matrix[1:])
         leaf = leaf._replace(factors=tuple(map(operator.getitem, leaf.factors, places)))
-    rows = leaf.source.size // GROUP if leaf.has_groups else 1
+    rows = leaf.source.size // GROUP if leaf.scales else 1
     arrays = (x.reshape(rows, -1) for x in (*words, *leaf.flat))
     element = printer.trace_element(sample.body, dtypes_of(leaf), sample.huge)
     return leaf.kept.like(map(np.ravel, evaluate(element, *sample.shared_inputs(number), *arrays)))
@@ -136,9 +148,9 @@ def check(sample: Sample, results: Sequence[Results]) -> None:
     """Raises unless `results` are what a right kernel makes of the sample."""
     for number, (leaf, got) in enumerate(zip(sample.leaves, results, strict=True)):
         wanted = _expected(sample, number)
-        _compare("values", got.value, wanted.value, _two_ulp(wanted.value, leaf.model))
         for new, right in zip(got.scales, wanted.scales, strict=True):
             _compare("scales", new, right, _CODED_SLACK * right.astype(float), GROUP)
-        for new, right, old in zip(got.moments, wanted.moments, leaf.moments, strict=True):
-            reach = _CODED_SLACK * 127 if leaf.scales else _two_ulp(right, old)
-            _compare("moments", new, right, reach)
+        slots = zip(*((x.value, *x.moments) for x in (got, wanted, leaf.kept)), strict=True)
+        for slot, (new, right, old) in enumerate(slots):
+            reach = _CODED_SLACK * 127 if type(old) is Stored else _two_ulp(right, old)
+            _compare("moments" if slot else "values", values_of(new), values_of(right), reach)

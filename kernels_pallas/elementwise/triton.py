@@ -8,7 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
-from kernels_pallas.elementwise.body import Operands, Results, aliases, result_dtypes
+from kernels_pallas.elementwise.body import aliases, result_dtypes
+from kernels_pallas.elementwise.operands import Operands, Results
 
 
 def run_blocks(

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernels_pallas.elementwise.body import Body, Operands, Results, SharedScalars, Step
+from kernels_pallas.elementwise.body import Body, SharedScalars, Step
 from kernels_pallas.elementwise.indexing import Index, box_indices, factor_places, is_huge
 from kernels_pallas.elementwise.noise import Key, element_hash
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats import coded
 
 _COPIES_MATTER_FROM = 2**16  # elements
@@ -23,7 +24,7 @@ Shape = tuple[int, ...]
 def run_at(body: Body, scalars: jax.Array, key: Key, index: Index, operands: Operands) -> Results:
     """Runs `body` on elements with the given indices, with which the key's words broadcast."""
     hashed = element_hash(key, index)
-    if not operands.has_groups:
+    if not operands.scales:
         return body(list(scalars), hashed, operands, differentiable=True)
     factors = (jnp.broadcast_to(x, operands.source.shape) for x in operands.factors)
     grouped = operands._replace(factors=tuple(factors)).in_groups(lambda x: x[..., None])
@@ -99,8 +100,8 @@ def _run_in_chunks(body: Step, scalars: jax.Array, words: jax.Array, operands: O
             # Sliced in here, the source needs no copy as integers.
             source = lax.dynamic_slice_in_dim(operands.source.ravel(), start, length)
             places = lax.iota(jnp.uint32, length) + jnp.uint32(start)
-            weight, moments, scales = _viewed_as(old, operands.kept)
-            chunk = Operands(source, weight, moments, scales, factors=factors_at(places))
+            weight, moments = _viewed_as(old, operands.kept)
+            chunk = Operands(source, weight, moments, factors=factors_at(places))
             index = key.origin(False).plus(Index(places))
             return run_at(body, scalars, key, index, chunk).map(_as_bits)
 

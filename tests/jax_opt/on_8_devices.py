@@ -14,8 +14,9 @@ from jax.sharding import AxisType
 
 import jax_opt
 from jax_opt._backends.per_shard import per_shard
-from kernels_pallas.elementwise.body import Operands, Results, Round
+from kernels_pallas.elementwise.body import Round
 from kernels_pallas.elementwise.noise import Key
+from kernels_pallas.elementwise.operands import Operands, Results
 from tests import h100
 from tests.helpers import assert_same_bits, normal
 

@@ -11,7 +11,8 @@ import pytest
 from jax_opt._backends import trial
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import launch
-from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
@@ -20,7 +21,7 @@ BF16, F16, F32, I8, U8 = map(jnp.dtype, ("bfloat16", "float16", "float32", "int8
 ADAMW = Adam("decoupled")
 INT8_ADAMW = (
     Step(ADAMW, format=Int8.of(ADAMW.buffers)),
-    Operands(BF16, BF16, (I8, U8), (BF16, BF16)),
+    Operands(BF16, BF16, (Stored(I8, BF16), Stored(U8, BF16))),
 )
 FP16_LION = Step(Lion("decoupled"), emits_update=True, skippable=True), Operands(F16, F16, (BF16,))
 
@@ -45,14 +46,18 @@ def test_a_right_kernel_passes_even_inside_jit(pallas, kernel):
     assert jax.jit(lambda: supports(pallas, *kernel))()
 
 
+def with_scales(arrays, scales):
+    return arrays.like([*arrays.flat[: -len(scales)], *scales])
+
+
 def reads_other_scales(run, scalars, keys, leaves):
-    rolled = [x._replace(scales=tuple(jnp.roll(y, 1) for y in x.scales)) for x in leaves]
+    rolled = [with_scales(x, [jnp.roll(y, 1) for y in x.scales]) for x in leaves]
     return run(scalars, keys, rolled)
 
 
 def never_stores_scales(run, scalars, keys, leaves):
     pairs = zip(run(scalars, keys, leaves), leaves, strict=True)
-    return [new._replace(scales=old.scales) for new, old in pairs]
+    return [with_scales(new, old.scales) for new, old in pairs]
 
 
 def ignores_the_clip_factor(run, scalars, keys, leaves):

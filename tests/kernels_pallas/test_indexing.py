@@ -10,7 +10,7 @@ import pytest
 
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import xla
-from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.elementwise.body import Round, Step
 from kernels_pallas.elementwise.indexing import (
     Index,
     box_indices,
@@ -19,6 +19,7 @@ from kernels_pallas.elementwise.indexing import (
     shard_indices,
 )
 from kernels_pallas.elementwise.noise import Key
+from kernels_pallas.elementwise.operands import Operands
 from tests.helpers import assert_same_bits, normal
 from tests.jax_opt.test_known_faults import assert_uncorrelated
 from tests.kernels_pallas.test_launch import ADAMW, KEYS, operands, scalars_for

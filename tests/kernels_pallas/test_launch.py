@@ -7,9 +7,10 @@ import pytest
 
 from jax_opt._core.conversion import encoded
 from kernels_pallas.elementwise import launch, xla
-from kernels_pallas.elementwise.body import Operands, Round, SharedScalars, Step, aliases
+from kernels_pallas.elementwise.body import Round, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.launch import Launcher
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
@@ -152,8 +153,8 @@ def int8_leaf(body, shape, dtype=BF16):
         abs(normal(i, shape)) if x.is_root else normal(i, shape)
         for i, x in enumerate(body.rule.buffers)
     ]
-    codes, scales = zip(*encoded(body.format, moments), strict=True)
-    return Operands(normal(5, shape, dtype), normal(6, shape, dtype), codes, scales)
+    slots = tuple(Stored(*x) for x in encoded(body.format, moments))
+    return Operands(normal(5, shape, dtype), normal(6, shape, dtype), slots)
 
 
 def with_int8(rule, **options):

@@ -17,7 +17,8 @@ from jax_opt._backends.selection import device_kind, select
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.elementwise import elementwise_optimizer, state_of
 from kernels_pallas import rules
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.powers import one_minus_power

@@ -11,7 +11,10 @@ import torch
 
 import jax_opt
 from jax_opt._backends.selection import device_kind, select
-from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
+from jax_opt._for_torch import dispatch, leaf_keys, step_scalars
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
+from kernels_pallas.elementwise.verdict import Verdict
 from kernels_pallas.formats.coded import GROUP, Codec, Format
 from kernels_pallas.rules.sgd import Sgd
 from tests.helpers import assert_same_bits, normal
@@ -21,10 +24,13 @@ from tests.torch_bridge.helpers import (
     parameters,
     snapshot,
     to_numpy,
+    to_torch,
     train,
 )
 from torch_bridge import SRSGD, load_optax_state, to_optax_state
+from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
+from torch_bridge._routes.launch import Job, Launcher
 from torch_bridge._routes.route import Work
 
 LEVELS = 100
@@ -89,7 +95,7 @@ def test_each_back_end_of_jax_runs_it_itself(backend):
         in_jax("xla"),
         torch.device("cpu" if jax.default_backend() == "cpu" else "cuda"),
     )
-    rule, leaf = Sgd("l2", True), Operands(params[0], params[0], *zip(state.momentum[0]))
+    rule, leaf = Sgd("l2", True), Operands(params[0], params[0], (Stored(*state.momentum[0]),))
     body = Step(rule, format=Percent.of(rule.buffers))
     assert select(backend, device_kind()).backend_for(body, leaf).name == backend
 
@@ -101,7 +107,7 @@ def test_each_route_of_torch_runs_it_itself_with_the_bits_of_jax(any_route):
     assert_as_on_the_cpu(got, in_jax("xla"), params[0].device)
 
     rule, (_, codes, scales) = Sgd("l2", True), optimizer.state[params[0]].values()
-    dtypes = dtypes_of(Operands(params[0], params[0], (codes,), (scales,)))
+    dtypes = dtypes_of(Operands(params[0], params[0], (Stored(codes, scales),)))
     work = Work(Step(rule, format=Percent.of(rule.buffers)), params[0].device, dtypes)
     assert selection.route_for(any_route, work, []).name == any_route.replace("auto", "triton")
 
@@ -114,6 +120,72 @@ def test_a_method_keeps_its_momentum_in_it(route, name):
         return params[0] - parameters(SHAPES[:1], "float32")[0]
 
     assert 0 < (moved("percent") - moved(None)).norm() < 0.05 * moved(None).norm()
+
+
+CODED = Percent((Linear(),))
+HYPER = {"learning_rate": 0.25, "weight_decay": 0.125, "momentum": 0.5, "dampening": 0.0}
+each_coding = pytest.mark.parametrize(
+    "slots", [("weight",), ("source", "weight", "moment")], ids="+".join
+)
+
+
+def coded_step(slots):
+    """A step of SGD with these slots in the format, and its operands."""
+
+    def operand(seed, name):
+        values = np.asarray(normal(seed, (5, 7 * GROUP), "bfloat16"))
+        if name not in slots:
+            return values
+        scales = np.abs(values[:, ::GROUP]) + np.ones((), values.dtype)
+        return Stored((30 * values.astype(float)).clip(-LEVELS, LEVELS).astype(np.int8), scales)
+
+    source, weight, moment = map(operand, range(3), names := ("source", "weight", "moment"))
+    of_source, of_weight, of_moment = (CODED if name in slots else None for name in names)
+    formats = {"format": of_moment, "source_format": of_source, "weight_format": of_weight}
+    return Step(Sgd("l2", True), **formats), Operands(source, weight, (moment,))
+
+
+def coded_step_in_jax(backend, body, operands):
+    selection, count = select(backend, device_kind()), jnp.int32(1)
+    assert selection.backend_for(body, operands).name == backend
+    scalars = step_scalars(body, HYPER, count, Verdict(1.0, True), np.dtype("float32"))
+    keys = leaf_keys(np.zeros(2, np.uint32), count, (0,))
+    return dispatch.run(selection, [body], scalars, keys, [operands.map(jnp.asarray)])[0]
+
+
+def values_in(slot):
+    if type(slot) is not Stored:
+        return np.asarray(slot, float)
+    codes, scales = (np.asarray(x, float) for x in slot)
+    return codes * np.repeat(scales, GROUP, axis=-1) / LEVELS
+
+
+@each_coding
+def test_each_back_end_of_jax_steps_a_coded_weight(backend, slots):
+    body, operands = coded_step(slots)
+    got = coded_step_in_jax(backend, body, operands)
+    grad, weight, momentum = map(values_in, (operands.source, operands.weight, *operands.moments))
+    exact = weight - 0.25 * (0.5 * momentum + grad + 0.125 * weight)
+    errors = (
+        (values_in(got.value) - exact)
+        * LEVELS
+        / np.repeat(got.value.scales, GROUP, -1).astype(float)
+    )
+    assert np.abs(errors).max() <= 1
+    assert abs(errors.mean()) < 0.03
+    device = torch.device("cpu" if jax.default_backend() == "cpu" else "cuda")
+    assert_as_on_the_cpu(got, coded_step_in_jax("xla", body, operands), device)
+
+
+@each_coding
+def test_each_route_of_torch_steps_a_coded_weight_with_the_bits_of_jax(any_route, slots):
+    body, operands = coded_step(slots)
+    tensors, (rate, *hyper) = operands.map(to_torch), HYPER.values()
+    work = Work(body, tensors.model.device, dtypes_of(tensors))
+    assert selection.route_for(any_route, work, []).name == any_route.replace("auto", "triton")
+    Launcher()(any_route, [Job(body, tensors, 0, 1, Place(()))], (0, 0), rate, hyper)
+    expected = coded_step_in_jax("xla", body, operands)
+    assert_as_on_the_cpu(tensors.kept.map(to_numpy), expected, work.device)
 
 
 def test_checkpoints_keep_it_and_convert_it():

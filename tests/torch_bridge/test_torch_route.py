@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench._memory import torch_peak_bytes
 from jax_opt._for_torch import ONLY_XLA
 from kernels_pallas.elementwise.block import Kernel
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from tests.helpers import assert_same_bits, run_python
@@ -151,8 +152,8 @@ def test_on_another_device_it_reads_nothing_and_keeps_to_the_dtypes_of_mps(int8)
     def empty(size, dtype=torch.bfloat16):
         return torch.empty(size, dtype=dtype, device=META)
 
-    kept = (empty(2**14, torch.int8), empty(2**14, torch.uint8)), (empty(2**8),) * 2
-    flat = Operands(empty(2**14), empty(2**14), *(kept if int8 else [(empty(2**14),) * 2]))
+    kept = tuple(Stored(empty(2**14, x), empty(2**8)) for x in (torch.int8, torch.uint8))
+    flat = Operands(empty(2**14), empty(2**14), kept if int8 else (empty(2**14),) * 2)
     rule, route = Adam("decoupled"), TorchOperations(META, ONLY_XLA, "auto")
     body = Step(rule, format=Int8.of(rule.buffers) if int8 else None)
     member = LaunchedParam(0, 0, 0, 2**14, Place(()), flat.like(range(len(flat.flat))))

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import torch_bridge
-from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import shard_gaps
+from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
 from kernels_pallas.formats.int8 import Int8
 from tests.helpers import assert_same_bits
 from tests.jax_opt.test_against_reference import OPTIMIZERS
@@ -106,7 +107,8 @@ def shard(box, is_int8):
         return Operands(grad, weight, tuple(moments))
     grad, weight, *others = (p.detach() for p in parameters([box] * 4))
     scales = tuple(x[..., ::64].abs().contiguous() for x in others)
-    return Operands(grad, weight, ((20 * grad).char(), (20 * weight).abs().byte()), scales)
+    codes = (20 * grad).char(), (20 * weight).abs().byte()
+    return Operands(grad, weight, tuple(map(Stored, codes, scales)))
 
 
 @pytest.mark.parametrize(

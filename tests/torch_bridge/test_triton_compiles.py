@@ -6,7 +6,8 @@ import re
 import jax.numpy as jnp
 import pytest
 
-from kernels_pallas.elementwise.body import Operands, Round, Step
+from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
 from kernels_pallas.rules.adam import Adam
@@ -99,7 +100,7 @@ def test_a_step(card, rule, storage):
 def test_a_step_with_int8_moments(card, rule, gaps):
     body = Step(RULES[rule], format=Int8.of(RULES[rule].buffers))
     codes = tuple(codec.dtype for codec in body.format.codecs)
-    dtypes = Operands(BF16, BF16, codes, (BF16,) * len(codes))
+    dtypes = Operands(BF16, BF16, tuple(Stored(x, BF16) for x in codes))
     kernel = source.load(source.step_source(body, dtypes, False, gaps))
     accesses = compiled(kernel, card)
     assert wide_bytes(accesses, "load") >= 3 * 16

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import ddp, dtensor, fsdp
 from torch_bridge._gradients import hooks, streams

@@ -7,7 +7,7 @@ bounds the memory of the copies, and packing small ones bounds the number of cal
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 from torch_bridge._routes.route import LaunchedParam, Tensors
 
 

@@ -16,9 +16,9 @@ from jax import lax
 from jax_opt._for_torch import Selection, dispatch
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.block import Kernel
-from kernels_pallas.elementwise.body import Operands, Results
 from kernels_pallas.elementwise.indexing import factor_places
 from kernels_pallas.elementwise.noise import Key
+from kernels_pallas.elementwise.operands import Operands, Results
 from torch_bridge._routes.buckets import Stretch
 from torch_bridge._routes.route import Tensors
 
@@ -64,7 +64,7 @@ def _with_own_factors(stretch: Stretch, operands: Operands) -> Operands:
     if not operands.factors:
         return operands
     (member, start, size, _), place = stretch, stretch.member.place
-    position = torch.arange(start, start + size, device=operands.weight.device)
+    position = torch.arange(start, start + size, device=operands.model.device)
     index = place.origin + position + sum(position // run * gap for run, gap in place.gaps)
     places = factor_places(index, *member.matrix[1:])
     return operands._replace(factors=tuple(map(torch.take, operands.factors, places)))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, dtypes_of, values_of
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import buckets, offload, overlap, selection
@@ -61,8 +62,8 @@ def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
 
 def _through_copies(launch: Launch, requests: Sequence[Request]) -> Launch:
     """Noise follows the row-major index, so tensors of other layouts are stepped as copies."""
-    sources = [x.member.operands.source for x in requests if x.needs_copy[0]]
-    weights = {x.member.row: x.member.operands.weight for x in requests if x.needs_copy[1]}
+    sources = [values_of(x.member.operands.source) for x in requests if x.needs_copy[0]]
+    weights = {x.member.row: x.member.operands.model for x in requests if x.needs_copy[1]}
 
     def staged(step: StepValues, tensors: Tensors) -> None:
         copies = with_copies(tensors, [*sources, *weights.values()])
@@ -123,12 +124,12 @@ class Launcher:
         return Launcher, ()
 
     def _launches(self, backend: str, jobs: Sequence[Job], flat: list[torch.Tensor]) -> Launches:
-        weights = [job.operands.weight for job in jobs]
+        weights = [job.operands.model for job in jobs]
         turns = overlap.turns(weights) if len(jobs) > 1 else (0,)
         key = (
             backend,
             *turns,
-            *[(x.body, x.position, x.place[1:], x.operands.weight.device) for x in jobs],
+            *[(x.body, x.position, x.place[1:], x.operands.model.device) for x in jobs],
             *[(x.dtype, x.numel(), _tensors.is_addressable(x)) for x in flat],
         )
         if (known := self._prepared.get(key)) is not None:
@@ -139,7 +140,7 @@ class Launcher:
         for row, ((body, operands, position, _, place), turn) in enumerate(
             zip(jobs, turns, strict=True)
         ):
-            source, weight, *_ = operands
+            source, weight, *_ = operands.flat
             places = operands.map(lambda _: next(numbers))
             member = LaunchedParam(row, position, 0, weight.numel(), place, places)
             work = Work(body, weight.device, dtypes_of(operands))

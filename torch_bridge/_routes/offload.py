@@ -9,9 +9,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import torch
 
-from kernels_pallas.elementwise.body import Operands
+from kernels_pallas.elementwise.operands import Operands
 from torch_bridge._routes import selection
 from torch_bridge._routes.buckets import Stretch, fill
 from torch_bridge._routes.devices import CopyQueue
@@ -42,11 +43,10 @@ class _Pipeline:
     def __init__(self, work: Work, buckets: list[list[Stretch]], tensors: Tensors) -> None:
         length = max(stretches[-1].offset + stretches[-1].size for stretches in buckets)
         like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
-        # The gradient, the weight and any scales of the gradient travel. The rest is on the host.
+        # The gradient and the weight travel. The rest is on the host.
         numbered = work.dtypes.like(range(len(work.dtypes.flat)))
         self._spans = {
-            i: numbered.spans[i]
-            for i in (numbered.source, numbered.weight, *numbered.source_scales)
+            i: numbered.spans[i] for i in jax.tree.leaves((numbered.source, numbered.weight))
         }
         self._rooms = [
             {
@@ -79,7 +79,8 @@ class _Pipeline:
         return Tensors.located([x for _, staged in self._pairs(number) for x in staged.flat])
 
     def send(self, number: int) -> None:
-        copies = [(own.weight, staged.weight) for own, staged in self._pairs(number)]
+        weights = [(own.weight, staged.weight) for own, staged in self._pairs(number)]
+        copies = [x for pair in weights for x in zip(*map(jax.tree.leaves, pair), strict=True)]
         self._left[number % _ROOMS] = self.up.copy(copies)
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
 from kernels_pallas.rules.move import Move
 from torch_bridge import _tensors
@@ -52,7 +53,7 @@ class Packer:
         """Every micro-batch needs it, and a `Launcher` would look at the tensors each time."""
         if (known := self._additions.get(addend.dtype)) is None:
             work = adding(self.format, addend.device, addend.dtype)
-            places = Operands(0, 0, (1,), (2,))
+            places = Operands(0, 0, (Stored(1, 2),))
             member = LaunchedParam(0, self._position, 0, addend.numel(), self._place, places)
             requests = [Request(member, work, self.backend, False, (False, False), 0)]
             known = self._additions[addend.dtype] = prepare(requests if member.size else []).each
@@ -95,7 +96,7 @@ class Packed(NamedTuple):
         codes, scales = self.codes.view(-1)[start:stop], self.scales[start // GROUP : stop // GROUP]
         values = torch.zeros_like(codes, dtype=torch.float32)
         # Decoding is a step of plain descent from zero, at a rate of -1.
-        operands = Operands(codes, values, source_scales=(scales,))
+        operands = Operands(Stored(codes, scales), values)
         body = Step(Move("decoupled"), decays=False, source_format=self.packer.format)
         job = Job(body, operands, 0, 0, Place(()))
         self.packer.launcher(self.packer.backend, [job], (0, 0), -1.0, [0.0])
@@ -112,6 +113,12 @@ class Packed(NamedTuple):
 def packed_form(shard: Any) -> Packed | None:
     """What stands behind a `PackedGradient`. None for any other tensor."""
     return None if type(shard) is torch.Tensor else getattr(shard, "packed", None)
+
+
+def in_slot(shard: Any) -> tuple[Any, Format | None]:
+    """A gradient as an operand, and its format."""
+    packed = packed_form(shard)
+    return (Stored(packed.codes, packed.scales), packed.packer.format) if packed else (shard, None)
 
 
 def scale_rows(shards: Sequence[Any]) -> dict[int, int]:

@@ -11,7 +11,8 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.coded import SCALE_DTYPE, Format
 from kernels_pallas.rules.factored import Factors, Matrices
 from kernels_pallas.rules.sum import SUM_RULE
@@ -32,7 +33,7 @@ def adding(format: Format, device: torch.device, addend: torch.dtype) -> Work:
     rule does not read."""
     codes, scales = torch_dtype(format.codecs[0].dtype), torch_dtype(SCALE_DTYPE)
     body = Step(SUM_RULE, decays=False, format=format)
-    return Work(body, device, Operands(addend, addend, (codes,), (scales,)))
+    return Work(body, device, Operands(addend, addend, (Stored(codes, scales),)))
 
 
 class LaunchedParam(NamedTuple):

@@ -85,7 +85,7 @@ class TracedRoute(Route):
         return self
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
-        precision = compute_dtype(jax_dtype(work.dtypes.weight))
+        precision = compute_dtype(jax_dtype(work.dtypes.model))
         # Keys are made for a round number of positions, so that few sizes are traced.
         static = work.body, 1 << max(max(x.position for x in members).bit_length(), 10)
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from kernels_pallas.elementwise import trial
-from kernels_pallas.elementwise.body import Operands, Results, Round
+from kernels_pallas.elementwise.body import Round
+from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Factors, Matrices
 from torch_bridge._distributed import agreement
@@ -50,7 +51,7 @@ def _placed(values: np.ndarray, device: torch.device, past: int = 0) -> torch.Te
 def _leaves(sample: trial.Sample, device: torch.device) -> list[Operands]:
     """The second leaf's source is unaligned, as a view of DDP's bucket may be."""
     return [
-        leaf.like(_placed(x, device, past if x is leaf.source else 0) for x in leaf.flat)
+        leaf.like(_placed(x, device, past if x is leaf.flat[0] else 0) for x in leaf.flat)
         for past, leaf in enumerate(sample.leaves)
     ]
 

@@ -12,11 +12,12 @@ import torch
 from torch.profiler import record_function
 
 from jax_opt._for_torch import matrix
-from kernels_pallas.elementwise.body import Operands, Step
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes.launch import Job, Launcher
-from torch_bridge._routes.packing import packed_form
+from torch_bridge._routes.packing import in_slot
 from torch_bridge._step.pieces import (
     MatrixJob,
     PiecesByRank,
@@ -88,12 +89,11 @@ def _update_momenta(
     settings, is_l2, launched = group.step.settings, group.decay_method == "l2", []
     # Only L2 decay makes this pass read the weights.
     rule = dataclasses.replace(settings.rule, decay="l2" if is_l2 else "decoupled")
-    for job, (values, *scales) in zip(jobs, momenta, strict=True):
-        grad, weight = dtensor.local(job.grad), dtensor.local(job.param)
-        packed = packed_form(grad)
-        source, source_scales = (packed.codes, (packed.scales,)) if packed else (grad, ())
-        body = Step(rule, format=job.facts.format, source_format=packed and packed.packer.format)
-        operands = Operands(source, weight, (values,), tuple(scales), source_scales)
+    for job, arrays in zip(jobs, momenta, strict=True):
+        source, source_format = in_slot(dtensor.local(job.grad))
+        momentum = Stored(*arrays) if job.facts.format else arrays[0]
+        body = Step(rule, format=job.facts.format, source_format=source_format)
+        operands = Operands(source, dtensor.local(job.param), (momentum,))
         launched.append(_launched(job, body, operands))
     hyper = settings.hyper["weight_decay"] * is_l2, settings.hyper["momentum"]
     launcher(settings.backend, launched, settings.seed, 0.0, hyper, group.step.grad_factor)

@@ -18,13 +18,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from kernels_pallas.elementwise.body import Operands, Step, dtypes_of
-from kernels_pallas.rules.factored import Factors
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
+from kernels_pallas.rules.factored import KEYS, Factors
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import launch, overlap
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.packing import packed_form, scale_rows
+from torch_bridge._routes.packing import in_slot, scale_rows
 from torch_bridge._routes.route import (
     FactoredParam,
     Launch,
@@ -182,14 +183,13 @@ class Planner:
             is_count = step >= 0 if type(step) is int else is_device_count(step, param)
             if is_count and known.facts == look(state)[1]:
                 return known
-        (shard, weight, *kept), facts = look(checked_state())
-        rule, packed = setting.rule_for(param), packed_form(dtensor.local(grad))
-        source_scales = (kept.pop(),) if packed else ()
-        count, stored = len(rule.buffers), len(kept) - 2 * rule.reads_factors
-        moments, scales, factors = map(tuple, (kept[:count], kept[count:stored], kept[stored:]))
-        dtypes = dtypes_of(Operands(shard, weight, moments, scales, source_scales, factors))
-        formats = setting.format_for(param), packed.packer.format if packed else None
-        body = Step(rule, format=formats[0], source_format=formats[1])
+        (shard, weight, *kept), facts = look(state := checked_state())
+        rule, format = setting.rule_for(param), setting.format_for(param)
+        source, source_format = in_slot(dtensor.local(grad))
+        count, factors = len(rule.buffers), tuple(state[key] for key in KEYS if rule.reads_factors)
+        moments = map(Stored, kept[:count], kept[count:]) if format else kept[:count]
+        dtypes = dtypes_of(Operands(source, weight, tuple(moments), factors))
+        body = Step(rule, format=format, source_format=source_format)
         self._checked[position] = known = _Checked(
             facts,
             Work(body, weight.device, dtypes),

@@ -16,15 +16,9 @@ from jax_opt._backends import sharding
 from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from jax_opt._backends.cpu import build
 from jax_opt._backends.cpu.source import DTYPES, step_source
-from kernels_pallas.elementwise.body import (
-    Body,
-    Operands,
-    Results,
-    Round,
-    aliases,
-    dtypes_of,
-)
+from kernels_pallas.elementwise.body import Body, Round, aliases, result_dtypes
 from kernels_pallas.elementwise.indexing import shard_gaps
+from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
 
 _MOST_MOMENTS, _MOST_SCALARS = 6, 32  # as in kernel.h
@@ -66,7 +60,7 @@ def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
     fits = isinstance(body, Round) or (
         len(dtypes.flat[2:]) <= _MOST_MOMENTS
-        and len(dtypes.scales) <= _MOST_CODED_MOMENTS
+        and len(body.format.codecs if body.format else ()) <= _MOST_CODED_MOMENTS
         and body.scalar_count <= _MOST_SCALARS
     )
     if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
@@ -92,9 +86,10 @@ def _call(
     shapes = []
     for body, whole, leaf in zip(bodies, wholes, leaves, strict=True):
         gaps, dtypes = shard_gaps(leaf.source.shape, whole), dtypes_of(leaf)
-        description += kernel_id(body, dtypes), len(gaps), *itertools.chain(*gaps)
-        like = leaf.kept.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
-        shapes.append(like._replace(value=like.value.update(dtype=body.value_dtype(dtypes))))
+        description += kernel_id(body, dtypes), len(leaf.kept.flat) - 1, len(gaps)
+        description += itertools.chain(*gaps)
+        results = leaf.kept, result_dtypes(body, leaf)
+        shapes.append(jax.tree.map(lambda x, y: jax.ShapeDtypeStruct(x.shape, y), *results))
     flat, treedef = jax.tree.flatten(shapes)
     call = jax.ffi.ffi_call(
         "halfstep_run", flat, input_output_aliases=aliases(bodies, leaves, first=2)

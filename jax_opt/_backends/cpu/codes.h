@@ -83,6 +83,11 @@ INLINE FloatPair LoadScale(const char* array, int64_t at) {
   return Twice((Floats)((Words)(PairShorts{} + high_half) << 16));
 }
 
+INLINE void StoreScale(char* array, int64_t at, FloatPair scale) {
+  uint16_t high_half = ((Words)scale.first)[0] >> 16;
+  std::memcpy(array + uint64_t(at) / kGroup * 2, &high_half, 2);
+}
+
 // `decode` is a printed one, for codes that have no leader.
 template <typename Decoder>
 INLINE FloatPair LoadCoded(Decoder decode, Dtype dtype, const char* codes, const char* scales,
@@ -91,6 +96,28 @@ INLINE FloatPair LoadCoded(Decoder decode, Dtype dtype, const char* codes, const
   decode(0, in, in);
   return in[0];
 }
+
+#if defined(IS_WEIGHT_CODED)
+// Encodes the new weights of the group at `at`, which it overwrites in `values`.
+INLINE void StoreWeights(char* codes, char* scales, int64_t at, FloatPair* values,
+                         const WordPair* hashed) {
+  FloatPair largest = {}, scale;
+  for (int v = 0; v < kGroupPairs; ++v) {
+    FloatPair in[] = {values[v], (FloatPair)BufferNoise(hashed[v], 0), {}};
+    MeasureWeight(0, in, values + v);
+    MagnitudeWeight(0, values + v, in);
+    largest = Max(largest, in[0]);
+  }
+  largest = Twice(LargestLane(Max(largest.first, largest.second)));
+  ScaleWeight(0, &largest, &scale);
+  StoreScale(scales, at, scale);
+  for (int v = 0; v < kGroupPairs; ++v) {
+    FloatPair in[] = {values[v], scale, (FloatPair)BufferNoise(hashed[v], 0)};
+    CodeWeight(0, in, in);
+    StoreCodes(kDtypes[1] == kI8, codes, at + v * kPairLanes, in[0]);
+  }
+}
+#endif
 
 #if defined(IS_CODED)
 static_assert(kMomentCount <= 2, "a moment is measured against the leader that comes just before it");
@@ -159,8 +186,7 @@ INLINE void StoreMoments(char* const* kept, int64_t tile, int groups,
     for (int group = 0; measured >= 0 && group < groups; ++group) {
       FloatPair scale = Twice(LargestLane(scales[group]));
       Scale(measured, &scale, &scale);
-      uint16_t high_half = ((Words)scale.first)[0] >> 16;
-      std::memcpy(kept[kMomentCount + measured] + (tile / kGroup + group) * 2, &high_half, 2);
+      StoreScale(kept[kMomentCount + measured], tile + group * kGroup, scale);
       scales[group] = scale.first;
     }
   }

@@ -39,7 +39,8 @@ Team PoolTeam(ffi::ThreadPool& pool) {
 
 char* Data(ffi::AnyBuffer buffer) { return static_cast<char*>(buffer.untyped_data()); }
 
-// For each leaf, `description` has its kernel's number, its number of gaps, and the gaps.
+// For each leaf, `description` has its kernel's number, how many of its `moments` are written, its
+// number of gaps, and the gaps.
 ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
                       ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs operands,
                       ffi::RemainingRets results, ffi::Span<const int64_t> description) {
@@ -52,6 +53,7 @@ ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
       return ffi::Error::Internal(
           "this program calls a halfstep CPU kernel that this process has not loaded; "
           "trace it here, or make it with backend='xla'");
+    int64_t written = *field++;
     leaf.gap_count = *field++, leaf.gaps = field;
     field += 2 * leaf.gap_count;
     std::copy_n(scalars.typed_data(), std::min<size_t>(scalars.element_count(), kMostScalars),
@@ -63,8 +65,9 @@ ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
     leaf.source = Data(source);
     if (leaf.kernel->prepare) leaf.weight = Data(*operands.get<ffi::AnyBuffer>(operand++));
     leaf.value = Data(**results.get<ffi::AnyBuffer>(result++));
-    for (int m = 0; m < leaf.kernel->moment_count; ++m, ++operand)  // they alias their results
-      leaf.moments[m] = Data(**results.get<ffi::AnyBuffer>(result++));
+    for (int m = 0; m < leaf.kernel->moment_count; ++m, ++operand)  // results alias their operands
+      leaf.moments[m] = m < written ? Data(**results.get<ffi::AnyBuffer>(result++))
+                                    : Data(*operands.get<ffi::AnyBuffer>(operand));
   }
   Run(leaves, PoolTeam(pool));
   return ffi::Error::Success();

@@ -24,7 +24,7 @@ struct Leaf {
   const char* source;  // the gradient, or the values to round
   const char* weight;
   char* value;  // the new weight, its update, or the rounded values
-  char* moments[kMostMoments];  // then their scales, the source's scales and the factors
+  char* moments[kMostMoments];  // then the scales of those, the weight and the source; the factors
   int64_t matrices, height, width;  // of the whole array, if there are factors
   float scalars[kMostScalars];
 };

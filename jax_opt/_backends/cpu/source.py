@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernels_pallas.elementwise import printer
-from kernels_pallas.elementwise.body import Operands, SharedScalars, Step
+from kernels_pallas.elementwise.body import SharedScalars, Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
 
 DTYPES = tuple(
@@ -107,6 +108,10 @@ def _codecs(body: Step) -> str:
     if body.source_format:
         decode = printer.trace_codec(*body.source_format.codecs)["decode"]
         lines += "#define IS_SOURCE_CODED", _by_moment("DecodeSource", [decode])
+    if body.weight_format:
+        methods = printer.trace_codec(*body.weight_format.codecs).items()
+        lines += ["#define IS_WEIGHT_CODED"]
+        lines += (_by_moment(f"{name.title()}Weight", [x]) for name, x in methods)
     return "\n".join(lines)
 
 
@@ -122,7 +127,7 @@ namespace {{
 constexpr Dtype kDtypes[] = {{{codes}}};
 constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
 constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
-constexpr int kFactorCount = {len(dtypes.factors)};
+constexpr int kFactorCount = {len(dtypes.factors)}, kWeightScales = {len(dtypes.kept.flat) - 2};
 constexpr int kActive = {SharedScalars._fields.index("active")};
 constexpr bool kAlternates = {int(alternates)};
 constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body.writes_value)};

@@ -57,12 +57,22 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     TileFactors factors;
     if (kFactorCount) factors = FindFactors(leaf, index + tile - begin, pairs * kPairLanes, products);
 
+    auto load_weight = [&](int64_t at) LAMBDA {
+#if defined(IS_WEIGHT_CODED)
+      return LoadCoded(DecodeWeight, kWeights, arrays[1], arrays[2 + kWeightScales], at);
+#else
+      return LoadPair(kAlternates, kWeights, arrays[1], at);
+#endif
+    };
     auto start = [&](int i) LAMBDA {
       int64_t at = tile + i * kPairLanes;
       UNROLLED for (int k = 0; k < 2 + kMomentCount; ++k) {
         if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
         if (kDtypes[k] <= kF32) operands[k] = LoadPair(kAlternates, kDtypes[k], arrays[k], at);
       }
+#if defined(IS_WEIGHT_CODED)
+      operands[1] = load_weight(at);
+#endif
 #if defined(IS_SOURCE_CODED)
       operands[0] = LoadCoded(DecodeSource, kDtypes[0], arrays[0],
                               arrays[1 + kKeptCount - kFactorCount], at);
@@ -85,10 +95,17 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     auto descend = [&](int i) LAMBDA {
       if (!kWritesValue) return;
       int64_t at = tile + i * kPairLanes;
-      FloatPair weight = LoadPair(kAlternates, kWeights, arrays[1], at), descent;
+      FloatPair weight = load_weight(at), descent;
       operands[0] = weight, operands[1] = directions[i];
       Descent(in, &descent);
+#if defined(IS_WEIGHT_CODED)
+      directions[i] = weight - descent;  // until its group is complete
+      if (int first = i + 1 - kGroupPairs; (i + 1) % kGroupPairs == 0)
+        StoreWeights(value, arrays[2 + kWeightScales], tile + first * kPairLanes, directions + first,
+                     hashed + first);
+#else
       StorePair(kAlternates, kWeights, value, at, weight - descent, BufferNoise(hashed[i], 0));
+#endif
       if (kEmitsUpdate) {
         FloatPair update =
             kWeights == kF32 ? -descent : LoadPair(kAlternates, kWeights, value, at) - weight;

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise.body import Body, Operands, Round
+from kernels_pallas.elementwise.body import Body, Round
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Matrices

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernels_pallas.elementwise import printer
-from kernels_pallas.elementwise.body import Body, Operands, Round, Step
+from kernels_pallas.elementwise.body import Body, Round, Step
+from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
 from kernels_pallas.formats.coded import GROUP, Format
 from torch_bridge._routes.table import Fields
@@ -111,7 +112,7 @@ def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
 
     def factors() -> Iterator[str]:
         """A group of codes lies within one row, so its factors are looked up together."""
-        yield from indices(span := GROUP if dtypes.has_groups else 1)
+        yield from indices(span := GROUP if dtypes.scales else 1)
         rows, columns = (first(streamed + i, x) for i, x in enumerate(dtypes.factors))
         yield (
             f"old{streamed}, old{streamed + 1} = load_factors({rows}, {columns}, index, "
