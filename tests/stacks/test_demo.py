@@ -1,6 +1,8 @@
 """`python -m torch_bridge.demo`, with a small Llama that reads English a character at a time."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -34,7 +36,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _settings_are_restored(monkeypatch):
-    monkeypatch.setattr(demo.os, "environ", dict(demo.os.environ))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     verbosity = transformers.logging.get_verbosity()
     yield
     transformers.logging.set_verbosity(verbosity)
@@ -91,6 +93,8 @@ def test_the_default_text_is_long_enough_for_a_gpus_rows(model):
         ("--text", "weights.bin", "not plain text"),
         ("--model", "./missing", "Give --model"),
         ("--model", "only-config", "Give --model"),
+        ("--model", "no-tokenizer", "Give --model"),
+        ("--model", "cut-short", "Give --model"),
         ("--steps", "0", "at least 1"),
         ("--plot", "missing/plot.png", "Give --plot"),
     ],
@@ -100,6 +104,8 @@ def test_bad_input_gets_one_line_with_the_cure(model, tmp_path, monkeypatch, opt
     (tmp_path / "short.txt").write_text("short")
     (tmp_path / "weights.bin").write_bytes(torch.linspace(-1, 1, 9999).numpy().tobytes())
     transformers.AutoConfig.from_pretrained(model).save_pretrained("only-config")
+    shutil.copytree(model, "no-tokenizer", ignore=shutil.ignore_patterns("token*"))
+    os.truncate(f"{shutil.copytree(model, 'cut-short')}/model.safetensors", 99)
     with pytest.raises(SystemExit, match=cure) as stopped:
         demo.main(["--model", model, option, value])
     assert "\n" not in str(stopped.value)

@@ -1,5 +1,6 @@
 """Ordinary things that users do to gradients, each of which once lost an update."""
 
+import concurrent.futures
 import contextlib
 import gc
 import io
@@ -8,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_bridge
 from tests.helpers import run_python
@@ -73,6 +75,56 @@ def test_a_long_sum_after_the_parameter_has_changed(change, swaps, request):
         optimizer.param_groups[0]["params"] = list(model)
     backward(model[0], 512)
     assert movement(optimizer, model[0]) == near(512)
+
+
+def _cast_and_back(model, optimizer):
+    model.float().bfloat16()
+
+
+def _replace_the_gradient(model, optimizer):
+    model[0].grad = model[0].grad.nan_to_num()
+
+
+def _drop_a_group(model, optimizer):
+    del optimizer.param_groups[:-1]
+
+
+@pytest.mark.parametrize("event", [_cast_and_back, _replace_the_gradient, _drop_a_group])
+def test_a_long_sum_goes_on_through(event):
+    model = nn.ParameterList([weight()])
+    optimizer = SRSGD([{"params": [weight()]}, {"params": model.parameters()}], 1.0)
+    for _ in range(25):
+        backward(model[0], 20)
+        event(model, optimizer)
+    assert movement(optimizer, model[0]) == near(500)
+
+
+def test_a_long_sum_on_a_parameter_that_was_appended_to_its_group():
+    (optimizer := SRSGD([weight()], 1.0)).param_groups[0]["params"].append(p := weight())
+    backward(p, 512)
+    assert movement(optimizer, p) == near(512)
+
+
+def test_a_long_sum_from_two_threads():
+    optimizer = SRSGD([p := nn.Parameter(torch.zeros(512, 512, dtype=torch.bfloat16))], 1.0)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(backward, [p, p], [250, 250]))
+    assert movement(optimizer, p) == near(500)
+
+
+def test_a_compiled_step_does_not_compile_the_hook():
+    torch.compiler.reset()
+    _optimizer = SRSGD(params := [nn.Parameter(torch.zeros(n)) for n in range(2, 5)])
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        torch.compile(lambda: torch.cat(params).sum().backward(), backend="eager")()
+    assert all(p.grad.eq(1).all() for p in params)
+
+
+def test_a_new_optimizer_on_frozen_weights_ends_stepping_in_backward():
+    step_in_backward(SRSGD([p := weight()], 100.0))
+    optimizer = SRSGD([p.requires_grad_(False)], 1.0)
+    backward(p.requires_grad_())
+    assert movement(optimizer, p) == 1
 
 
 @pytest.mark.parametrize("drops_the_second", [False, True])
@@ -198,7 +250,7 @@ def test_a_loop_goes_on_after_a_pass_that_failed_midway():
     step_in_backward(optimizer := SRSGD([first, last], 1.0))
     (hidden := first * 1).register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        (hidden * last).sum().backward()
+        checkpoint(lambda x: x * last, hidden, use_reentrant=True).sum().backward()
     with pytest.warns(UserWarning, match="pass that failed"):
         optimizer.zero_grad()
     backward(first)

@@ -10,10 +10,12 @@ own features if they move. This is the whole list:
   `_disabled_torch_function_impl`, `DisableTorchFunctionSubclass`,
   `_has_compatible_shallow_copy_type`, `_amp_foreach_non_finite_check_and_unscale_`, `_pytree`,
   `_version`, `_post_accumulate_grad_hooks`, `_foreach_norm`, `_foreach_sqrt`, `_foreach_copy_`,
-  `_assert_async`, `TensorGuards`, `queue_callback`, `_forward_hooks` and `GOMP_parallel`.
+  `_assert_async`, `TensorGuards`, `queue_callback`, `_current_autograd_node`, `skip_code`,
+  `_forward_hooks` and `GOMP_parallel`.
 - `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened`,
   `split_factor`, `_c10d_functional.wait_tensor`, a DTensor's constructor and `_spec`, and FSDP2's
-  `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_groups` and `_partial_reduce_output`.
+  `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_groups`, their records of parameters, and
+  `_partial_reduce_output`.
 - Hugging Face: `_accelerate_step_called`, `_keep_in_fp32_modules`, `_loss_function` and
   `_load_from_checkpoint`.
 - JAX and optax: `DotAlgorithm._convert_to_hlo_attr`, and the local variables of optax's calling

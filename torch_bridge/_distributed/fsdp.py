@@ -1,63 +1,59 @@
 """Finds the whole weights that FSDP2 computes with.
 
-An optimizer has only the shards, which do not know their modules. The whole weights stand in those
-modules only during a forward pass.
+An optimizer has only the shards, which know neither those nor their modules. torch has no public
+way from one to the other, so all that reads FSDP2's private state is here.
 """
 
-import functools
 import importlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-Notice = Callable[[torch.Tensor, torch.Tensor, nn.Module], None]
-"""It is given a shard, its whole weight, and the unit that gathers it."""
+Notice = Callable[[torch.Tensor, torch.Tensor, Any], None]
+"""It is given a shard, its whole weight, and the group of parameters in which FSDP2 reduces it."""
 
 
-def _units() -> list[Any]:
-    """Every module on which `fully_shard` was called. torch has no public list of them."""
+def _units() -> list[tuple[Any, list[tuple[Any, Any]]]]:
+    """Every module on which `fully_shard` was called, with FSDP2's records of its parameters and of
+    their groups."""
     from torch.distributed.fsdp import FSDPModule  # which is slow to import
+
+    def records(state: Any) -> list[tuple[Any, Any]]:
+        is_plural = hasattr(state, "_fsdp_param_groups")  # after torch 2.11
+        groups = state._fsdp_param_groups if is_plural else filter(None, [state._fsdp_param_group])
+        return [(param, group) for group in groups for param in group.fsdp_params]
 
     try:
         known = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
+        return [(x, records(x._get_fsdp_state())) for x in known if isinstance(x, FSDPModule)]
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
-            f"halfstep cannot find FSDP2's modules in torch {torch.__version__}, and would let "
+            f"halfstep cannot find FSDP2's weights in torch {torch.__version__}, and would let "
             "long sums of their gradients stall; upgrade halfstep, or use torch 2.13"
         ) from error
-    return [module for module in known if isinstance(module, FSDPModule)]
 
 
-def _places(module: nn.Module, units: Container[nn.Module]) -> Iterator[tuple[nn.Module, str, Any]]:
-    """The parameters of a unit, without those of the units inside it."""
-    for name, param in module.named_parameters(recurse=False):
-        yield module, name, param
-    for child in module.children():
-        yield from () if child in units else _places(child, units)
+def _notice_once(unit: Any, records: list[tuple[Any, Any]], notice: Notice) -> RemovableHandle:
+    @torch.compiler.disable
+    def after_gathering(*_: Any) -> None:
+        hook.remove()
+        for param, group in records:
+            notice(param.sharded_param, param.unsharded_param, group)
 
-
-@torch.compiler.disable
-def _after_gathering(places: list[Any], notice: Notice, unit: nn.Module, _: Any) -> None:
-    for module, name, shard in places:
-        notice(shard, module.get_parameter(name), unit)
+    hook = unit.register_forward_pre_hook(after_gathering)
+    return hook
 
 
 def watch_gathering(shard_ids: Container[int], notice: Notice) -> list[RemovableHandle]:
-    """Calls `notice` for each of these shards whenever its unit starts a forward pass."""
-    hooks, units = [], set(_units())
-    for unit in units:
-        if places := [x for x in _places(unit, units) if id(x[2]) in shard_ids]:
-            hook = functools.partial(_after_gathering, places, notice)
-            hooks.append(unit.register_forward_pre_hook(hook))
-    return hooks
+    """Calls `notice` for each of these shards when its module next starts a forward pass."""
+    own = (
+        (unit, [x for x in each if id(x[0].sharded_param) in shard_ids]) for unit, each in _units()
+    )
+    return [_notice_once(unit, records, notice) for unit, records in own if records]
 
 
-def sums_replicas_in_16_bits(unit: Any) -> bool:
+def sums_replicas_in_16_bits(group: Any) -> bool:
     """Whether HSDP holds a 16-bit sum that waits for its all-reduce. No hook can reach that."""
-    state = unit._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    sums = (group._partial_reduce_output for group in groups)
-    return any(x is not None and x.itemsize == 2 for x in sums)
+    return group._partial_reduce_output is not None and group._partial_reduce_output.itemsize == 2

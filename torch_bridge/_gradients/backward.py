@@ -68,9 +68,7 @@ class SteppingInBackward:
     def _steps_any(self, params: Iterable[torch.Tensor]) -> bool:
         """FSDP2's whole weights count as their shards do."""
         sums = self._sums.by_id.values()
-        ours = {
-            id(x.param) for own in sums for x in (own, own.gathered) if x and x.param.requires_grad
-        }
+        ours = {id(x.param) for own in sums for x in (own, own.gathered) if x}
         return any(id(param) in ours for param in params)
 
     def _refuse_ddp(self, wrapped: torch.nn.Module) -> None:

@@ -31,19 +31,28 @@ def when_freed(owner: object, function: Callable[..., Any], *args: Any) -> Calla
     return finalizer
 
 
-def _tell_watchers(param: Any) -> None:
-    # This runs for each parameter in each pass, and `torch.compiler.disable` would double its time.
-    if is_compiling():
-        return _tell_watchers_uncompiled(param)
+@torch.compiler.disable
+def _tell(watchers: "Watchers") -> None:
+    for reference in watchers.references:
+        reference().after_pass()  # type: ignore[union-attr]
+
+
+def _count_pass(param: Any) -> None:
+    if is_compiling():  # as by compiled autograd, which traces hooks
+        _count_pass_uncompiled(param)
+        return
     watchers = param._halfstep_watchers
     watchers.passes += 1
     if watchers.passes >= watchers.first_told:
-        for reference in watchers.references:
-            reference().after_pass()
-    return None
+        _tell(watchers)
 
 
-_tell_watchers_uncompiled = torch.compiler.disable(_tell_watchers)
+_hook = _count_pass_uncompiled = torch.compiler.disable(_count_pass)
+# The hook runs for each parameter in each pass, and that wrapper doubles its time. This private
+# call keeps the compiler out of it at no cost.
+with contextlib.suppress(AttributeError):
+    torch._dynamo.eval_frame.skip_code(_count_pass.__code__)
+    _hook = _count_pass
 
 
 class Watchers:
@@ -58,7 +67,7 @@ class Watchers:
         with contextlib.ExitStack() as stack:
             if not param.requires_grad:
                 stack.callback(param.requires_grad_().requires_grad_, False)
-            self.hook = param.register_post_accumulate_grad_hook(_tell_watchers)
+            self.hook = param.register_post_accumulate_grad_hook(_hook)
         # After a swap, torch adds hooks to a list that autograd no longer reads. This mends that.
         param._post_accumulate_grad_hooks = getattr(param, "_post_accumulate_grad_hooks", None)
         when_freed(self, _watch_again, self.references, self.hook)
@@ -83,8 +92,9 @@ def _forget_the_dead(references: list[weakref.ref[Any]], hook: RemovableHandle) 
 
 
 def can_watch(param: torch.Tensor) -> bool:
-    may_be_trained = param.is_floating_point() and not param.is_inference()
-    return param.is_leaf and (param.requires_grad or may_be_trained)
+    return param.is_leaf and (
+        param.requires_grad or (param.is_floating_point() and not param.is_inference())
+    )
 
 
 def watch(watcher: Watcher) -> Watchers:
@@ -114,5 +124,20 @@ def is_latest(watcher: Watcher) -> bool:
 
 
 def after_this_pass(callback: Callable[[], None]) -> None:
-    """Only this private call runs code as a backward pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    """Runs it as the backward pass ends, for which torch has only private calls. Reentrant
+    checkpointing runs passes inside a node of another, and then it waits for the outermost."""
+
+    def at_the_end() -> None:
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node] if outer else []
+        if not following:
+            callback()
+            return
+
+        def in_the_outer_pass(_: Any) -> None:
+            hook.remove()
+            after_this_pass(callback)
+
+        hook = following[0].register_prehook(in_the_outer_pass)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_the_end)

@@ -4,9 +4,9 @@ torch rounds each addition to nearest, so once a sum is a few hundred times its 
 them. The rule here is: every parameter counts the backward passes that have added to its gradient,
 and after `LONG` of them halfstep does the adding, with stochastic rounding.
 
-`p.grad` stays torch's own tensor throughout. A hook on autograd's accumulating node adds the new
-term, and hands torch zeros in its place. FSDP2 adds to a shard's gradient outside autograd, so
-that gradient is taken aside while a reduction makes the new term.
+`p.grad` stays torch's own tensor throughout. A hook before autograd's accumulating node takes the
+new term and hands torch zeros in its place, and the hook after the node adds the term. FSDP2 adds
+to a shard's gradient outside autograd, so that is taken aside while a reduction makes the term.
 """
 
 import functools
@@ -48,6 +48,15 @@ def _can_stall(grad: Any) -> bool:
     return is_plain and shard.itemsize == 2 and not (shard.requires_grad or is_capturing())
 
 
+def _refuse_if_averaged(param: torch.Tensor, sample: torch.Tensor) -> None:
+    if param.grad is not None and not torch.equal(sample, _first_elements(param.grad)):
+        raise RuntimeError(
+            f"DistributedDataParallel has averaged this sum {_MOST_REDUCTIONS} times, rounding it "
+            "to nearest each time, and further micro-batches would be lost. Run all but the last "
+            "of them inside model.no_sync()."
+        )
+
+
 class _Sum:
     """The sum of one parameter's gradients since the last step."""
 
@@ -56,7 +65,7 @@ class _Sum:
     def __init__(self, param: Any) -> None:
         self.param = param
         self._node: Any = None  # while the sum is long: the accumulating node, and its hook's end
-        self._sample: torch.Tensor | None = None
+        self._terms: list[torch.Tensor] = []  # taken from torch, and still to be added
         self._launcher = Launcher()
         hooks.watch(self)
 
@@ -74,43 +83,42 @@ class _Sum:
     def _leave_to_torch(self) -> None:
         if self._node is not None:
             self._node[1]()
-        self._node, self._sample = None, None
+        self._node = None
 
     def restart(self) -> None:
         self._leave_to_torch()
-        self.watchers.passes = 0
-
-    def after_pass(self) -> None:
-        if self.count < LONG or not (_can_stall(grad := self.param.grad) and hooks.is_latest(self)):
-            return
-        # A gradient that was dropped and made anew has not been written to as often.
-        # FSDP2 writes to the shard, and autograd to the DTensor around it.
-        self.watchers.passes = min(self.count, 1 + max(grad._version, dtensor.local(grad)._version))
-        if self.count >= LONG and self._node is None:
-            # Only now, since a node that is kept would pin the stream of the backward pass.
-            node = torch.autograd.graph.get_gradient_edge(self.param).node
-            hook = functools.partial(_Sum._add_in_torchs_place, weakref.proxy(self))
-            self._node = node, hooks.when_freed(self, node.register_prehook(hook).remove)
-        if self.count == _MOST_REDUCTIONS and dist.is_available() and dist.is_initialized():
-            self._sample = _first_elements(grad)
+        self.watchers.passes, self._terms = 0, []
 
     @torch.compiler.disable
-    def _add_in_torchs_place(self, incoming: tuple[Any, ...]) -> Any:
-        (term,), grad, sample, self._sample = incoming, self.param.grad, self._sample, None
-        if grad is None or self.count < LONG:  # dropped, or ended by another optimizer's step
-            self._leave_to_torch()
+    def _take_term(self, incoming: tuple[Any, ...]) -> Any:
+        (term,), grad = incoming, self.param.grad
+        if grad is None:  # the sum was dropped
+            _Sum.restart(self)
+        if self.count < LONG or not (_can_stall(grad) and _can_stall(term)):
             return None
-        if sample is not None and not torch.equal(sample, _first_elements(grad)):
-            raise RuntimeError(
-                f"DistributedDataParallel has averaged this sum {_MOST_REDUCTIONS} times, rounding "
-                "it to nearest each time, and further micro-batches would be lost. Run all but the "
-                "last of them inside model.no_sync()."
-            )
-        if not (_can_stall(grad) and _can_stall(term)):
-            return None
-        self.add(grad, term := dtensor.placed_like(term, grad))
+        self._terms.append(term := dtensor.placed_like(term, grad))
         shard = dtensor.local(term)
         return (dtensor.with_local(term, shard.new_zeros(()).expand(shard.shape)),)
+
+    def after_pass(self) -> None:
+        """The node holds its lock during this call, so passes in several threads take turns."""
+        grad, was_hooked = self.param.grad, bool(self._terms)
+        while self._terms:
+            term = self._terms.pop()
+            if grad is not None:
+                self.add(grad, term)
+        if self.count < LONG or not _can_stall(grad):
+            return
+        if not was_hooked and hooks.is_latest(self):  # a cast gives the parameter another node
+            self._leave_to_torch()
+            # Only now, since a node that is kept would pin the stream of the backward pass.
+            node = torch.autograd.graph.get_gradient_edge(self.param).node
+            hook = functools.partial(_Sum._take_term, weakref.proxy(self))
+            self._node = node, hooks.when_freed(self, node.register_prehook(hook).remove)
+        if self.count == _MOST_REDUCTIONS and dist.is_available() and dist.is_initialized():
+            check = functools.partial(_refuse_if_averaged, self.param, _first_elements(grad))
+            # DDP's own callback, which writes the average, may be queued after the first of these.
+            hooks.after_this_pass(lambda: hooks.after_this_pass(check))
 
     @torch.no_grad()
     def add(self, grad: torch.Tensor, term: torch.Tensor) -> None:
@@ -127,7 +135,8 @@ class ParameterSum(_Sum):
 
     def __init__(self, sums: "GradientSums", param: torch.Tensor) -> None:
         self.sums, self._packer = weakref.proxy(sums), GradientPacker()
-        self.group = self.position = 0
+        self.group: Group = {}
+        self.position = 0
         self.gathered: _GatheredSum | None = None
         self._aside: torch.Tensor | None = None
         super().__init__(param)
@@ -148,6 +157,8 @@ class ParameterSum(_Sum):
             self._put_back()
 
     def take_aside(self) -> None:
+        if self.param.grad is None and self._aside is None:  # the sum was dropped
+            self.watchers.passes = 0
         if self.count >= LONG and _can_stall(self.param.grad):
             self._aside, self.param.grad = self.param.grad, None
             hooks.after_this_pass(self._put_back)  # in case this pass is not reduced
@@ -162,7 +173,8 @@ class ParameterSum(_Sum):
             streams.wait_for([(param.grad, streams.maker_of(param.grad))])
             self.add(self._aside, param.grad)
             self._put_back()
-        super().after_pass()
+        if not self.gathered:
+            super().after_pass()
         if param.grad is None:
             return
         if not packed_form(dtensor.local(param.grad)) and hooks.is_latest(self):
@@ -177,9 +189,9 @@ class _GatheredSum(_Sum):
     """That of the whole weight that FSDP2 gathers from a shard. It holds the sum for as long as
     FSDP2 does not synchronise, and gets each pass's gradient just before the reduction."""
 
-    def __init__(self, shard: ParameterSum, weight: torch.Tensor, unit: Any) -> None:
+    def __init__(self, shard: ParameterSum, weight: torch.Tensor, group: Any) -> None:
         super().__init__(weight)
-        self._shard, self._unit = weakref.proxy(shard), weakref.proxy(unit)
+        self._shard, self._group = weakref.proxy(shard), weakref.proxy(group)
         self._shard_count = self._unreduced = 0  # and the passes since that count last changed
 
     def noise(self) -> tuple[str, tuple[int, int]]:
@@ -194,7 +206,7 @@ class _GatheredSum(_Sum):
         super().after_pass()
         self._unreduced = 1 + self._unreduced * (self._shard_count == self._shard.count)
         self._shard_count = self._shard.count
-        if self._unreduced == _MOST_REDUCTIONS and fsdp.sums_replicas_in_16_bits(self._unit):
+        if self._unreduced == _MOST_REDUCTIONS and fsdp.sums_replicas_in_16_bits(self._group):
             raise RuntimeError(
                 f"FSDP2 has added {_MOST_REDUCTIONS} micro-batches in 16 bits while it waits for "
                 "its all-reduce, and further ones would be lost. Give it MixedPrecisionPolicy("
@@ -202,11 +214,6 @@ class _GatheredSum(_Sum):
             )
         if hooks.is_latest(self):
             self._shard.take_aside()
-
-
-def _remove_all(handles: list[Any]) -> None:
-    while handles:
-        handles.pop().remove()
 
 
 class GradientSums:
@@ -218,54 +225,52 @@ class GradientSums:
         self.by_id: dict[int, ParameterSum] = {}
         self.steps = 0
         self.in_buckets: set[int] = set()  # the ids of the parameters that DDP averages
-        self._followed: list[list[int]] = []  # the ids in each group
+        self._followed: list[list[int]] = []  # the ids of each group and its parameters
         self._ddp_watch: Any = None
-        self._unit_hooks: list[Any] = []
-        hooks.when_freed(self, _remove_all, self._unit_hooks)
 
     def follow(self, from_group: int = 0) -> None:
         """Takes up the optimizer's parameters, if they have changed."""
         groups = self.optimizer.param_groups[from_group:]
-        if (ids := [list(map(id, group["params"])) for group in groups]) == self._followed[
-            from_group:
-        ]:
+        ids = [[id(group), *map(id, group["params"])] for group in groups]
+        if ids == self._followed[from_group:]:
             return
-        position = sum(map(len, self._followed[:from_group]))
-        self._followed[from_group:], known, shards = ids, self.by_id, set()
-        self.by_id = known if from_group else {}
-        for number, group in enumerate(groups, from_group):
+        earlier = self.optimizer.param_groups[:from_group]
+        position, known, new_shards = sum(len(x["params"]) for x in earlier), self.by_id, set()
+        self._followed[from_group:], self.by_id = ids, known if from_group else {}
+        for group in groups:
             for param in group["params"]:
                 if id(param) not in self.by_id and hooks.can_watch(param):
+                    if id(param) not in known and dtensor.is_sharded(param):
+                        new_shards.add(id(param))
                     own = self.by_id[id(param)] = known.get(id(param)) or ParameterSum(self, param)
-                    own.group, own.position = number, position
-                    shards.update([id(param)] * (dtensor.is_sharded(param) and not own.gathered))
+                    own.group, own.position = group, position
                 position += 1
             # DDP's buckets hold a 16-bit gradient whatever we do, so packing it would save nothing.
             if self._ddp_watch is None and self.grad_dtype(group):
                 self._ddp_watch = ddp.watch_for_wrappers(self._note_ddp)
-        if shards:
+        if new_shards:
             notice = functools.partial(GradientSums._note_gathered, weakref.proxy(self))
-            self._unit_hooks += fsdp.watch_gathering(shards, notice)
+            for hook in fsdp.watch_gathering(new_shards, notice):
+                hooks.when_freed(self, hook.remove)
 
     def _note_ddp(self, wrapped: torch.nn.Module) -> None:
         self.in_buckets.update(map(id, wrapped.parameters()))
 
-    def _note_gathered(self, shard: torch.Tensor, weight: torch.Tensor, unit: Any) -> None:
-        if (own := self.by_id.get(id(shard))) and not own.gathered and weight is not shard:
-            own.gathered = _GatheredSum(own, weight, unit)
+    def _note_gathered(self, shard: torch.Tensor, weight: torch.Tensor, group: Any) -> None:
+        if (own := self.by_id.get(id(shard))) and not own.gathered and hooks.can_watch(weight):
+            own.gathered = _GatheredSum(own, weight, group)
 
     def grad_dtype(self, group: Group) -> str | None:
         return group.get("grad_dtype", self.optimizer.defaults.get("grad_dtype"))
 
-    def packs(self, group: int, param: torch.Tensor) -> str | None:
+    def packs(self, group: Group, param: torch.Tensor) -> str | None:
         """The format to pack this parameter's gradient in now, if any."""
         handle = self.optimizer._in_backward
         is_kept = id(param) not in self.in_buckets and (handle is None or handle._accumulating)
-        return self.grad_dtype(self.optimizer.param_groups[group]) if is_kept else None
+        return self.grad_dtype(group) if is_kept else None
 
-    def noise_of(self, group_index: int, param: torch.Tensor) -> tuple[str, int, int]:
+    def noise_of(self, group: Group, param: torch.Tensor) -> tuple[str, int, int]:
         """The back end, the seed and the count of steps for the sum of one parameter."""
-        group = self.optimizer.param_groups[group_index]
         if "halfstep_steps" in group:  # another library's optimizer, in `with_stochastic_rounding`
             return "auto", group["halfstep_seed"], group["halfstep_steps"]
         steps = self.optimizer.state.get(param, {}).get("step", 0)
@@ -278,19 +283,16 @@ class GradientSums:
         self.follow()
         has_handle, groups = self.optimizer._in_backward is not None, self.optimizer.param_groups
         # A short sum needs only to be counted, unless it is packed or stepped.
-        first_told = [0 if has_handle or self.grad_dtype(group) else LONG for group in groups]
-        if any(own.count for own in self.by_id.values()):  # so the model has run
-            if self._ddp_watch is not None:
-                self._ddp_watch.remove()
-            if all(own.gathered for own in self.by_id.values()):
-                _remove_all(self._unit_hooks)
+        first_told = {id(x): 0 if has_handle or self.grad_dtype(x) else LONG for x in groups}
+        if self._ddp_watch is not None and any(own.count for own in self.by_id.values()):
+            self._ddp_watch.remove()  # since the model has run
         for own in self.by_id.values():
-            watchers = own.watchers
+            watchers = hooks.watchers_of(own)
             if watchers.passes >= LONG or own.gathered or len(watchers.references) > 1:
                 own.restart()
                 for each in filter(None, (own, own.gathered)):
                     hooks.watch(each)
             watchers.passes = 0
             if len(watchers.references) == 1:
-                watchers.first_told = first_told[own.group]
+                watchers.first_told = first_told[id(own.group)]
         self.steps += 1

@@ -22,7 +22,7 @@ DEEPSPEED_CURE = "set {} and {} in the 'bf16' section of its configuration".form
 
 
 def _follow(reference: weakref.ref[Any]) -> None:
-    """A group has been given another list, whose parameters' gradients must be watched."""
+    """A group has other parameters now, whose gradients must be watched."""
     if (optimizer := reference()) is not None:
         optimizer._sums.follow()
 
@@ -49,6 +49,14 @@ class ParameterList(list[torch.Tensor]):
             del optimizer.state[old]
             # Given no state at all, torch.distributed.checkpoint would make it by taking a step.
             optimizer.state.setdefault(new, {"step": 0})
+
+    def append(self, param: torch.Tensor) -> None:
+        self.extend([param])
+
+    def extend(self, params: Iterable[torch.Tensor]) -> None:
+        super().extend(params)
+        if self._optimizer:
+            _follow(self._optimizer)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)

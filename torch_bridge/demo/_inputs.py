@@ -46,10 +46,14 @@ def _find_model(name: str) -> tuple[Any, Any]:
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        if not tokenizer.encode("a b", add_special_tokens=False):
+            raise ValueError("it has no tokenizer")
+        if tokenizer.vocab_size > model.config.get_text_config().vocab_size:
+            raise ValueError("its tokenizer is another model's")
         with torch.no_grad():
             torch_bridge.hf.token_log_probs(model, torch.zeros(1, 2, dtype=torch.long))
-    except (OSError, TypeError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
+    except Exception as error:  # the loaders raise many types
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"cannot use {name}: {reason}. Give --model a causal language model, such as "
             "distilbert/distilgpt2, while you are online, or a folder with one and its tokenizer."

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from torch_bridge import SRSGD, step_in_backward
 from torch_bridge._distributed import dtensor
@@ -37,6 +38,8 @@ def assert_steps_by(optimizer, expected):
     optimizer.zero_grad()
     means = [-dtensor.whole(p).float().mean().item() for p in params]
     assert means == pytest.approx([expected] * 2, rel=0.01)
+    # Noise that repeated from pass to pass would keep the mean, and spread the elements.
+    assert all(dtensor.whole(p).float().std() < 0.05 * expected for p in params)
 
 
 @pytest.mark.parametrize("as_view", [False, True])
@@ -78,6 +81,30 @@ def test_under_fsdp2(rank, mesh, synchronises):
         assert {type(p.grad.to_local()) for p in sharded.parameters()} == {torch.Tensor}
         assert_steps_by(optimizer, 2 * count)
     assert not any(x._forward_pre_hooks.keys() - own for x, own in before.items())
+
+
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, value):
+        x = torch.full((64,), value, dtype=torch.bfloat16, requires_grad=True)
+        return sum(checkpoint(layer, x, use_reentrant=True).sum() for layer in self)
+
+
+def test_under_fsdp2_with_reentrant_checkpointing_and_after_an_evaluation(rank, mesh):
+    params = list((sharded := fully_shard(Checkpointed(*model()), mesh=mesh)).parameters())
+    with torch.no_grad():
+        sharded(1.0)  # which leaves the root's weights whole
+    optimizer = SRSGD(params, 1.0)
+    for _ in range(COUNT):
+        sharded(1.0 + 2 * rank).backward()
+    assert_steps_by(optimizer, 2 * COUNT)
+
+
+def test_clipping_after_each_micro_batch_is_not_taken_for_averaging(mesh):
+    optimizer = SRSGD((plain := model()).parameters(), 1.0)
+    for _ in range(COUNT):
+        plain(1.0).backward()
+        torch.nn.utils.clip_grad_value_(plain.parameters(), 8)
+    assert_steps_by(optimizer, 8)
 
 
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float32])

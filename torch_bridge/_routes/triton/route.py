@@ -181,7 +181,7 @@ class Triton(Route):
     def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
         device, stored_as = grads.models[0].device, grads.format or grads.models[0].dtype
         is_right = stored_as != torch.float64 and trial.sums_lines_right(
-            self.name, self.backend, device, factors.SumLines, stored_as
+            "triton row sums", self.backend, device, factors.SumLines, stored_as
         )
         return factors.SumLines(grads, matrices) if is_right else None
 
@@ -189,7 +189,7 @@ class Triton(Route):
         self, params: Sequence[FactoredParam], like: torch.Tensor
     ) -> UpdateFactors | None:
         is_right = like.dtype == torch.float32 and trial.updates_factors_right(
-            self.name, self.backend, like.device, factors.UpdateFactors
+            "triton factors", self.backend, like.device, factors.UpdateFactors
         )
         return factors.UpdateFactors(params, like.device) if is_right else None
 
