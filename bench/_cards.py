@@ -47,10 +47,10 @@ class Instructions(NamedTuple):
     """For one element."""
 
     in_loop: float  # the longest loop over whole blocks
-    outside_loops: float  # what a program runs at most once, spread over its whole stretch
+    outside_loops: float  # what a program runs at most once, spread over its whole chunk
 
 
-def instructions(cubin: bytes, stretch: int, unrolled: int = 1) -> Instructions:
+def instructions(cubin: bytes, chunk: int, unrolled: int = 1) -> Instructions:
     """`unrolled` is the number of blocks that one pass of a loop takes."""
     code = {int(at, 16): text for at, text in _INSTRUCTION.findall(_dump(cubin, "-sass"))}
     # Only routines for rare operands come after the last exit, and they branch back.
@@ -63,4 +63,4 @@ def instructions(cubin: bytes, stretch: int, unrolled: int = 1) -> Instructions:
     ]
     longest = max(len(loop) for loop in loops if any("LDG.E.128" in code[at] for at in loop))
     once, threads = len(branches.keys() - set().union(*loops)), layout.BLOCK // layout.THREAD_SHARE
-    return Instructions(longest / (unrolled * layout.THREAD_SHARE), once * threads / stretch)
+    return Instructions(longest / (unrolled * layout.THREAD_SHARE), once * threads / chunk)

@@ -134,14 +134,14 @@ def as_on_a_gpu() -> Iterator[Counter]:
         return torch.from_numpy(table).to(device)
 
     def opened(backend: str, device: torch.device) -> TorchOperations:
-        return TorchOperations(device, ONLY_XLA, backend)
+        return TorchOperations(device, ONLY_XLA)
 
     with (
         mock.patch.object(selection, "_opened", functools.cache(selection._opened.__wrapped__)),
         mock.patch.object(TorchOperations, "open", opened),
         mock.patch.object(triton_route, "_why_unsuited", return_value=None),
         mock.patch.multiple(launching, start=start, _upload=upload),
-        mock.patch.object(trial, "_passes", return_value=True),
+        mock.patch.object(trial, "passes", return_value=True),
         mock.patch.object(torch.Tensor, "data_ptr", return_value=256),
         mock.patch.object(overlap, "turns", lambda tensors: [0] * len(tensors)),
         mock.patch(

@@ -29,8 +29,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 @contextlib.contextmanager
 def _without_launches() -> Iterator[None]:
     with (
-        mock.patch.object(selection, "routes", return_value=[route.Triton("triton")]),
-        mock.patch.object(trial, "steps_right", return_value=True),
+        mock.patch.object(selection, "routes", return_value=[route.Triton()]),
+        mock.patch.object(trial, "passes", return_value=True),
         mock.patch.object(route, "_step_kernel", _nothing),
         mock.patch.object(launching, "launch", _nothing),
         mock.patch.multiple(torch, _fused_adamw_=_nothing, _foreach_add_=_nothing),

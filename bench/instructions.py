@@ -44,7 +44,7 @@ def _packed(dtypes: Operands) -> Operands:
 
 class _Kernel(NamedTuple):
     jitted: Any
-    stretch: int = layout.STEP_STRETCH
+    chunk: int = layout.STEP_CHUNK
     unrolled: int = 1
     long_indices: bool = False
 
@@ -78,16 +78,14 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
     ),
     "Adding to an int8 gradient": partial(_step, SUM_RULE, _int8(SUM_RULE)),
     "Rounding fp32 to bf16": lambda: _Kernel(source.load(source.round_source(Round(_BF16), _F32))),
-    "The norm": lambda: _Kernel(
-        kernels.halfstep_squares, layout.NORM_STRETCH, layout.NORM_UNROLLED
-    ),
+    "The norm": lambda: _Kernel(kernels.halfstep_squares, layout.NORM_CHUNK, layout.NORM_UNROLLED),
 }
 
 
 def measure(name: str) -> Row:
     kernel = _KERNELS[name]()
     cubin = _cards.compiled(kernel.jitted, _CARD, kernel.long_indices)["cubin"]
-    counts = _cards.instructions(cubin, kernel.stretch, kernel.unrolled)
+    counts = _cards.instructions(cubin, kernel.chunk, kernel.unrolled)
     used = _cards.resources(cubin)
     return {
         "name": name,

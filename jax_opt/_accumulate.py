@@ -26,7 +26,7 @@ from jax_opt._core.transform import (
 )
 from jax_opt._step import step
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.coded import is_coded
 from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.rules.sum import SUM_RULE
@@ -52,12 +52,12 @@ def _add(
     call: StepCall, count: jax.Array, mini_step: jax.Array, means: list[Any]
 ) -> tuple[list[jax.Array], list[Any]]:
     """Returns the weights, unchanged, and the means with these gradients in them."""
-    share, factor = 1 / (mini_step + jnp.float32(1)), call.verdict().grad_factor
+    share, factor = 1 / (mini_step + jnp.float32(1)), call.scaling().grad_factor
     has_codes = list(map(is_coded, means))
     is_plain = [not x for x in has_codes]
 
     plain = call.only(is_plain)
-    scalars_in = functools.partial(move_scalars, share, 1.0, Verdict(-factor, True))
+    scalars_in = functools.partial(move_scalars, share, 1.0, GradScaling(-factor, True))
     keys = leaf_keys(call.seed, count, plain.positions, _STREAM)
     leaves = list(map(Operands, plain.grads, itertools.compress(means, is_plain)))
     averaged = run_steps(call.selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
@@ -68,7 +68,7 @@ def _add(
     held = [[x] for x in itertools.compress(means, has_codes)]
     # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
     weights, held = step_rule(
-        SUM_RULE, no, coded, hyper, count, Verdict(share * factor, True), held, _STREAM
+        SUM_RULE, no, coded, hyper, count, GradScaling(share * factor, True), held, _STREAM
     )
 
     results = {

@@ -15,7 +15,7 @@ from jax_opt._core.stepping import AVERAGE, move_scalars, run_steps
 from jax_opt._round import key_words
 from kernels_pallas.elementwise.noise import derive_key
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 
 
 def _is_copied(leaf: Any) -> bool:
@@ -26,7 +26,7 @@ def _is_copied(leaf: Any) -> bool:
 def _move_toward(
     selection: Selection, share: Any, words: jax.Array, positions: Any, leaves: list[Operands]
 ) -> list[jax.Array]:
-    scalars_in = functools.partial(move_scalars, share, 1.0, Verdict(-1.0, True))
+    scalars_in = functools.partial(move_scalars, share, 1.0, GradScaling(-1.0, True))
     keys = derive_key([*words, positions])
     results = run_steps(selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
     return [each.value for each in results]

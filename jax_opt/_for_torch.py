@@ -1,5 +1,7 @@
 """All that `torch_bridge` may use of this package besides its public names."""
 
+# ruff: noqa: F401
+
 from jax_opt import _foreign_state as foreign_state
 from jax_opt import _loss_checks as loss_checks
 from jax_opt._backends import dispatch
@@ -13,34 +15,13 @@ from jax_opt._core.stepping import leaf_keys, step_scalars
 from jax_opt._core.transform import check_state
 from jax_opt._loss_checks import Softmax
 from jax_opt._matrix import for_torch as matrix
+from jax_opt._matrix import layers
+from jax_opt._matrix.method import Method
+from jax_opt._matrix.step import DECAY_METHODS
 from jax_opt._muon import method as muon
-from jax_opt._psgd import _for_torch as psgd
+from jax_opt._psgd import _plan as psgd_plans
+from jax_opt._psgd import _settings as psgd_settings
+from jax_opt._psgd._method import Whitening
+from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._round import parse_formats, round_array
 from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
-
-__all__ = [
-    "LARGEST_SLOPE",
-    "ONLY_XLA",
-    "DeviceKind",
-    "Selection",
-    "Softmax",
-    "arguments",
-    "check_not_forked",
-    "check_state",
-    "classes_per_chunk",
-    "cpu_kernel",
-    "dispatch",
-    "flatten_state",
-    "foreign_state",
-    "leaf_keys",
-    "loss_checks",
-    "make_state",
-    "matrix",
-    "muon",
-    "parse_formats",
-    "psgd",
-    "round_array",
-    "select",
-    "state_type_of",
-    "step_scalars",
-]

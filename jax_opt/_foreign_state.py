@@ -20,7 +20,7 @@ from jax_opt._core.stepping import leaf_keys
 from jax_opt._round import round_leaves
 
 _STREAM = np.uint32(2**31 + 1)  # beside that of the weights
-_COARSE_IS_ENOUGH = ("learning_rate", "momentum", "weight_decay")
+_MAY_HAVE_16_BITS = ("learning_rate", "momentum", "weight_decay")
 
 
 def widened(tree: Any) -> Any:
@@ -51,7 +51,7 @@ def narrow_leaves(tx: optax.GradientTransformation, state: Any, params: Any) -> 
         return {}
     for node in _nodes(state, optax.InjectStatefulHyperparamsState):
         for name, value in node.hyperparams.items():
-            if is_narrow(value) and name not in _COARSE_IS_ENOUGH:
+            if is_narrow(value) and name not in _MAY_HAVE_16_BITS:
                 raise TypeError(
                     f"optax.inject_hyperparams holds {name} as {value.dtype}, which is too coarse "
                     "(0.999 is 1.0 in bfloat16). Pass it hyperparam_dtype=jnp.float32."

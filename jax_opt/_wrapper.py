@@ -25,7 +25,7 @@ from jax_opt._core.transform import (
 )
 from jax_opt._round import round_leaves
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -71,8 +71,8 @@ def _has_branches(inner_state: Any) -> bool:
 
 @jax.jit
 def _unscale(call: StepCall) -> tuple[list[jax.Array], jax.Array]:
-    verdict = call.verdict()
-    return call.unscaled(verdict), verdict.active
+    scaling = call.scaling()
+    return call.unscaled(scaling), scaling.active
 
 
 @jax.jit
@@ -90,7 +90,7 @@ def _write(
     results = run_steps(
         call.selection,
         [bodies[row] for row in rows],
-        functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, active)),
+        functools.partial(move_scalars, -1.0, 0.0, GradScaling(1.0, active)),
         leaf_keys(call.seed, count, call.positions[np.array(rows, int)]),
         [Operands(updates[row], call.params[row]) for row in rows],
     )

@@ -68,8 +68,8 @@ class _Averaging:
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
             # Descent along the model's negated weight, with an L2 decay of 1, is a move toward it.
-            words, hyper = (seed % 2**32, seed >> 32), (1.0, 0.0, 0.0)
-            self._launcher("auto", counted, words, 1.0 - self._decay, hyper, factor=-1.0)
+            rate, decay, momentum, dampening, factor = 1.0 - self._decay, 1.0, 0.0, 0.0, -1.0
+            self._launcher("auto", counted, seed, rate, decay, momentum, dampening, factor)
 
     @torch.compiler.disable
     @torch.no_grad()

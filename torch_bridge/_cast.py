@@ -140,8 +140,8 @@ def _float32_paths(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
 def _is_constant(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
     """Whether a parameter is really a buffer: a frozen vector that a router keeps for its
     balancing, or whose values lie so close together that 16 bits would blur them."""
-    is_torchs = any(x.__module__.startswith("torch.") for x in type(module).__mro__[:-2])
-    if tensor.requires_grad or tensor.ndim > 1 or is_torchs or name.endswith("weight"):
+    is_built_in = any(x.__module__.startswith("torch.") for x in type(module).__mro__[:-2])
+    if tensor.requires_grad or tensor.ndim > 1 or is_built_in or name.endswith("weight"):
         return False
     if _ROUTER.search(f"{type(module).__name__} {name}"):
         return True

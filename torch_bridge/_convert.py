@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._for_torch import check_state, flatten_state, make_state, matrix, psgd, state_type_of
-from kernels_pallas.elementwise.noise import LAST_COUNT, count_for_jax
+from jax_opt._for_torch import (
+    PSGDState,
+    check_state,
+    flatten_state,
+    layers,
+    make_state,
+    psgd_plans,
+    state_type_of,
+)
+from kernels_pallas.elementwise.noise import LAST_COUNT
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import format_in, is_coded
 from kernels_pallas.rules.factored import KEYS, Factors
@@ -18,6 +26,7 @@ from torch_bridge._distributed import dtensor
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._routes.devices import before_using_jax
+from torch_bridge._routes.route import count_for_jax
 from torch_bridge._state import layout
 from torch_bridge._state.layout import Group, State
 
@@ -47,11 +56,11 @@ class _Pairing:
         live = (id(p) for group in optimizer.param_groups for p in group["params"])
         by_id = dict(zip(live, keys, strict=True))
         self.states: list[State] = [self.saved["state"][by_id[id(p)]] for p in self.params]
-        self.stacks: list[matrix.Stack] = []
+        self.stacks: list[layers.Stack] = []
         self.moments: tuple[Buffer, ...]
         if isinstance(optimizer, PSGDKron | PSGDPro):
-            self.stacks = matrix.stacks([optimizer._plan(groups[id(p)], p) for p in self.params])
-            self.state_type, self.moments = psgd.PSGDState, MOMENTUM_RULE.buffers
+            self.stacks = layers.stacks([optimizer._plan(groups[id(p)], p) for p in self.params])
+            self.state_type, self.moments = PSGDState, MOMENTUM_RULE.buffers
             return
         rules = [optimizer._settings_reader.read(group).rule for group in groups.values()]
         if len({rule.buffers for rule in rules}) > 1:
@@ -68,19 +77,11 @@ def _to_jax(tensor: torch.Tensor) -> jax.Array:
         raise ValueError(
             "the state is float64, which JAX would narrow; convert under jax.enable_x64(True)"
         )
-    raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return jnp.array(raw.view(_tensors.jax_dtype(tensor.dtype)).reshape(tensor.shape))
+    return jnp.array(tensor.double().numpy().astype(_tensors.jax_dtype(tensor.dtype)))
 
 
 def _to_torch(array: Any) -> torch.Tensor:
-    array = np.array(array, order="C")
-    raw = torch.tensor(array.reshape(-1).view(np.uint8), device="cpu")
-    dtype = _tensors.torch_dtype(array.dtype)
-    return (
-        raw.view(dtype).reshape(array.shape)
-        if array.size
-        else torch.empty(array.shape, dtype=dtype)
-    )
+    return torch.from_numpy(np.array(array, float)).to(_tensors.torch_dtype(array.dtype))
 
 
 def _moment_to_jax(state: State, buffer: Buffer) -> Any:
@@ -101,16 +102,16 @@ def _put_moment(state: State, buffer: Buffer, moment: Any) -> None:
     state.update(zip(keys, map(_to_torch, jax.tree.leaves(moment)), strict=True))
 
 
-def _joined(stack: matrix.Stack, states: list[State]) -> psgd.Preconditioner:
-    def layers(state: State, buffer: Buffer) -> jax.Array:
+def _joined(stack: layers.Stack, states: list[State]) -> psgd_plans.Preconditioner:
+    def of_layers(state: State, buffer: Buffer) -> jax.Array:
         of_one = buffer.shape(())[len(stack.plan.layering.layers) :]
         return _to_jax(state[buffer.torch_name]).reshape(-1, *of_one)
 
     *factors, lipschitz = (
-        stack.as_stored(jnp.concatenate([layers(states[row], buffer) for row in stack.rows]))
+        stack.as_stored(jnp.concatenate([of_layers(states[row], buffer) for row in stack.rows]))
         for buffer in stack.plan.buffers()
     )
-    return psgd.Preconditioner(tuple(factors), lipschitz)
+    return psgd_plans.Preconditioner(tuple(factors), lipschitz)
 
 
 def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
@@ -134,7 +135,7 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
         )
         for buffer in pairing.moments
     }
-    if pairing.state_type is psgd.PSGDState:
+    if pairing.state_type is PSGDState:
         fields["preconditioners"] = [_joined(stack, states) for stack in pairing.stacks]
     counts = (
         count_for_jax(steps.pop()),
@@ -168,8 +169,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     for stack, arrays in zip(pairing.stacks, held, strict=True):
         for buffer, array in zip(stack.plan.buffers(), arrays, strict=True):
             key, by_layer = buffer.torch_name, stack.by_layer(np.asarray(array))
-            for row, layers in stack.spans().items():
-                states[row][key] = _to_torch(by_layer[layers]).reshape(states[row][key].shape)
+            for row, span in stack.spans().items():
+                states[row][key] = _to_torch(by_layer[span]).reshape(states[row][key].shape)
 
     saved, by_id = pairing.saved, dict(zip(map(id, pairing.params), states, strict=True))
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):

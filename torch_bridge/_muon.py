@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._for_torch import arguments, matrix, muon
+from jax_opt._for_torch import (
+    arguments,
+    layers,
+    muon,
+)
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.momentum import Momentum
 from torch_bridge._optimizer import roles
@@ -15,11 +19,10 @@ from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
 from torch_bridge._state import counterpart
 from torch_bridge._state.layout import Group, State
 from torch_bridge._state.settings import (
-    Algorithm,
+    OMITTED_AT_DEFAULT,
     Settings,
     SettingsReader,
     constructor_arguments,
-    plain,
     setting,
 )
 
@@ -28,20 +31,13 @@ _ADAMW = Adam("decoupled")
 _SCALES = {None: 1.0, "original": 1.0, "match_rms_adamw": 0.2}
 
 
-def _parse_adamw(group: Group) -> Algorithm:
+def _parse_adamw(group: Group) -> Settings:
     arguments.check_flag("factored", group["factored"])
-    return Algorithm(checked_hyper(_ADAMW, group), _ADAMW, ("torch",), factored=group["factored"])
+    return Settings(group, checked_hyper(_ADAMW, group), _ADAMW, ("torch",))
 
 
 def _uses_muon(group: Group) -> bool:
     return group.get("use_muon", True)
-
-
-def _muon(group: Group) -> muon.Muon:
-    arguments.check_flag("nesterov", nesterov := plain(group["nesterov"]))
-    names = "ns_coefficients", "ns_steps"
-    coefficients = muon.coefficients_for(names, *(plain(group[name]) for name in names))
-    return muon.Muon(coefficients, nesterov, corrects_bias=False)
 
 
 class SRMuon(MatrixOptimizer):
@@ -121,15 +117,18 @@ class SRMuon(MatrixOptimizer):
         super().__init__(params, constructor_arguments(locals()))
 
     @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
-        _muon(group)
+    def _parse(cls, group: Group) -> Settings:
+        arguments.check_flag("nesterov", group["nesterov"])
+        names = "ns_coefficients", "ns_steps"
+        coefficients = muon.coefficients_for(names, *map(group.get, names))
+        method = muon.Muon(coefficients, group["nesterov"], corrects_bias=False)
         if (adjustment := group["adjust_lr_fn"]) not in tuple(_SCALES):
             raise ValueError(f"adjust_lr_fn must be one of {tuple(_SCALES)}, got {adjustment!r}")
         hyper = {name: group[name] for name in ("weight_decay", "momentum", "eps")}
         for name, value in hyper.items():
             arguments.check_number(name, value)
         arguments.check_hyper(_RULE, hyper)
-        return Algorithm({**hyper, "scale": _SCALES[adjustment]}, _RULE, ("torch",))
+        return Settings(group, {**hyper, "scale": _SCALES[adjustment]}, _RULE, ("torch",), method)
 
     @staticmethod
     def _settings_of_role(role: roles.Role) -> Group:
@@ -150,9 +149,10 @@ class SRMuon(MatrixOptimizer):
         super()._check_group(group)
         for name in ("use_muon", "transposed"):
             arguments.check_flag(name, group.get(name, False))
-        self._adamw_settings(
-            group if "params" in group else dict(group)
-        )  # the defaults stay as they are
+        if (rate := setting(group, "adam_lr")) is not None:
+            arguments.check_number("adam_lr", rate)
+        # The defaults, which have no "params", must stay as they are.
+        self._adamw_settings(group if "params" in group else dict(group))
 
     def _check_new_param(self, group: Group, param: torch.Tensor, name: str) -> None:
         super()._check_new_param(group, param, name)
@@ -177,26 +177,22 @@ class SRMuon(MatrixOptimizer):
         return SettingsReader(("betas", "eps", "weight_decay", "factored"), _parse_adamw)
 
     def _adamw_settings(self, group: Group) -> tuple[Settings, float]:
-        betas, eps, ratio = setting(group, "adam_betas"), setting(group, "adam_eps"), 1.0
-        if (rate := setting(group, "adam_lr")) is not None:
-            arguments.check_number("adam_lr", rate)
+        own, ratio = OMITTED_AT_DEFAULT | group, 1.0
+        betas, eps = own["adam_betas"], own["adam_eps"]
         if not _uses_muon(group):
-            betas, eps = plain(group.get("betas", betas)), group["eps"]
-        elif rate is not None:
+            betas, eps = group.get("betas", betas), group["eps"]
+        elif (rate := own["adam_lr"]) is not None:
             # Schedulers change only "lr", so AdamW's rate keeps its first proportion to that.
             if not (base := group.get("lr_at_adam_lr") or float(group["lr"])):
                 raise ValueError("adam_lr is scaled as lr is, so lr cannot start at 0; warm it up")
-            group["lr_at_adam_lr"], ratio = base, rate / base
+            group["lr_at_adam_lr"], ratio = base, float(rate) / base
         if "max_momentum" in group:  # OneCycleLR and CyclicLR would cycle an AdamW's first beta too
             betas = group["momentum"], *betas[1:]
         return self._adamw_reader.read({**group, "betas": betas, "eps": eps}), ratio
 
-    def _method(self, group: Group) -> muon.Muon:
-        return _muon(group)
-
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> muon.Matrices:
         shape, stacked = tuple(param.shape), setting(group, "stacked")
-        layer_axes = matrix.layer_axes_of(name, shape, stacked) if param.ndim > 2 else ()
+        layer_axes = layers.layer_axes_of(name, shape, stacked) if param.ndim > 2 else ()
         if len(inputs := [axis for axis in range(param.ndim) if axis not in layer_axes]) < 2:
             raise ValueError(
                 f"stacked={stacked!r} leaves no matrices in {name}, of shape {shape}; name "

@@ -13,14 +13,15 @@ from torch.optim.optimizer import ParamsT
 
 import jax_opt
 from jax_opt._for_torch import foreign_state
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import exchange
 from torch_bridge._routes.devices import finish_copies, jax_device, running_on
 from torch_bridge._state.layout import BufferLayout, Group, Layout, State
-from torch_bridge._state.settings import Settings, plain
-from torch_bridge._step.whole import GroupStep, WholeStep, active_params
+from torch_bridge._state.settings import Rates, Settings, plain
+from torch_bridge._step.plan import PlannedStep
 
 MakeTx = Callable[[Any], optax.GradientTransformation]
 _Slots = tuple[int, ...]  # the positions of a group's trained parameters
@@ -200,19 +201,15 @@ class OptaxOptimizer(HalfstepOptimizer):
                 f"{name} was frozen when its group was added, and OptaxOptimizer cannot grow a "
                 "group's state; leave it out at first, and use add_param_group when you unfreeze it"
             )
+        jax_device(param.device)  # which refuses some devices
         return self.state[param]
 
-    def _prepare(self, settings: list[Settings]) -> WholeStep:
-        self._follow_swaps()
-        active = active_params(self.param_groups)
-        for each in active:
-            self._checked_state(each.group, each.number, each.grad)
-            jax_device(each.param.device)
-        return WholeStep(self.param_groups, settings, active, self._step_groups)
-
-    def _step_groups(self, steps: list[GroupStep]) -> None:
-        for step in (x for x in steps if x.active):
-            self._step_group(step.group, float(step.rate), float(step.grad_factor))
+    def _run(
+        self, step: PlannedStep, settings: list[Settings], rates: Rates, how: GradScaling
+    ) -> None:
+        for group, each, rate in zip(self.param_groups, settings, rates.numbers, strict=True):
+            if any(param.grad is not None for param in group["params"]):
+                self._step_group(group, rate, each.sign * how.grad_factor)
 
     def _step_group(self, group: Group, rate: float, grad_factor: float) -> None:
         slots, params = self._members(group, lambda param: bool(self.state.get(param)))

@@ -3,12 +3,18 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from jax_opt._for_torch import arguments, matrix, psgd
+from jax_opt._for_torch import (
+    Whitening,
+    arguments,
+    layers,
+    psgd_plans,
+    psgd_settings,
+)
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
 from torch_bridge._state.layout import Group
-from torch_bridge._state.settings import Algorithm, constructor_arguments, setting
+from torch_bridge._state.settings import Settings, constructor_arguments, setting
 
 _SHARED = (
     "momentum",
@@ -20,11 +26,11 @@ _SHARED = (
 )
 
 
-def _algorithm(group: Group, names: tuple[str, ...]) -> Algorithm:
+def _settings(group: Group, names: tuple[str, ...], scale_free: bool) -> Settings:
     hyper = {name: group[name] for name in names if name != "weight_decay_method"}
     arguments.check_number("weight_decay", hyper["weight_decay"])  # here it is no schedule
-    psgd.check_psgd_hyper(hyper, group["weight_decay_method"])
-    return Algorithm(hyper, MOMENTUM_RULE, ("torch",))
+    psgd_settings.check_psgd_hyper(hyper, group["weight_decay_method"])
+    return Settings(group, hyper, MOMENTUM_RULE, ("torch",), Whitening(scale_free))
 
 
 class PSGDKron(MatrixOptimizer):
@@ -72,25 +78,28 @@ class PSGDKron(MatrixOptimizer):
         super().__init__(params, constructor_arguments(locals()))
 
     @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
-        return _algorithm(group, cls._setting_names)
+    def _parse(cls, group: Group) -> Settings:
+        return _settings(group, cls._setting_names, scale_free=True)
 
     @staticmethod
     def _settings_of_role(role: roles.Role) -> Group:
         return {"stacked": True} if role.kind == roles.EXPERTS else {}
 
-    def _method(self, group: Group) -> psgd.Whitening:
-        return psgd.Whitening(scale_free=True)
-
-    def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
+    def _plan(
+        self, group: Group, param: torch.Tensor, name: str = "a parameter"
+    ) -> psgd_plans.Factoring:
         shape, stacked = tuple(param.shape), setting(group, "stacked")
         layer_axes, by_expert = (
-            matrix.layer_axes_of(name, shape, stacked),
-            matrix.is_leading(stacked),
+            layers.layer_axes_of(name, shape, stacked),
+            layers.is_leading(stacked),
         )
-        size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.KRON_MAX_DENSE_SIZE)
-        skew = psgd.shape_limit("max_dense_skew", group["max_dense_skew"])
-        return psgd.plan_kron(shape, arithmetic_dtype(param), layer_axes, size, skew, by_expert)
+        size = psgd_settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], psgd_settings.KRON_MAX_DENSE_SIZE
+        )
+        skew = psgd_settings.shape_limit("max_dense_skew", group["max_dense_skew"])
+        return psgd_plans.plan_kron(
+            shape, arithmetic_dtype(param), layer_axes, size, skew, by_expert
+        )
 
 
 class PSGDPro(MatrixOptimizer):
@@ -137,12 +146,13 @@ class PSGDPro(MatrixOptimizer):
         super().__init__(params, constructor_arguments(locals()))
 
     @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
-        return _algorithm(group, cls._setting_names)
+    def _parse(cls, group: Group) -> Settings:
+        return _settings(group, cls._setting_names, scale_free=False)
 
-    def _method(self, group: Group) -> psgd.Whitening:
-        return psgd.Whitening(scale_free=False)
-
-    def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> psgd.Factoring:
-        size = psgd.shape_limit("max_dense_size", group["max_dense_size"], psgd.PRO_MAX_DENSE_SIZE)
-        return psgd.plan_all_dense(name, tuple(param.shape), arithmetic_dtype(param), size)
+    def _plan(
+        self, group: Group, param: torch.Tensor, name: str = "a parameter"
+    ) -> psgd_plans.Factoring:
+        size = psgd_settings.shape_limit(
+            "max_dense_size", group["max_dense_size"], psgd_settings.PRO_MAX_DENSE_SIZE
+        )
+        return psgd_plans.plan_all_dense(name, tuple(param.shape), arithmetic_dtype(param), size)

@@ -14,18 +14,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.launch import Job, Launcher
+from torch_bridge._routes.launch import Launcher
 from torch_bridge._routes.packing import elements_at_once
 from torch_bridge._state.settings import plain
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # It is private, and all the rest of halfstep works without it.
+    TorchDispatchMode = object  # type: ignore[assignment, misc]
 
 NARROW = (torch.bfloat16, torch.float16)
 
@@ -41,8 +42,6 @@ _EXACT = frozenset(
     "nan_to_num ne neg nextafter sign where zero".split()
 )
 _SALT = 0xA0761D6478BD642F
-
-_DESCENT = Step(Move("decoupled"), decays=False)
 
 _launchers: dict[int, Launcher] = collections.defaultdict(Launcher)  # by thread
 _entries = itertools.count(1)
@@ -101,6 +100,8 @@ def _is_plain(x: torch.Tensor) -> bool:
 class RoundingMode(TorchDispatchMode):
     def __init__(self, seed: int, *words: int) -> None:
         """`words` tell this block from others of the same seed."""
+        if TorchDispatchMode is object:
+            raise RuntimeError(f"this needs a newer halfstep with torch {torch.__version__}")
         super().__init__()
         self._seed = functools.reduce(lambda x, word: (x + word + 1) * _SALT % 2**64, words, seed)
         self._count = 0
@@ -137,12 +138,10 @@ class RoundingMode(TorchDispatchMode):
             place = Place(()) if _is_partial(target) else dtensor.locate(target)
             self._count += 1
         shard = dtensor.local(target)
-        # Descent from zero, at a rate of -1, ends at the values. The target keeps its old ones
-        # until then, so that an interrupt cannot leave it at zero.
+        # The target keeps its old values to the last, so that an interrupt cannot leave it at zero.
         rounded = torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)
-        job = Job(_DESCENT, Operands(dtensor.local(values), rounded), 0, self._count, place)
-        seed = self._seed % 2**32, self._seed >> 32
-        _launchers[threading.get_ident()]("auto", [job], seed, -1.0, [0.0])
+        launcher = _launchers[threading.get_ident()]
+        launcher.add("auto", dtensor.local(values), rounded, self._seed, self._count, place)
         shard.copy_(rounded)
 
     def _rounded(self, values: Any, dtype: torch.dtype) -> Any:
@@ -169,7 +168,7 @@ class RoundingMode(TorchDispatchMode):
             like = targets[0] if targets else max(tensors, key=torch.Tensor.numel)
             if _can_cut(like, tensors) and (targets or _returns_floats(func, args, kwargs)):
                 target = like if targets else torch.empty_like(like, dtype=dtype)
-                self._in_stretches(func, args, kwargs, target)
+                self._in_chunks(func, args, kwargs, target)
                 return target
         wide = {id(x): x.float() for x in tensors if _is_narrow(x)}
         if kwargs.get("dtype") is not None:
@@ -187,20 +186,20 @@ class RoundingMode(TorchDispatchMode):
         rounded = _mapped(lambda x: self._rounded(x, dtype), result)
         return tuple(rounded) if isinstance(result, tuple) else rounded
 
-    def _in_stretches(self, func: Any, args: Any, kwargs: Any, target: torch.Tensor) -> None:
+    def _in_chunks(self, func: Any, args: Any, kwargs: Any, target: torch.Tensor) -> None:
         """Bounds the float32 copies. On a CPU they then stay in the cache."""
         length, whole = elements_at_once(target.device), dtensor.locate(target)
         self._count += 1
         for start in range(0, target.numel(), length):
             wide: dict[int, torch.Tensor] = {}
 
-            def stretch(x: Any, start: int = start, wide: Any = wide) -> Any:
+            def chunk(x: Any, start: int = start, wide: Any = wide) -> Any:
                 if isinstance(x, torch.Tensor) and id(x) not in wide:
                     part = x.view(-1)[start : start + length] if x.ndim else x
                     wide[id(x)] = part.float() if _is_narrow(x) else part
                 return wide.get(id(x), x)
 
-            result = _call(func, args, kwargs, stretch)
+            result = _call(func, args, kwargs, chunk)
             part = target.view(-1)[start : start + length]
             self._write(part, wide.get(id(target), result), whole._replace(origin=start))
 

@@ -17,7 +17,6 @@ from kernels_pallas.elementwise.body import Body, Step
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
-from kernels_pallas.gram import product
 from kernels_pallas.rules.adam import Adam
 
 # The smallest leaves that `auto` gives to Pallas, from `bench/kernels.py`. A ragged tail costs
@@ -34,10 +33,6 @@ _NOT_FOR_MOSAIC = re.compile(r"AMD|Radeon|gfx|Tesla|Quadro|GTX|TITAN|RTX 20[678]
 
 _BF16 = jnp.dtype(jnp.bfloat16)
 _BF16_ADAMW = Step(Adam("decoupled")), Operands(_BF16, _BF16, (_BF16, _BF16))
-
-
-def _has_pallas_triton() -> bool:
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 def _is_hopper(device: DeviceKind) -> bool:
@@ -72,7 +67,7 @@ class Pallas(Backend):
             return Launcher("mosaic" if _HAS_MOSAIC else "triton", interpret=True)
         if _HAS_MOSAIC and not _NOT_FOR_MOSAIC.search(device.model):
             return Launcher("mosaic")
-        if not _has_pallas_triton():
+        if not importlib.util.find_spec("jax.experimental.pallas.triton"):
             raise Unsuited(
                 f"backend='pallas' has no compiler for the {device.model} in jax "
                 f"{jax.__version__}; use backend='xla' or 'auto'"
@@ -132,9 +127,10 @@ class Pallas(Backend):
     def supports_gram(self, x: jax.Array) -> bool:
         if self.automatic and not (len(x) >= _GRAM_FASTER_FROM and sharding.is_local(x)):
             return False
-        has_kernel = self.has_wgmma or _has_pallas_triton()
+        has_kernel = self.has_wgmma and self.launcher.compiler == "mosaic"
         return has_kernel and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
 
     def gram(self, x: jax.Array) -> jax.Array:
-        through_triton = dataclasses.replace(self.launcher, compiler="triton")
-        return product.gram(self.launcher if self.has_wgmma else through_triton, x)
+        from kernels_pallas.gram import gram  # which needs a recent jax
+
+        return gram(x, self.launcher.interpret)

@@ -1,4 +1,4 @@
-"""Runs a Pallas kernel on the sample of `elementwise/trial.py`, while XLA can still be chosen."""
+"""Compares a Pallas kernel with XLA on a sample, while XLA can still be chosen."""
 
 import concurrent.futures
 import functools
@@ -7,25 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_opt._backends.xla import Xla
 from kernels_pallas.elementwise import launch, trial
 from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.operands import Operands
+from kernels_pallas.formats.coded import GROUP
 
 
 def _check(launcher: Launcher, device: Any, body: Body, dtypes: Operands) -> None:
-    sample = trial.sample(body, dtypes)
-    # All leaves of a launch share their scalars here.
-    sample = sample._replace(counts=(sample.counts[1],) * 2)
-    shared = list(map(sample.shared_inputs, range(len(sample.leaves))))
-    scalars = np.array(shared[0][:-2] or np.zeros(1), np.float32)  # a rounding has none
-    keys = [[*x[-2:], origin, 0] for x, origin in zip(shared, sample.origins, strict=True)]
+    leaves = [trial.sample(body, dtypes, seed) for seed in range(2)]
+    scalars = np.array(trial.numbers(getattr(body, "scalar_count", 1)), np.float32)
+    keys = np.array([[1, 2, 0, 0], [3, 4, 99 * GROUP, 0]], np.uint32)  # the second is a shard's
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("trial",)), jax.P())
-    arrays = jax.device_put((scalars, np.array(keys, np.uint32), sample.leaves), sharding)
-    shapes = [leaf.source.shape for leaf in sample.leaves]
-    trial.check(
-        sample, jax.jit(functools.partial(launch.run, launcher, [body] * 2, shapes))(*arrays)
-    )
+    arrays = jax.device_put((scalars, keys, leaves), sharding)
+    work = [body] * 2, [leaf.source.shape for leaf in leaves]
+    got = jax.jit(functools.partial(launch.run, launcher, *work))(*arrays)
+    wanted = jax.jit(functools.partial(Xla().run, *work))(*arrays)
+    for each in zip(leaves, got, wanted, strict=True):
+        trial.check(*each)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Takes moments from one stored form to another: plain, coded or factored."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from jax_opt._core.pending import is_optimizer_state
 from kernels_pallas.formats import coded
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import Format, format_in
-from kernels_pallas.formats.rounding import HALFWAY
 
 _CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"), ("mean",))  # fields of the optax states
 
@@ -37,10 +35,9 @@ def decoded(buffers: tuple[Buffer, ...], held: Sequence[Any]) -> list[jax.Array]
 
 @functools.partial(jax.jit, static_argnums=0)
 def encoded(format: Format, held: Sequence[jax.Array]) -> list[Any]:
-    """Rounds to the nearest code, which suits a conversion: it happens once."""
-    values = [coded.in_groups(rows.as_rows(x.astype(jnp.float32))) for x in held]
-    halfway = [jnp.uint32(HALFWAY)] * len(values)
-    stored = format.encode(values, halfway, coded.largest_in_last_axis, operator.mul)
+    stored = format.encode_nearest(
+        [coded.in_groups(rows.as_rows(x.astype(jnp.float32))) for x in held]
+    )
     return [
         format.Arrays(_from_rows(codes, held[0]), rows.placed_as_scales(scales, held[0]))
         for codes, scales in zip(*jax.tree.map(coded.out_of_groups, stored), strict=True)

@@ -25,7 +25,7 @@ from jax_opt._core.pending import StepCall, optimizer_state
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import check_state, transformation
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.rules.rule import Hyper, Rule
 
 _State = TypeVar("_State", bound=type)
@@ -72,7 +72,7 @@ def step_rule(
     call: StepCall,
     hyper: Hyper,
     count: jax.Array,
-    verdict: Verdict,
+    scaling: GradScaling,
     held: list[list[Any]],
     stream: Any = 0,
 ) -> tuple[list[jax.Array], list[list[Any]]]:
@@ -80,7 +80,7 @@ def step_rule(
     held, leading = list(held), rule
     for row, (means, old) in enumerate(map(factors.split, held)):
         if old:
-            held[row] = [*means, factors.updated(old, call.grads[row], hyper["b2"], verdict)]
+            held[row] = [*means, factors.updated(old, call.grads[row], hyper["b2"], scaling)]
             leading = moments.rule_for(rule, held[row])  # its scalars serve the other leaves too
     bodies = [
         dataclasses.replace(body, rule=moments.rule_for(rule, x), format=moments.format_of(rule, x))
@@ -91,7 +91,7 @@ def step_rule(
     results = run_steps(
         call.selection,
         bodies,
-        functools.partial(step_scalars, Step(leading), hyper, count, verdict),
+        functools.partial(step_scalars, Step(leading), hyper, count, scaling),
         leaf_keys(call.seed, count, call.positions, stream),
         [rows.operands_as_rows(x) if i in kernels else x for i, x in enumerate(leaves)],
     )
@@ -110,9 +110,9 @@ def _step(
     skipped: jax.Array,
     held: list[list[Any]],
 ) -> tuple[list[jax.Array], list[list[Any]], tuple[jax.Array, jax.Array]]:
-    verdict = call.verdict()
-    results, held = step_rule(rule, decaying, call, hyper, count, verdict, held)
-    return results, held, guard.tally(count, skipped, verdict.active)
+    scaling = call.scaling()
+    results, held = step_rule(rule, decaying, call, hyper, count, scaling, held)
+    return results, held, guard.tally(count, skipped, scaling.active)
 
 
 def elementwise_optimizer(

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_opt._backends.sharding import automatic_mesh, is_local, mesh_of, varying_axes
 from jax_opt._core import guard
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.factored import Factors, Matrices, counted_square
 
@@ -86,8 +86,8 @@ def from_root(root: jax.Array, dtype: np.dtype) -> Factors:
 
 @jax.jit
 @jax.named_scope("halfstep_factors")
-def updated(old: Factors, grad: jax.Array, b2: Any, verdict: Verdict) -> Factors:
+def updated(old: Factors, grad: jax.Array, b2: Any, scaling: GradScaling) -> Factors:
     """The factors after this step, or the old ones if it is skipped."""
-    b2, factor = guard.opaque((b2, verdict.grad_factor), old.rows.dtype)
+    b2, factor = guard.opaque((b2, scaling.grad_factor), old.rows.dtype)
     new = _matrices(grad.shape).factors(_sums(grad, factor), old=old, b2=b2)
-    return jax.tree.map(lambda x, y: _replicated(jnp.where(verdict.active, x, y)), new, old)
+    return jax.tree.map(lambda x, y: _replicated(jnp.where(scaling.active, x, y)), new, old)

@@ -13,7 +13,7 @@ from jax_opt._backends import dispatch
 from jax_opt._backends.selection import Selection
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import cycled_count
-from kernels_pallas.elementwise.verdict import Limits, Verdict, judge, norm_unit
+from kernels_pallas.elementwise.scaling import GradScaling, Limits, grad_scaling, norm_unit
 
 
 def opaque(values: Any, dtype: np.dtype) -> Any:
@@ -22,17 +22,17 @@ def opaque(values: Any, dtype: np.dtype) -> Any:
 
 
 @jax.named_scope("halfstep_norm")
-def reach_verdict(
+def find_scaling(
     selection: Selection,
     limits: Limits,
     skip_nonfinite: bool,
     grads: Sequence[jax.Array],
     dtype: np.dtype,
-) -> Verdict:
+) -> GradScaling:
     limits, squares = opaque(limits, dtype), jnp.zeros((), dtype)
     if grads and (skip_nonfinite or limits.max_grad_norm is not None):
         squares = dispatch.sum_squares(selection, norm_unit(limits), grads).astype(dtype)
-    return Verdict(*map(jnp.asarray, judge(limits, skip_nonfinite, squares)))
+    return GradScaling(*map(jnp.asarray, grad_scaling(limits, skip_nonfinite, squares)))
 
 
 def zero_count() -> jax.Array:

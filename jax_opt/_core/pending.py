@@ -15,10 +15,10 @@ from jax.typing import ArrayLike
 
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import SharedOptions, check_number, seed_words
-from jax_opt._core.guard import reach_verdict
+from jax_opt._core.guard import find_scaling
 from jax_opt._core.leaves import Leaves
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.verdict import Limits, Verdict
+from kernels_pallas.elementwise.scaling import GradScaling, Limits
 from kernels_pallas.formats.plain import compute_dtype
 
 _State = TypeVar("_State", bound=type)
@@ -77,16 +77,16 @@ class StepCall:
             for decays, emits_update in zip(decaying, self.emits_update, strict=True)
         ]
 
-    def verdict(self) -> Verdict:
+    def scaling(self) -> GradScaling:
         """How to scale these gradients, and whether to take the step."""
         dtypes = (compute_dtype(p.dtype) for p in self.params)
         widest = max(dtypes, default=jnp.dtype(jnp.float32))
-        return reach_verdict(self.selection, self.limits, self.skip_nonfinite, self.grads, widest)
+        return find_scaling(self.selection, self.limits, self.skip_nonfinite, self.grads, widest)
 
-    def unscaled(self, verdict: Verdict) -> list[jax.Array]:
+    def unscaled(self, scaling: GradScaling) -> list[jax.Array]:
         """The gradients unscaled and clipped, in the precision of each parameter's step."""
         pairs = zip(self.grads, (compute_dtype(p.dtype) for p in self.params), strict=True)
-        return [g.astype(dtype) * verdict.grad_factor.astype(dtype) for g, dtype in pairs]
+        return [g.astype(dtype) * scaling.grad_factor.astype(dtype) for g, dtype in pairs]
 
 
 class Advance(Protocol):

@@ -17,7 +17,7 @@ from jax_opt._core.guard import opaque
 from kernels_pallas.elementwise.body import SharedScalars, Step, guarded_product
 from kernels_pallas.elementwise.noise import derive_key, step_words
 from kernels_pallas.elementwise.operands import Operands, Results
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.rule import Hyper
 from kernels_pallas.rules.sgd import Sgd
@@ -48,17 +48,19 @@ def _stack(scalars: Sequence[Any], dtype: np.dtype) -> jax.Array:
 
 @jax.jit(static_argnums=(0, 4))
 def step_scalars(
-    body: Step, hyper: Hyper, count: jax.Array, verdict: Verdict, dtype: np.dtype
+    body: Step, hyper: Hyper, count: jax.Array, scaling: GradScaling, dtype: np.dtype
 ) -> jax.Array:
     """The vector of scalars that `body` takes."""
     # A negative zero that depends on the count, which is never negative, stays out of sight.
     times = guarded_product(opaque(jnp.where(count < 0, 1.0, -0.0), dtype))
-    return _stack(body.scalars(opaque(hyper, dtype), count, *verdict, times), dtype)
+    return _stack(body.scalars(opaque(hyper, dtype), count, *scaling, times), dtype)
 
 
-def move_scalars(rate: ArrayLike, decay: ArrayLike, verdict: Verdict, dtype: np.dtype) -> jax.Array:
+def move_scalars(
+    rate: ArrayLike, decay: ArrayLike, scaling: GradScaling, dtype: np.dtype
+) -> jax.Array:
     """The vector of scalars that `MOVE` and `AVERAGE` take."""
-    return _stack([*SharedScalars(rate, decay, *verdict), *Sgd.Scalars()], dtype)
+    return _stack([*SharedScalars(rate, decay, *scaling), *Sgd.Scalars()], dtype)
 
 
 def in_place_if(
@@ -106,7 +108,7 @@ def add_stochastically(
     emits_update: bool, seed: Any, count: jax.Array, positions: Any, leaves: list[Operands]
 ) -> list[jax.Array]:
     """Each weight plus its source, rounded; or with `emits_update` the distance to that."""
-    scalars_in = functools.partial(move_scalars, -1.0, 0.0, Verdict(1.0, True))
+    scalars_in = functools.partial(move_scalars, -1.0, 0.0, GradScaling(1.0, True))
     keys = leaf_keys(seed, count, positions, _ADDITION_STREAM)
     body = dataclasses.replace(MOVE, decays=False, emits_update=emits_update)
     # XLA fuses this with the arithmetic that made the sources, which a kernel could not.

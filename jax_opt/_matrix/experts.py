@@ -1,6 +1,6 @@
 """Works on all the experts of a layer at once, so that none leaves the device that holds it.
 
-The ordinary loop merges a leaf's layer axes and deals out stretches of the result, which moves
+The ordinary loop merges a leaf's layer axes and shards chunks of the result, which moves
 experts between devices. Here the loop is shown a whole row of experts as one layer, and a method
 that maps the real one over that row. The experts' axis keeps its sharding throughout.
 """
@@ -18,7 +18,7 @@ import numpy as np
 from jax_opt._matrix.layers import Layering, Stack
 from jax_opt._matrix.loop import over_layers
 from jax_opt._matrix.method import Block, Context, Layer, Method
-from jax_opt._matrix.spreading import LayerDealer
+from jax_opt._matrix.spreading import LayerSharder
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, starting_at
 
@@ -40,7 +40,7 @@ def _in_rows(layering: Layering) -> Layering:
 @dataclasses.dataclass(frozen=True)
 class _OverExperts(Method):
     inner: Method
-    dealer: LayerDealer  # of one row's experts
+    sharder: LayerSharder  # of one row's experts
 
     @property
     def reads_gradient(self) -> bool:
@@ -62,24 +62,24 @@ class _OverExperts(Method):
 
         def on_device(context: Context, *stacked: Any) -> Any:
             each = functools.partial(of_expert, context)
-            if self.dealer.mesh is not None and self.dealer.devices == 1:
+            if self.sharder.mesh is not None and self.sharder.devices == 1:
                 return jax.vmap(each)(*stacked)  # a loop over a sharded axis would gather it
             return over_layers(each, size, *stacked)
 
         block = layer.read(0)
         stacked = block.momentum, block.grad, own, keys
-        new, directions = self.dealer.on_each_device(on_device, context, *stacked)
+        new, directions = self.sharder.on_each_device(on_device, context, *stacked)
         return new, lambda _: directions
 
 
 def together(
-    method: Method, stack: Stack, dealer: LayerDealer
-) -> tuple[Method, Stack, LayerDealer]:
-    """The method, stack and dealer for which a row of experts is one layer."""
-    mesh, plan = dealer.mesh, stack.plan
+    method: Method, stack: Stack, sharder: LayerSharder
+) -> tuple[Method, Stack, LayerSharder]:
+    """The method, stack and sharder for which a row of experts is one layer."""
+    mesh, plan = sharder.mesh, stack.plan
     # On a mesh of several axes, only the compiler knows which of them hold the experts.
     has_one_axis = mesh is not None and mesh.size == max(mesh.shape.values())
     devices = mesh.size if has_one_axis and plan.layering.experts % mesh.size == 0 else 1
     plans = {row: _RowPlan(plan, _in_rows(x), plan.dtype) for row, x in stack.layerings.items()}
-    over_experts = _OverExperts(method, dataclasses.replace(dealer, devices=devices))
-    return over_experts, Stack(plans, stack.rows), LayerDealer(mesh, devices=1, own_axis=1)
+    over_experts = _OverExperts(method, dataclasses.replace(sharder, devices=devices))
+    return over_experts, Stack(plans, stack.rows), LayerSharder(mesh, devices=1, own_axis=1)

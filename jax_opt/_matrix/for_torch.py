@@ -12,27 +12,13 @@ import numpy as np
 from jax_opt._backends.selection import Selection
 from jax_opt._core.stepping import leaf_keys
 from jax_opt._matrix import loop
-from jax_opt._matrix.layers import Stack, is_leading, layer_axes_of, stacks
+from jax_opt._matrix.layers import Stack
 from jax_opt._matrix.method import Block, Context, Layer, Method
-from jax_opt._matrix.step import DECAY_METHODS, METHOD_STREAM
+from jax_opt._matrix.step import METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.rule import Hyper
-
-__all__ = [
-    "DECAY_METHODS",
-    "Method",
-    "Numbers",
-    "Specialisation",
-    "Stack",
-    "directions",
-    "initial_buffers",
-    "is_leading",
-    "layer_axes_of",
-    "layer_origins",
-    "stacks",
-]
 
 _MOST_BLOCKS = 64
 

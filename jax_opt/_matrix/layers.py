@@ -106,7 +106,7 @@ class Layering:
         )
 
     def from_layers(self, layers: jax.Array) -> jax.Array:
-        """The inverse of `to_layers`: the stretch of the leaf's `view` that holds these layers."""
+        """The inverse of `to_layers`: the chunk of the leaf's `view` that holds these layers."""
         shape, order = (len(layers), *self._others), self._permutation()
         layers = layers.reshape([shape[axis] for axis in order]).transpose(
             np.argsort(order).tolist()
@@ -198,9 +198,9 @@ class Stack:
         return {row: slice(*pair) for row, pair in zip(self.rows, bounds, strict=True)}
 
     def pieces(self, devices: int, present: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Each device has an equal stretch of the layers, and gives as many to each piece.
+        """Each device has an equal chunk of the layers, and gives as many to each piece.
 
-        Returns where each piece starts in a stretch, and the layer at each of its places. That is
+        Returns where each piece starts in a chunk, and the layer at each of its places. That is
         -1 past the end, for a leaf that is not `present`, and where the last piece overlaps.
         """
         own, size = -(-len(self.layers) // devices), math.prod(self.plan.layering.axes)

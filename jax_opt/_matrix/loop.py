@@ -17,7 +17,7 @@ from jax_opt._core import conversion
 from jax_opt._core.stepping import in_place_if
 from jax_opt._matrix.layers import Layering, LayerRange, Stack
 from jax_opt._matrix.method import Block, Context, Layer, Method
-from jax_opt._matrix.spreading import LayerDealer
+from jax_opt._matrix.spreading import LayerSharder
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
@@ -30,12 +30,12 @@ class Part(NamedTuple):
 
     row: int
     layering: Layering
-    axis: int  # along which it is a stretch of the leaf's view
+    axis: int  # along which it is a chunk of the leaf's view
     start: Any  # an int, or a traced one
     direction: jax.Array
 
     def of(self, view: jax.Array) -> jax.Array:
-        """The stretch of another view of this leaf that corresponds to this part."""
+        """The chunk of another view of this leaf that corresponds to this part."""
         length = self.direction.shape[self.axis]
         if isinstance(self.start, int):
             return lax.slice_in_dim(view, self.start, self.start + length, axis=self.axis)
@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
 
 Write = Callable[[Sequence[Part], Sequence[jax.Array]], Sequence[jax.Array]]
-"""Takes some parts and the matching stretches of their targets, and returns the stretches' new
+"""Takes some parts and the matching chunks of their targets, and returns the chunks' new
 values."""
 
 
@@ -83,7 +83,7 @@ def _select(number: Any, branches: Sequence[Callable[[], Any]]) -> Any:
 
 
 def _written(write: Write, parts: list[Part], views: dict[int, jax.Array]) -> dict[int, jax.Array]:
-    """Applies `write` to the stretches of the targets' views that the parts cover, and returns the
+    """Applies `write` to the chunks of the targets' views that the parts cover, and returns the
     new views."""
     targets, views = [part.of(views[part.row]) for part in parts], dict(views)
     for part, new in zip(parts, write(parts, targets), strict=True):
@@ -142,15 +142,15 @@ def in_pieces(
     method: Method,
     context: Context,
     stack: Stack,
-    dealer: LayerDealer,
+    sharder: LayerSharder,
     arrays: Arrays,
     own: Any,
     write: Write,
 ) -> tuple[dict[int, jax.Array], Any]:
     """Steps a stack a piece at a time. Returns its targets' new views, and the method's new
     state."""
-    plan, narrow, axis = stack.plan, _has_narrow_momenta(stack, arrays), dealer.own_axis
-    starts, places = stack.pieces(dealer.devices, arrays.targets)
+    plan, narrow, axis = stack.plan, _has_narrow_momenta(stack, arrays), sharder.own_axis
+    starts, places = stack.pieces(sharder.devices, arrays.targets)
     pieces, keys = list(map(stack.runs, places)), _layer_keys(stack, arrays.keys, places)
 
     def read(leaves: Mapping[int, Any], number: Any) -> jax.Array:
@@ -163,7 +163,7 @@ def in_pieces(
             return _read_run(stack.layerings[row], start, stop, dtype, leaves[row])
 
         def read_piece(runs: list[LayerRange]) -> jax.Array:
-            return dealer.dealt_out(jnp.concatenate([read_run(*run) for run in runs]))
+            return sharder.by_device(jnp.concatenate([read_run(*run) for run in runs]))
 
         return _select(number, [functools.partial(read_piece, runs) for runs in pieces])
 
@@ -213,13 +213,13 @@ def in_pieces(
             grads,
             keys[number],
         )
-        own, directions = dealer.on_each_device(
+        own, directions = sharder.on_each_device(
             on_device, (jnp.asarray(starts)[number], context), own, *piece
         )
         if any(len(layering.layer_axes) > 1 for layering in stack.layerings.values()):
             # XLA finds no direct way from one axis of layers to several that are sharded apart,
             # and would copy the whole piece to every device.
-            directions = dealer.by_rows(directions)
+            directions = sharder.by_rows(directions)
         if len(lengths) == 1:  # one split then serves all pieces
             directions = lax.split(directions, next(iter(lengths)))
         writers = [
@@ -236,9 +236,9 @@ def in_pieces(
         for row, layering in stack.layerings.items()
         if row in arrays.targets
     }
-    views, own = _loop(len(pieces), turn, (views, dealer.by_layer(own)))
+    views, own = _loop(len(pieces), turn, (views, sharder.by_layer(own)))
     own = jax.tree.map(lambda x: lax.slice_in_dim(x, 0, len(stack.layers), axis=axis), own)
-    return views, dealer.at_rest(own)
+    return views, sharder.at_rest(own)
 
 
 def in_blocks(
@@ -291,10 +291,10 @@ def in_blocks(
 
     def turn(number: Any, views: dict[int, jax.Array]) -> Any:
         direction = finish(read_both(number))
-        stretches = [(number * length, length)]
+        chunks = [(number * length, length)]
         if total % length:
-            stretches.append((last * length, total % length))
-        writers = [({row}, functools.partial(write_block, *pair, direction)) for pair in stretches]
+            chunks.append((last * length, total % length))
+        writers = [({row}, functools.partial(write_block, *pair, direction)) for pair in chunks]
         return _write_one_of(jnp.int32(number == last), writers, views)
 
     return _loop(last + 1, turn, {row: arrays.targets[row]})[row], own

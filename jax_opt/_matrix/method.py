@@ -31,7 +31,7 @@ class Context:
 
 
 class Block(NamedTuple):
-    """A whole layer, or a stretch of its long axis. The last stretch is padded with zeros."""
+    """A whole layer, or a chunk of its long axis. The last chunk is padded with zeros."""
 
     momentum: jax.Array  # in the dtype of the arithmetic
     grad: Any  # as it is stored; None if the method does not read it
@@ -83,7 +83,7 @@ class Method(abc.ABC):
         return True
 
     def takes_blocks(self, plan: Any) -> bool:
-        """Whether a layer can be read a stretch of its long axis at a time."""
+        """Whether a layer can be read a chunk of its long axis at a time."""
         return True
 
     def changed_buffers(self, plan: Any, due: bool) -> Sequence[int]:

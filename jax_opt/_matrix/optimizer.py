@@ -24,10 +24,10 @@ from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from kernels_pallas.rules.rule import Hyper, Rule
 
 MakePlans = Callable[[Leaves], Sequence[LeafPlan | None]]
-"""Gives each leaf its plan, or None to leave it to the `Companion`."""
+"""Gives each leaf its plan, or None to leave it to the `Auxiliary`."""
 
 
-class Companion(NamedTuple):
+class Auxiliary(NamedTuple):
     """An elementwise optimizer for the leaves that the method does not take."""
 
     rule: Rule
@@ -68,27 +68,27 @@ def _check_own_state(method: Method, holders: Leaves, plans: Sequence[Any], own:
 def _step(
     spec: StepSpec,
     is_matrix: tuple[bool, ...],
-    companion: tuple[Rule, bool] | None,  # with whether it decays
+    auxiliary: tuple[Rule, bool] | None,  # with whether it decays
     call: StepCall,
     hypers: list[Hyper],
     counts: tuple[jax.Array, jax.Array],
     positions: np.ndarray,
-    held: list[list[list[Any]]],  # the moments of the method's leaves, then of the companion's
+    held: list[list[list[Any]]],  # the moments of the method's leaves, then of the auxiliary's
     own: Any,
 ) -> Any:
-    verdict, (count, skipped) = call.verdict(), counts
+    scaling, (count, skipped) = call.scaling(), counts
     flat = [tuple(jax.tree.leaves(each)) for each in own] or [() for _ in stacks(spec.plans)]
     values, momenta, flat = matrix_step(
-        spec, call.only(is_matrix), hypers[0], verdict, count, positions, held[0], flat
+        spec, call.only(is_matrix), hypers[0], scaling, count, positions, held[0], flat
     )
     own = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(flat))
     new, results = [momenta], {True: iter(values)}
-    if companion:
-        (rule, decays), others = companion, call.only([not x for x in is_matrix])
+    if auxiliary:
+        (rule, decays), others = auxiliary, call.only([not x for x in is_matrix])
         decaying = [decays] * len(others.params)
-        values, stepped = step_rule(rule, decaying, others, hypers[1], count, verdict, held[1])
+        values, stepped = step_rule(rule, decaying, others, hypers[1], count, scaling, held[1])
         new, results[False] = [momenta, stepped], iter(values)
-    counts = guard.tally(count, skipped, verdict.active)
+    counts = guard.tally(count, skipped, scaling.active)
     return [next(results[x]) for x in is_matrix], new, own, counts
 
 
@@ -103,12 +103,12 @@ def matrix_optimizer(
     mask_name: str = "mask",
     decay_method: str = "decoupled",
     writes_weights: bool = True,
-    companion: Companion | None = None,
+    auxiliary: Auxiliary | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`hyper` has "momentum", "weight_decay" and whatever the method reads, all checked. Without
     `writes_weights`, the updates are the directions themselves."""
     state_type, field = state_type_of(method), method.state_field
-    rules = [MOMENTUM_RULE, *([companion.rule] if companion else [])]
+    rules = [MOMENTUM_RULE, *([auxiliary.rule] if auxiliary else [])]
 
     def divide(leaves: Leaves) -> tuple[tuple[bool, ...], list[Any], list[Leaves]]:
         """Which leaves are the method's, their plans, and the leaves of each of `rules`."""
@@ -157,9 +157,9 @@ def matrix_optimizer(
             writes_weights,
         )
         hypers, second = [_hyper_at(state.count, learning_rate, hyper)], None
-        if companion:
-            hypers.append(_hyper_at(state.count, companion.learning_rate, companion.hyper))
-            second = companion.rule, not is_zero(companion.hyper["weight_decay"])
+        if auxiliary:
+            hypers.append(_hyper_at(state.count, auxiliary.learning_rate, auxiliary.hyper))
+            second = auxiliary.rule, not is_zero(auxiliary.hyper["weight_decay"])
         counts, positions = (state.count, state.skipped), np.array(holders.positions, np.uint32)
         results, held, own, counts = _step(
             spec, is_matrix, second, call, hypers, counts, positions, held, own

@@ -46,11 +46,8 @@ def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def gram(selection: Selection, times: Product, x: jax.Array) -> jax.Array:
-    """X·Xᵀ. The kernel does half the products, in TF32. It has not been timed against a whole
-    product in bfloat16, so it takes the place of `in_bfloat16` only if its back end was named."""
-    if times is in_tf32 or (
-        times is in_bfloat16 and not (selection.automatic or _wants_the_highest())
-    ):
+    """X·Xᵀ. In TF32, a kernel does half the products."""
+    if times is in_tf32 and not _wants_the_highest():
         return dispatch.gram(selection, lambda y: times(y, y.T), x)
     return times(x, x.T)
 

@@ -34,22 +34,22 @@ def allocate(make: Callable[[], Any], params: list[Any]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class LayerDealer:
-    """The devices among which a stack's layers are dealt out."""
+class LayerSharder:
+    """The devices over which a stack's layers are sharded."""
 
     mesh: Any
     devices: int
     own_axis: int = 0  # along which the method's own state counts layers
 
     @staticmethod
-    def of(arrays: Any, layers: int) -> "LayerDealer":
+    def of(arrays: Any, layers: int) -> "LayerSharder":
         """With few layers, as of an embedding, the compiler shares out each one's products
         instead."""
         meshes = map(automatic_mesh, jax.tree.leaves(arrays))
         mesh = next((x for x in meshes if x is not None), None)
-        return LayerDealer(mesh, mesh.size if mesh is not None and 2 * layers > mesh.size else 1)
+        return LayerSharder(mesh, mesh.size if mesh is not None and 2 * layers > mesh.size else 1)
 
-    def dealt_out(self, piece: Any) -> Any:
+    def by_device(self, piece: Any) -> Any:
         return piece if self.devices == 1 else self.at_rest(piece)
 
     def by_rows(self, piece: jax.Array) -> jax.Array:

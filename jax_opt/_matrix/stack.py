@@ -9,7 +9,7 @@ from jax_opt._matrix import experts
 from jax_opt._matrix.layers import Stack
 from jax_opt._matrix.loop import Arrays, Write, in_blocks, in_pieces
 from jax_opt._matrix.method import Context, Method
-from jax_opt._matrix.spreading import LayerDealer
+from jax_opt._matrix.spreading import LayerSharder
 
 _MOST_BLOCKS = 8
 
@@ -22,15 +22,15 @@ def run_stack(
     rows = [row for row in stack.rows if row in arrays.targets]
     if not rows:
         return {}, own
-    dealer = LayerDealer.of(([arrays.sharded.get(row) for row in rows], own), len(stack.layers))
-    if stack.plan.layering.experts and (dealer.mesh is not None or jax.tree.leaves(own)):
-        method, stack, dealer = experts.together(method, stack, dealer)
+    sharder = LayerSharder.of(([arrays.sharded.get(row) for row in rows], own), len(stack.layers))
+    if stack.plan.layering.experts and (sharder.mesh is not None or jax.tree.leaves(own)):
+        method, stack, sharder = experts.together(method, stack, sharder)
     are_long = all(layering.long_axis is not None for layering in stack.layerings.values())
     # Each such matrix is compiled by itself. Under a mesh, sharding has already made it small.
     if (
         are_long
         and len(stack.rows) <= 2
-        and dealer.mesh is None
+        and sharder.mesh is None
         and method.takes_blocks(stack.plan)
     ):
         views, layers = {}, [jax.tree.map(lambda x, i=i: x[i], own) for i in range(len(stack.rows))]
@@ -42,5 +42,5 @@ def run_stack(
             )
         own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
     else:
-        views, own = in_pieces(method, context, stack, dealer, arrays, own, write)
+        views, own = in_pieces(method, context, stack, sharder, arrays, own, write)
     return {row: stack.layerings[row].from_view(view) for row, view in views.items()}, own

@@ -23,7 +23,7 @@ from jax_opt._matrix.stack import run_stack
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from kernels_pallas.rules.rule import Hyper
 
@@ -83,7 +83,7 @@ def matrix_step(
     spec: StepSpec,
     call: StepCall,
     hyper: Hyper,
-    verdict: Verdict,
+    scaling: GradScaling,
     count: jax.Array,
     positions: Any,
     momenta: list[list[Any]],
@@ -97,7 +97,7 @@ def matrix_step(
     if not call.params:
         return [], [], owns
     step = letting_xla_shard(functools.partial(_step, spec), (call.params, momenta, owns))
-    results, new, owns = step(call, hyper, verdict, count, positions, momenta, owns)
+    results, new, owns = step(call, hyper, scaling, count, positions, momenta, owns)
     # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
     if call.selection.allows_custom_calls:
         results, new = keeping_shardings((results, new), (list(call.params), list(momenta)))
@@ -108,7 +108,7 @@ def _step(
     spec: StepSpec,
     call: StepCall,
     hyper: Hyper,
-    verdict: Verdict,
+    scaling: GradScaling,
     count: jax.Array,
     positions: Any,
     momenta: list[list[Any]],
@@ -119,17 +119,17 @@ def _step(
     momentum_hyper = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
     # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
     weights, momenta = step_rule(
-        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, verdict, momenta
+        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, scaling, momenta
     )
 
     def scalars_in(dtype: np.dtype) -> jax.Array:
         rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
         decay = decay * rate ** DECAY_METHODS[spec.decay_method]
-        return move_scalars(rate, decay, Verdict(1.0, verdict.active), dtype)
+        return move_scalars(rate, decay, GradScaling(1.0, scaling.active), dtype)
 
     def keep(parts: Sequence[Part], targets: Sequence[jax.Array]) -> list[jax.Array]:
         pairs = zip(parts, targets, strict=True)
-        return [jnp.where(verdict.active, x.direction, 0).astype(y.dtype) for x, y in pairs]
+        return [jnp.where(scaling.active, x.direction, 0).astype(y.dtype) for x, y in pairs]
 
     write: Any = keep
     targets = list(map(jnp.zeros_like, call.grads))
@@ -153,7 +153,7 @@ def _step(
         by_row(call.params),
     )
     due = spec.method.is_due(hyper, count)
-    context = Context(call.selection, hyper, count, verdict.grad_factor, due, verdict.active)
+    context = Context(call.selection, hyper, count, scaling.grad_factor, due, scaling.active)
     results, new_owns = dict(arrays.targets), []
     for stack, own in zip(stacks(spec.plans), owns, strict=True):
         written, new_own = run_stack(spec.method, context, stack, arrays, own, write)

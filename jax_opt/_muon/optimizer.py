@@ -22,7 +22,7 @@ from jax_opt._core.arguments import (
 from jax_opt._core.elementwise import state_of
 from jax_opt._core.leaves import Leaves
 from jax_opt._matrix.layers import is_axes, layer_axes_of
-from jax_opt._matrix.optimizer import Companion, matrix_optimizer
+from jax_opt._matrix.optimizer import Auxiliary, matrix_optimizer
 from jax_opt._muon.method import PRECONDITIONINGS, Matrices, Muon, coefficients_for, plan_matrices
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.adam import NO_EPS_ROOT, Adam
@@ -187,5 +187,5 @@ def sr_muon(
         weight_decay_mask,
         options,
         mask_name="weight_decay_mask",
-        companion=Companion(adam, adam_rate, adam_hyper),
+        auxiliary=Auxiliary(adam, adam_rate, adam_hyper),
     )

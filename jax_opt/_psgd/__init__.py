@@ -12,5 +12,4 @@ along every axis, and the factors are fitted so that P(momentum) has unit covari
     _optimizer   the transformation
     _presets     the public functions
     _settings    checks of their arguments
-    _for_torch   what torch uses of all this
 """

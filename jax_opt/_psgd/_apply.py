@@ -12,7 +12,7 @@ _RMS_FLOOR = 1e-7
 
 
 def for_block(factors: Sequence[jax.Array], layer: Layer, block: Block) -> list[jax.Array]:
-    """The factors for one block: the long axis's diagonal factor is cut to the block's stretch."""
+    """The factors for one block: the long axis's diagonal factor is cut to the block's chunk."""
     factors = list(factors)
     if layer.axis is not None:
         q, length = factors[layer.axis], block.momentum.shape[layer.axis]

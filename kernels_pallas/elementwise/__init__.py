@@ -1,11 +1,11 @@
 """The step of one element, and the ways to run it over arrays.
 
 body      what is done to an element: a step of some rule, or a rounding
-verdict   how gradients are scaled, and whether the step is taken
+scaling   how gradients are scaled, and whether the step is taken
 noise     an element's random bits
 indexing  an element's index in the whole array, on which those depend
 xla       runs a body as plain JAX
 launch    runs it as a Pallas kernel, through `mosaic` or `triton`, which share `block`
 printer   writes it out in another language, for compilers that JAX does not drive
-evaluator runs what the printer traced in NumPy, to check those
+trial     the sample on which a GPU's kernel is tried at its first use
 """

@@ -34,8 +34,8 @@ class SharedScalars(NamedTuple):
 
 
 def guarded_product(zero: ArrayLike) -> Product:
-    """A `Product` for compilers that cannot be told not to fuse. Adding a negative zero that they
-    cannot see gives the same bits, fused or not."""
+    """A `Product` for compilers that cannot be told to make no FMAs. Adding a negative zero that
+    they cannot see gives the same bits, in an FMA or not."""
     return lambda x, y: x * y + zero
 
 

@@ -85,15 +85,10 @@ def cycled_count(count: Index, xp: Any = jnp) -> Any:
     return (xp.where(past, cycled, count.low) & np.uint32(LAST_COUNT)).astype(xp.int32)
 
 
-def count_for_jax(steps: int) -> np.int32:
-    """torch's count of steps, which has no end, as JAX keeps it."""
-    return np.int32(cycled_count(Index.of(steps), np))
-
-
 def element_hash(key: Key, index: Index) -> jax.Array:
     """One word per element, from which `buffer_noise` draws."""
     first, second = key.first, key.second
-    if index.high is not None:  # each stretch of 2³² elements has a key of its own
+    if index.high is not None:  # each chunk of 2³² elements has a key of its own
         first, second = first + index.high * _MIXER, second + index.high * _SECOND_MIXER
     word = index.low * _INDEX_STRIDE + first
     # The second word enters here so that two keys never give shifted copies of one stream.

@@ -92,14 +92,14 @@ class Operands(NamedTuple):
     def flat(self) -> tuple[Any, ...]:
         """Each slot's values, then the scales, and last the factors."""
         if self.weight is None:
-            return (self.source,)
+            return self.kept.flat
         return values_of(self.source), *self.kept.flat, *_scales_of(self.source), *self.factors
 
     def like(self, flat: Iterable[Any]) -> "Operands":
         """The inverse of `flat`."""
-        source = next(rest := iter(flat))
         if self.weight is None:
-            return Operands(source)
+            return Operands(self.kept.like(flat).value)
+        source = next(rest := iter(flat))
         weight, moments = self.kept.like(rest)
         return Operands(_with_scales(self.source, source, rest), weight, moments, tuple(rest))
 
@@ -119,7 +119,7 @@ class Operands(NamedTuple):
         return self.like(of_scales(x) if span > 1 else coded.in_groups(x) for x, span in pairs)
 
     def part(self, begin: Any, end: Any = None) -> "Operands":
-        """A stretch of flattened arrays, which must be whole groups."""
+        """A chunk of flattened arrays, which must be whole groups."""
         pairs = zip(self.flat, self.spans, strict=True)
         return self.like(x[begin // n : end and end // n] if n else x for x, n in pairs)
 

@@ -20,7 +20,6 @@ from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
-from kernels_pallas.formats.rounding import HALFWAY
 from kernels_pallas.rules import factored
 
 INFIX = {
@@ -152,8 +151,8 @@ def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
 
 @dataclasses.dataclass(frozen=True)
 class Language:
-    """How a target language spells a program. The language's compiler must be told not to fuse a
-    product into a sum, since a `Product` is printed as a plain multiplication."""
+    """How a target language spells a program. The language's compiler must be told to make no
+    FMAs, since a `Product` is printed as a plain multiplication."""
 
     constant: Callable[[Value], str]
     # A template with a field for each operand, for the operations in `SPELLED_OUT`.
@@ -243,17 +242,9 @@ def trace_codec(codec: Codec) -> dict[str, Program]:
     }
 
 
-@functools.cache
-def trace_conversions(format: Format) -> tuple[Program, Program]:
-    """Two programs: one decodes codes and scales to float32 moments, and the other encodes those to
-    the nearest codes."""
-    count = len(format.codecs)
-
-    def encode(values: Any) -> Any:
-        return format.encode(values, [jnp.uint32(HALFWAY)] * count, largest_of_group, operator.mul)
-
-    decoding = trace(format.decode, [x.dtype for x in format.codecs], [SCALE_DTYPE] * count)
-    return decoding, trace(encode, [jnp.float32] * count)
+def trace_decoding(format: Format) -> Program:
+    """The inputs are a gradient's code and its scale."""
+    return trace(format.decode, [format.codecs[0].dtype], [SCALE_DTYPE])
 
 
 def trace_counted_square(dtype: np.dtype, format: Format | None) -> Program:
@@ -298,7 +289,7 @@ def fits_a_kernel(body: Body) -> bool:
             trace_preparation(body)
             trace_halves(body)
             for format in filter(None, (body.format, body.source_format, body.weight_format)):
-                trace_conversions(format)
+                list(map(trace_codec, format.codecs))
     except Unprintable:
         return False
     return True

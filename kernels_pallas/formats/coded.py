@@ -10,6 +10,7 @@ and checkpoints are written against these two, so a new format is one file that 
 import abc
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ import numpy as np
 from jax import lax
 
 from kernels_pallas.formats.buffer import Buffer
+from kernels_pallas.formats.rounding import HALFWAY
 
 GROUP = 64
 """The largest power of two that divides widths such as 576."""
@@ -31,7 +33,7 @@ FORMATS: dict[str, type["Format"]] = {}
 Product = Callable[[Any, Any], jax.Array]
 """x * y, rounded before it is added to anything. Use it for each product that goes into a sum.
 
-A compiler may fuse either product of a * b + c * d into the sum, and picks by the array's shape,
+A compiler may make an FMA of either product in a * b + c * d, and picks by the array's shape,
 which would make the bits depend on the back end and the sharding.
 """
 
@@ -131,6 +133,11 @@ class Format(abc.ABC):
             codes[i] = code.astype(codec.dtype)
             scales[i] = lax.bitcast_convert_type(high_half, SCALE_DTYPE)
         return tuple(codes), tuple(scales)
+
+    def encode_nearest(self, values: Sequence[jax.Array]) -> tuple[tuple[Any, ...], ...]:
+        """For a conversion, which happens once. The last axis of the float32 values is a group."""
+        halfway = [jnp.uint32(HALFWAY)] * len(values)
+        return self.encode(values, halfway, largest_in_last_axis, operator.mul)
 
 
 def is_coded(node: Any) -> bool:

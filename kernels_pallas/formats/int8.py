@@ -12,7 +12,7 @@ How a byte stands for a value depends on the moment, since each fails in its own
   one that is 10,000 times below its neighbour must keep a few digits.
 
 All rounding is stochastic and unbiased. A moment that is not finite is stored as zero, so that it
-cannot spoil its group's scale. Such a gradient makes the scale infinite, so that the norm shows it.
+cannot spoil its group's scale. Such a gradient must stay visible to the norm: see `FourthPowers`.
 """
 
 import dataclasses
@@ -32,6 +32,8 @@ _WIDEST_WINDOW = _FEWEST_OUTPUTS = 16  # of a convolution's kernel
 _DROPPED = 19  # of a root's 23 bits of mantissa, which leaves 16 octaves to a byte
 _LARGEST = np.float32(2.0**126)  # a GPU's quick division takes no larger scale
 _SMALLEST = np.float32(1e-30)
+_FIXED_UNIT = np.float32(2.0**-20)  # of a grid that reaches from 1e-6 to 240, and has 1 on it
+_OVERFLOWS_AT_127 = np.float32(2.0**128 / 126.5**4)  # times a code's fourth power
 
 
 class Quantised(NamedTuple):
@@ -112,7 +114,7 @@ class Squares(Codec):
         square = times(jnp.abs(measure), np.float32(127**2) / jnp.maximum(scale, _SMALLEST))
         below = jnp.minimum(jnp.sqrt(square).astype(jnp.int32), np.int32(126))
         low = below.astype(jnp.float32)
-        # Each term is exact, so it does not matter what a compiler fuses.
+        # Each term is exact, so it does not matter whether a compiler makes FMAs.
         fraction = _fraction_above_128(noise) - np.float32(128)
         threshold = low * low + fraction * (low + low + np.float32(1))
         size = below + (square > threshold).astype(jnp.int32)
@@ -121,17 +123,30 @@ class Squares(Codec):
 
 @dataclasses.dataclass(frozen=True)
 class FourthPowers(Codec):
+    """A group that holds an inf has an infinite scale. Its codes then lie on a fixed grid, so that
+    its other values last until the inf has been clipped away. The largest code stands for inf."""
+
     def decode(self, code: jax.Array, scale: jax.Array, leader: Any) -> jax.Array:
         signed = code.astype(jnp.float32)
         square = signed * jnp.abs(signed)
-        return square * jnp.abs(square) * (scale * np.float32(1 / 127**4))
+        unit = jnp.minimum(scale * np.float32(1 / 127**4), _OVERFLOWS_AT_127)
+        back = jnp.full_like(scale, _FIXED_UNIT / _OVERFLOWS_AT_127)
+        return (
+            square * jnp.abs(square) * unit * jnp.where(scale == np.inf, back, jnp.ones_like(back))
+        )
 
     def measure(self, value: jax.Array, noise: Any, leader: Any) -> jax.Array:
-        return jnp.where(jnp.abs(value) < _LARGEST, value, jnp.full_like(value, np.inf))
+        return jnp.where(value == value, value, jnp.full_like(value, _LARGEST))
+
+    def scale(self, largest: jax.Array) -> jax.Array:
+        has_nan = (largest >= _LARGEST) & (largest < np.inf)
+        return jnp.where(has_nan, jnp.full_like(largest, np.nan), super().scale(largest))
 
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
-        power = jnp.abs(measure) * (np.float32(127**4) / jnp.maximum(scale, _SMALLEST))
-        below = jnp.minimum(jnp.sqrt(jnp.sqrt(power)).astype(jnp.int32), np.int32(126))
+        steps = np.float32(127**4) / jnp.maximum(scale, _SMALLEST)
+        steps = jnp.where(scale < np.inf, steps, jnp.full_like(scale, 1 / _FIXED_UNIT))
+        power = jnp.abs(measure) * steps
+        below = jnp.minimum(jnp.sqrt(jnp.sqrt(power)), np.float32(126)).astype(jnp.int32)
         low = below.astype(jnp.float32)
         floor, ceiling = (times(x * x, x * x) for x in (low, low + np.float32(1)))
         threshold = floor + times(_fraction_above_128(noise) - np.float32(128), ceiling - floor)

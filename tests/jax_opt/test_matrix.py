@@ -122,17 +122,6 @@ def test_auto_takes_the_gram_kernel_for_a_large_matrix_on_an_h100(name):
     assert any("halfstep_gram" in ptx for ptx in program.kernels)
 
 
-def test_bfloat16_muon_takes_the_gram_kernel_if_pallas_is_named():
-    def traced(backend):
-        tx, params = jax_opt.sr_muon(0.1, backend=backend), normal(0, (32, 64), "bfloat16")
-        step = jax.jit(lambda x: jax_opt.step(tx, x, tx.init(x), x)[0])
-        return "halfstep_gram" in str(step.trace(params).jaxpr), np.asarray(step(params), float)
-
-    (has_kernel, got), (has_none, expected) = traced("pallas"), traced("xla")
-    assert (has_kernel, has_none) == (True, False)
-    np.testing.assert_allclose(got, expected, rtol=2**-6, atol=2e-3)
-
-
 def test_a_profile_names_the_phases():
     tx, params = jax_opt.sr_muon(0.1, max_grad_norm=1.0), normal(0, (4, 4))
     step = jax.jit(lambda x: jax_opt.step(tx, x, tx.init(x), x))

@@ -83,7 +83,7 @@ def with_fault(monkeypatch, fault):
 )
 def test_a_broken_kernel_is_refused(pallas, monkeypatch, fault, kernel):
     with_fault(monkeypatch, fault)
-    with pytest.raises(RuntimeError, match="differ from the CPU's; use backend='xla'"):
+    with pytest.raises(RuntimeError, match="differ from the expected; use backend='xla'"):
         supports(pallas, *kernel)
 
 

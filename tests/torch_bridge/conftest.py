@@ -64,7 +64,7 @@ def any_route(request):
 @pytest.fixture
 def untried(monkeypatch):
     """No kernel has had its first use."""
-    monkeypatch.setattr(trial, "_passes", functools.cache(trial._passes.__wrapped__))
+    monkeypatch.setattr(trial, "passes", functools.cache(trial.passes.__wrapped__))
     monkeypatch.setattr(trial, "faults", {})
 
 

@@ -14,7 +14,7 @@ from jax_opt._backends.selection import device_kind, select
 from jax_opt._for_torch import dispatch, leaf_keys, step_scalars
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.coded import GROUP, Codec, Format
 from kernels_pallas.rules.sgd import Sgd
 from tests.helpers import assert_same_bits, normal
@@ -148,7 +148,7 @@ def coded_step(slots):
 def coded_step_in_jax(backend, body, operands):
     selection, count = select(backend, device_kind()), jnp.int32(1)
     assert selection.backend_for(body, operands).name == backend
-    scalars = step_scalars(body, HYPER, count, Verdict(1.0, True), np.dtype("float32"))
+    scalars = step_scalars(body, HYPER, count, GradScaling(1.0, True), np.dtype("float32"))
     keys = leaf_keys(np.zeros(2, np.uint32), count, (0,))
     return dispatch.run(selection, [body], scalars, keys, [operands.map(jnp.asarray)])[0]
 
@@ -183,7 +183,7 @@ def test_each_route_of_torch_steps_a_coded_weight_with_the_bits_of_jax(any_route
     tensors, (rate, *hyper) = operands.map(to_torch), HYPER.values()
     work = Work(body, tensors.model.device, dtypes_of(tensors))
     assert selection.route_for(any_route, work, []).name == any_route.replace("auto", "triton")
-    Launcher()(any_route, [Job(body, tensors, 0, 1, Place(()))], (0, 0), rate, hyper)
+    Launcher()(any_route, [Job(body, tensors, 0, 1, Place(()))], 0, rate, *hyper, 1.0)
     expected = coded_step_in_jax("xla", body, operands)
     assert_as_on_the_cpu(tensors.kept.map(to_numpy), expected, work.device)
 

@@ -22,7 +22,7 @@ from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from tests.helpers import assert_same_bits, normal
 from tests.torch_bridge.helpers import parameters, snapshot, to_numpy, train
 from torch_bridge._optimizer.matrix import MatrixOptimizer
-from torch_bridge._state.settings import Algorithm
+from torch_bridge._state.settings import Settings
 
 SHAPES = [(5, 7), (3, 5, 7), (4, 64)]  # the second is three layers like the first
 HYPER, RATE, STEPS = {"weight_decay": 0.1, "momentum": 0.5, "start": 2.0}, 0.1, 3
@@ -89,10 +89,8 @@ class TorchRowScaling(MatrixOptimizer):
 
     @classmethod
     def _parse(cls, group):
-        return Algorithm({name: group[name] for name in HYPER}, MOMENTUM_RULE, ("torch", "triton"))
-
-    def _method(self, group):
-        return RowScaling()
+        hyper = {name: group[name] for name in HYPER}
+        return Settings(group, hyper, MOMENTUM_RULE, ("torch", "triton"), RowScaling())
 
     def _plan(self, group, param, name=""):
         return Rows.of(param.shape)

@@ -55,7 +55,7 @@ def test_it_resumes_and_copies_integer_buffers():
     assert average.module[1].num_batches_tracked == 4
 
 
-def test_in_float32_it_is_torchs():
+def test_in_float32_it_is_built_in():
     weights = [torch.randn(5, 7), torch.randn(3, dtype=torch.complex64)]
     ours, theirs = ([torch.ones_like(x) for x in weights] for _ in range(2))
     get_ema_multi_avg_fn(0.7)(ours, weights, 1)

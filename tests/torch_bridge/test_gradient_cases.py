@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_bridge
 from tests.helpers import run_python
+from tests.torch_bridge.graphs import captured_and_run
 from torch_bridge import SRSGD, step_in_backward
 
 LONG_OR_INT8 = pytest.mark.parametrize(("passes", "grad_dtype"), [(40, None), (4, "int8")])
@@ -184,6 +185,41 @@ def test_a_gradient_is_exported_or_clearly_refused():
         torch.from_dlpack(q.grad)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_inf_that_is_clipped_away_spares_its_group(any_route, sign):
+    optimizer = SRSGD([p := weight()], 1.0, grad_dtype="int8", backend=any_route)
+    (first := torch.ones_like(p))[3, 5] = sign * torch.inf
+    p.backward(first)
+    backward(p, 3)
+    assert p.grad.isinf().sum() == 1
+    assert p.grad[3].float().nan_to_num(posinf=4, neginf=4).mean().item() == near(4)
+    nn.utils.clip_grad_value_(p, 1)
+    optimizer.step()
+    assert torch.equal(p, -first.sign())
+
+
+def test_a_nan_in_an_int8_gradient_can_be_zeroed():
+    optimizer = SRSGD([p := weight()], 1.0, grad_dtype="int8")
+    (first := torch.ones_like(p))[3, 5] = torch.nan
+    p.backward(first)
+    backward(p)
+    assert p.grad.norm().isnan()
+    p.grad.nan_to_num_()
+    optimizer.step()
+    assert (p[3, 5], p.isfinite().all(), p[4].mean()) == (0, True, -2)
+
+
+def test_each_replay_of_a_graph_packs_with_new_noise(card):
+    _optimizer = SRSGD([p := weight()], grad_dtype="int8", backend="triton")
+    p.backward(addend := torch.randn_like(p))  # the warm-up
+    replay, seen = captured_and_run(lambda: p.grad.zero_().add_(addend)), []
+    for _ in range(16):
+        replay()
+        seen.append(p.grad.float())
+    errors = [(x - addend).norm() for x in (seen[0], torch.stack(seen).mean(0))]
+    assert errors[1] < errors[0] / 2
+
+
 def torchs_own():
     hooks = {k: len(x) for k, x in vars(nn.modules.module).items() if k.startswith("_global") and x}
     return torch.amp.GradScaler.scale, torch.optim.Optimizer.add_param_group, hooks
@@ -258,11 +294,14 @@ def test_a_loop_goes_on_after_a_pass_that_failed_midway():
     assert not first.any()
 
 
-def test_without_torchs_private_guards_it_imports_and_steps():
+def test_without_torchs_private_names_it_imports_and_steps():
     script = """
-import torch, torch._dynamo
-del torch._C._dynamo.guards.TensorGuards
+import pytest, torch, torch._dynamo
+torch.optim.SGD([torch.zeros(1)])  # torch imports the names for itself first
+del torch._C._dynamo.guards.TensorGuards, torch.utils._python_dispatch.TorchDispatchMode
 import torch_bridge
+with pytest.raises(RuntimeError, match="newer halfstep"), torch_bridge.stochastic_rounding():
+    pass
 optimizer = torch_bridge.SRSGD([p := torch.nn.Parameter(torch.zeros(4, 4))], 1.0)
 for grad in (torch.ones(4, 4), torch.ones(4, 4), torch.eye(4).T, torch.ones(()).expand(4, 4)):
     p.grad = grad

@@ -13,8 +13,7 @@ from tests.helpers import assert_same_bits
 from tests.torch_bridge.helpers import MAKERS, snapshot
 from torch_bridge import SRSGD, SRAdamW, step_in_backward
 from torch_bridge._gradients import backward
-from torch_bridge._step.elementwise import PlannedStep
-from torch_bridge._step.plan import Planner
+from torch_bridge._step.plan import Plan, PlannedStep
 
 BF16 = torch.bfloat16
 
@@ -98,7 +97,7 @@ def test_with_checkpointing_accumulation_and_the_other_savings(options, loop):
 def test_few_gradients_are_alive_launches_are_few_and_plans_are_kept():
     model = nn.Sequential(*(nn.Linear(16, 16, dtype=BF16) for _ in range(100)))
     step_in_backward(optimizer := SRAdamW(model.parameters()))
-    alive, launch = [], PlannedStep.run
+    alive, launch = [], PlannedStep.run_rules
 
     def counting(*args):
         alive.append(sum(p.numel() for p in model.parameters() if holds_memory(p)))
@@ -106,10 +105,8 @@ def test_few_gradients_are_alive_launches_are_few_and_plans_are_kept():
 
     for plans in (6, 0):
         with (
-            mock.patch.object(PlannedStep, "run", counting),
-            mock.patch.object(
-                Planner, "_replan", autospec=True, side_effect=Planner._replan
-            ) as spy,
+            mock.patch.object(PlannedStep, "run_rules", counting),
+            mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as spy,
         ):
             model(torch.ones(16, dtype=BF16)).sum().backward()
             optimizer.step()

@@ -53,8 +53,10 @@ def test_short_sums_keep_torchs_tensors_and_bits_also_after_a_long_one(set_to_no
     for count in (LONG - 1, 2 * LONG, LONG - 1, LONG - 1):
         for params in (ours, plain):
             accumulate(params, count, 0.3)
-        is_torchs = type(ours[0].grad) is torch.Tensor and torch.equal(ours[0].grad, plain[0].grad)
-        assert is_torchs == (count < LONG)
+        is_built_in = type(ours[0].grad) is torch.Tensor and torch.equal(
+            ours[0].grad, plain[0].grad
+        )
+        assert is_built_in == (count < LONG)
         optimizer.step()
         optimizer.zero_grad(set_to_none)
         plain[0].grad = None

@@ -95,7 +95,7 @@ def test_a_step_is_the_one_that_the_decoded_gradient_gives(name, dtype):
 
 
 def test_an_elementwise_step_and_clipping_decode_nothing(monkeypatch):
-    monkeypatch.delattr(packing.Packed, "stretch")
+    monkeypatch.delattr(packing.Packed, "decoded")
     optimizer = SRAdamW(params := parameters(SHAPES), grad_dtype="int8", skip_nonfinite=True)
     for foreach in (False, True):
         grads = [a + b for a, b in zip(backward(params, 0), backward(params, 1), strict=True)]

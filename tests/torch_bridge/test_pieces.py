@@ -1,6 +1,8 @@
 """PSGD and Muon in torch, a piece at a time."""
 
 import copy
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from jax_opt._matrix import layers
-from tests.helpers import assert_same_bits
+from tests.helpers import ROOT, assert_same_bits
 from tests.torch_bridge.graphs import Recorder
 from tests.torch_bridge.helpers import MAKERS, parameters, params_of, set_grads, snapshot, train
 from torch_bridge._distributed import owners
@@ -143,3 +145,15 @@ def test_a_profile_names_the_phases():
         train(optimizer, [0])
     phases = [event.name for event in profile.events() if event.name.startswith("halfstep_")]
     assert phases[:4] == [f"halfstep_{x}" for x in ("norm", "momentum", "directions", "weights")]
+
+
+def test_a_warm_step_enters_few_files():
+    optimizer = train(MAKERS["muon"](parameters([(8, 8), (8, 16), (8,)] * 3)), range(2))
+    paths = set()
+    sys.setprofile(lambda frame, *_: paths.add(Path(frame.f_code.co_filename)))
+    try:
+        optimizer.step()
+    finally:
+        sys.setprofile(None)
+    packages = [ROOT / name for name in ("torch_bridge", "jax_opt", "kernels_pallas")]
+    assert 10 < sum(any(map(path.is_relative_to, packages)) for path in paths) <= 20

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from jax_opt._for_torch import cpu_kernel
-from kernels_pallas.elementwise.verdict import Verdict
 from tests.helpers import assert_same_bits, run_python
 from tests.kernels_pallas.test_rules import Squashing
 from tests.torch_bridge.helpers import (
@@ -20,7 +19,6 @@ from tests.torch_bridge.helpers import (
 )
 from torch_bridge import SRSGD, SRAdamW
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
-from torch_bridge._state.settings import Rates
 from torch_bridge._step import checks
 
 
@@ -90,7 +88,7 @@ def test_psgd_checks_again_only_after_a_change(monkeypatch):
     state = optimizer.state[params[0]]
     state["factor_0"] = state["factor_0"].T.contiguous().T  # the same values, in another order
     train(optimizer, [2])
-    assert len(checked) == 2
+    assert len(checked) == 1
     assert_same_bits(snapshot(optimizer), expected)
 
 
@@ -120,9 +118,8 @@ def test_a_plan_can_run_some_of_its_parameters():
     set_grads(others, 0)
     others[0].grad = None
     expected.step()
-    settings = optimizer._settings_reader.read_all(optimizer.param_groups)
     with torch.no_grad():
-        optimizer._prepare(settings, positions=[1]).run(Rates([1e-3]), Verdict(1.0, True))
+        optimizer._take_step([1])
     assert_same_bits(snapshot(optimizer), snapshot(expected))
 
 

@@ -35,9 +35,9 @@ import torch
 @pytest.mark.parametrize(
     ("module", "name", "user"),
     [
-        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_optimizer/verdict.py"),
-        ("torch.amp.grad_scaler", "optimizer.grad_scale", "_optimizer/verdict.py"),
-        ("torch.amp.grad_scaler", "optimizer.found_inf", "_optimizer/verdict.py"),
+        ("torch.amp.grad_scaler", "_step_supports_amp_scaling", "_optimizer/scaling.py"),
+        ("torch.amp.grad_scaler", "optimizer.grad_scale", "_optimizer/scaling.py"),
+        ("torch.amp.grad_scaler", "optimizer.found_inf", "_optimizer/scaling.py"),
         (
             "torch.nn.parallel.distributed",
             "_execution_engine.queue_callback",

@@ -98,7 +98,7 @@ def test_the_noise_is_new_in_each_block_and_operation_unless_it_is_seeded():
         assert not torch.equal(x + 0.004, x + 0.004)
 
 
-def test_a_large_tensor_goes_in_stretches_with_the_same_noise():
+def test_a_large_tensor_goes_in_chunks_with_the_same_noise():
     with torch.device("cpu"):
         x, expected = torch.ones(2**22 + 5, dtype=BF16), nudged(1, 2**22 + 5)
     with stochastic_rounding(1):
@@ -107,7 +107,7 @@ def test_a_large_tensor_goes_in_stretches_with_the_same_noise():
     assert peak < x.nbytes / 2
 
 
-def test_a_large_result_is_made_in_stretches_too():
+def test_a_large_result_is_made_in_chunks_too():
     with torch.device("cpu"):
         x, expected = torch.ones(2**22 + 5, dtype=BF16), nudged(1, 2**22 + 5)
     results = []

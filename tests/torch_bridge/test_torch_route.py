@@ -154,7 +154,7 @@ def test_on_another_device_it_reads_nothing_and_keeps_to_the_dtypes_of_mps(int8)
 
     kept = tuple(Stored(empty(2**14, x), empty(2**8)) for x in (torch.int8, torch.uint8))
     flat = Operands(empty(2**14), empty(2**14), kept if int8 else (empty(2**14),) * 2)
-    rule, route = Adam("decoupled"), TorchOperations(META, ONLY_XLA, "auto")
+    rule, route = Adam("decoupled"), TorchOperations(META, ONLY_XLA)
     body = Step(rule, format=Int8.of(rule.buffers) if int8 else None)
     member = LaunchedParam(0, 0, 0, 2**14, Place(()), flat.like(range(len(flat.flat))))
     (bucket,), tensors = buckets.fill([member], 2**14), Tensors(flat.flat, ())
@@ -174,9 +174,7 @@ def test_so_do_the_directions_of_a_method(name):
         lambda x: x.to(META) if torch.is_tensor(x) else x, spy.call_args.args
     )
     with Operations() as seen:
-        found, *_ = directions.compute(
-            call._replace(route=TorchOperations(META, ONLY_XLA, "auto")), piece
-        )
+        found, *_ = directions.compute(call._replace(route=TorchOperations(META, ONLY_XLA)), piece)
     assert (found.shape, found.device) == ((1, *params[0].shape), META)
     assert not seen.dtypes & {torch.float64, torch.uint16, torch.uint32, torch.uint64}
 

@@ -48,8 +48,8 @@ def stepped(name="adamw", dtype="bfloat16", **options):
 
 
 def test_the_sample_has_several_programs_and_blocks():
-    assert LENGTH > layout.STEP_STRETCH + layout.BLOCK
-    assert 4 * LENGTH > layout.NORM_STRETCH + layout.NORM_UNROLLED * layout.BLOCK
+    assert LENGTH > layout.STEP_CHUNK + layout.BLOCK
+    assert 4 * LENGTH > layout.NORM_CHUNK + layout.NORM_UNROLLED * layout.BLOCK
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -61,7 +61,7 @@ def test_a_broken_kernel_is_refused_before_any_change(card, breaking, fault):
     )
     set_grads(params, 0)
     before = snapshot(optimizer)
-    reason = "CompilationError" if "compile" in fault else "differ from the CPU's"
+    reason = "CompilationError" if "compile" in fault else "differ from the expected"
     with pytest.raises(RuntimeError, match=f"backend='triton' cannot run.*{reason}"):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
@@ -78,7 +78,9 @@ def test_it_is_the_kernel_that_will_run_that_is_checked(breaking, name, dtype):
 
     breaking("ignores the clip factor", applies=is_not_bf16_adamw)
     stepped(max_grad_norm=1.0)
-    with pytest.warns(RuntimeWarning, match="slower back end than 'triton'.*differ from the CPU"):
+    with pytest.warns(
+        RuntimeWarning, match="slower back end than 'triton'.*differ from the expected"
+    ):
         got = stepped(name, dtype, max_grad_norm=1.0)
     assert_same_bits(got, stepped(name, dtype, max_grad_norm=1.0, backend="cpu"))
 
@@ -86,20 +88,20 @@ def test_it_is_the_kernel_that_will_run_that_is_checked(breaking, name, dtype):
 @pytest.mark.usefixtures("stand_in", "auto_takes_triton")
 def test_a_broken_rounding_is_not_used(breaking):
     breaking((r"target, start, first", "target, 0 * start, first"), "round_source")
-    with pytest.warns(RuntimeWarning, match="slower back end than 'triton'.*differ from the CPU"):
+    with pytest.warns(RuntimeWarning, match="slower back end than 'triton'.*not equal"):
         rounded = torch_bridge.stochastic_round(torch.full((2**16,), 1.003), torch.bfloat16)
-    assert not torch.equal(*rounded.view(-1, layout.STEP_STRETCH)[:2])
+    assert not torch.equal(*rounded.view(-1, layout.STEP_CHUNK)[:2])
 
 
 def test_a_broken_norm_is_refused(card, monkeypatch):
     ends = route._program_ends
 
-    def loses_each_ragged_end(sizes, stretch):
-        whole = [size - size % stretch for size in sizes]
-        return ends(whole if stretch == layout.NORM_STRETCH else sizes, stretch)
+    def loses_each_ragged_end(sizes, chunk):
+        whole = [size - size % chunk for size in sizes]
+        return ends(whole if chunk == layout.NORM_CHUNK else sizes, chunk)
 
     monkeypatch.setattr(route, "_program_ends", loses_each_ragged_end)
-    with pytest.raises(RuntimeError, match="a sum of squares is"):
+    with pytest.raises(RuntimeError, match="not close"):
         stepped(backend="triton", max_grad_norm=1.0)
 
 

@@ -30,7 +30,7 @@ from torch_bridge import SRAdamW
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
 from torch_bridge._routes.route import Gradients, LaunchedParam, StepValues, Tensors, Work
-from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH, STEP_STRETCH
+from torch_bridge._routes.triton.layout import BLOCK, NORM_CHUNK, STEP_CHUNK
 
 
 def two_steps(name, params, **options):
@@ -73,7 +73,7 @@ def test_each_format_of_state(card, name, dtype, state_dtype):
 
 def test_tensors_of_several_programs_and_special_values(card):
     def run(backend):
-        params = parameters([(STEP_STRETCH,), (5,), (2 * STEP_STRETCH + 1300,)])
+        params = parameters([(STEP_CHUNK,), (5,), (2 * STEP_CHUNK + 1300,)])
         optimizer = SRAdamW(params, backend=backend, weight_decay=0)
         set_grads(params, 0)
         params[1].data[0], params[1].grad[1] = -torch.inf, torch.nan
@@ -87,12 +87,12 @@ def test_tensors_of_several_programs_and_special_values(card):
 
 def test_the_norm_has_the_bits_of_the_cpu_kernels(card):
     def run(backend):
-        grads = [p.detach() for p in parameters([(NORM_STRETCH + 5 * BLOCK + 52,), (0,), (9,)])]
+        grads = [p.detach() for p in parameters([(NORM_CHUNK + 5 * BLOCK + 52,), (0,), (9,)])]
         grads += [shifted(grads[0][:3000].half()), grads[0].half(), grads[0].float()]
         where, tensors = grads[0].device, Tensors.located(grads)
         rows, dtype = range(len(grads)), np.dtype("float32")
         total = next(selection.routes(backend, where)).prepare_squares(
-            Gradients(rows, grads), dtype
+            Gradients(rows, [x.numel() for x in grads], [x.dtype for x in grads], where), dtype
         )
         return np.float32(float(total(0.3, tensors)))
 
@@ -117,7 +117,7 @@ def shard(box, is_int8):
         *((*place, False) for place in BOXES),
         ((40, 90), (3, 45), (30, 45), False),
         ((9000, 3), (0, 1), (9000, 1), False),  # every element ends a run
-        ((4, 5 * STEP_STRETCH), (1, 7), (3, STEP_STRETCH + 1001), False),
+        ((4, 5 * STEP_CHUNK), (1, 7), (3, STEP_CHUNK + 1001), False),
         ((3, 9, 40_000), (1, 2, 3), (2, 4, 2999), False),
         ((80, 384), (3, 192), (75, 192), True),
     ],

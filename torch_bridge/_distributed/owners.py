@@ -39,7 +39,7 @@ def check_replicas(group: Any, params: Sequence[torch.Tensor]) -> None:
         )
 
 
-def deal_out(shapes: Sequence[Sequence[int]], loads: dict[int, int]) -> list[int]:
+def assign(shapes: Sequence[Sequence[int]], loads: dict[int, int]) -> list[int]:
     """Gives each tensor, the costliest first, to the rank that has the least load so far."""
 
     def cost(shape: Sequence[int]) -> int:

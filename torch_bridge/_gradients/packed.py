@@ -4,25 +4,73 @@ Adding runs a kernel on the codes, the norm reads them, and scaling touches only
 other operation runs on a decoded copy, which is encoded again if the operation wrote to it.
 """
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
 from torch_bridge._routes.packing import Packed
 
-aten = torch.ops.aten
 
-_ADD = aten.add_.Tensor  # which autograd calls for each micro-batch
-_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+def _add(grad: Any, addend: Any, alpha: Any = 1) -> Any:
+    """Autograd calls this for each micro-batch. It reads no attribute of the gradient itself, which
+    would go through `__torch_function__`."""
+    if not (grad.packed and type(addend) is torch.Tensor and addend.layout == torch.strided):
+        return NotImplemented
+    codes = grad.packed.codes
+    if (addend.shape, addend.device, addend.dtype) != (
+        codes.shape,
+        codes.device,
+        grad._whole_dtype,
+    ):
+        return NotImplemented
+    grad.packed.add(addend, float(alpha))
+    return grad
+
+
+def _scale(operation: Any, grad: Any, factor: Any, **options: Any) -> Any:
+    is_tensor = type(factor) is torch.Tensor and factor.numel() == 1
+    if options or not (grad.packed and (is_tensor or isinstance(factor, numbers.Real))):
+        return NotImplemented
+    # In float32, since a factor such as 2 ** -16 may not fit the gradient's own dtype.
+    factor = factor.reshape(()).float() if is_tensor else factor
+    grad.packed.scales.copy_(operation(grad.packed.scales.float(), factor))
+    return grad
+
+
+def _zero(grad: Any) -> Any:
+    if not grad.packed:
+        return NotImplemented
+    grad.packed.scales.zero_()
+    return grad
+
+
+def _record_stream(grad: Any, stream: Any) -> None:
+    grad._whole.codes.record_stream(stream)
+    grad._whole.scales.record_stream(stream)
+
+
+def _unscale(grad: Any, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> Any:
+    found_inf.masked_fill_(~grad._whole.scales.isfinite().all(), 1)
+    return _scale(torch.mul, grad, inverse_scale)
 
 
 class PackedGradient(GradientStandIn):
     """A whole gradient, or a view of one. A view has no values of its own: it remembers the `steps`
     that lead to it from the whole, so that a write through it is not lost."""
+
+    operations = GradientStandIn.operations | {
+        "add_": _add,
+        "mul_": functools.partial(_scale, torch.mul),
+        "div_": functools.partial(_scale, torch.div),
+        "zero_": _zero,
+        "record_stream": _record_stream,
+        "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    }
 
     def __init__(
         self,
@@ -89,108 +137,31 @@ class PackedGradient(GradientStandIn):
             return view(found, step)
         return [view(x, step, lambda parts, i=i: parts[i]) for i, x in enumerate(found)]
 
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch._has_compatible_shallow_copy_type:
-            return False  # so that `Module.to` replaces the gradient, and does not assign its data
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
+    def squares(self) -> torch.Tensor | None:
+        return self.packed.squares() if self.packed else None
 
     @classmethod
-    @torch.compiler.disable  # which would otherwise compile these frames, and drop the launches
-    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _ADD and type(grad := args[0]) is cls and _is_like(grad, args[1]):
-            grad._whole.add(args[1], float(kwargs.get("alpha", 1)) if kwargs else 1.0)
-            return grad
-        name, kwargs = function.overloadpacket.__name__, kwargs or {}
-        if name.startswith("_foreach_") or function is _UNSCALE:
-            return _one_by_one(function, name, args, kwargs)
-        if (result := _shortcut(name, args, kwargs)) is not NotImplemented:
-            return result
+    def otherwise(cls, function: Any, args: Any, kwargs: Any) -> Any:
         # In inference mode, operations such as `to` and `reshape` arrive whole.
-        if torch.is_inference_mode_enabled() and function.namespace == "aten":
-            result = function.decompose(*args, **kwargs)
-        if result is not NotImplemented:
+        may_be_whole = torch.is_inference_mode_enabled() and function.namespace == "aten"
+        if may_be_whole and (result := function.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if function.is_view and isinstance(args[0], cls):
             return args[0]._views(function, args[1:], kwargs)
         if torch.Tag.inplace_view in function.tags:
+            name = function.overloadpacket.__name__
             raise RuntimeError(
                 f"{name} cannot reshape a gradient that is held in 8 bits; clone() it"
             )
         return _on_decoded(function, args, kwargs)
 
 
-def _is_one_number(x: Any) -> bool:
-    return isinstance(x, numbers.Real) or (type(x) is torch.Tensor and x.numel() == 1)
-
-
-def _is_like(grad: PackedGradient, addend: Any) -> bool:
-    """Each attribute of the gradient itself would be read through `__torch_function__`."""
-    codes = grad._whole.codes
-    return (
-        grad.packed is not None
-        and type(addend) is torch.Tensor
-        and (addend.shape, addend.device) == (codes.shape, codes.device)
-        and (addend.dtype, addend.layout) == (grad._whole_dtype, torch.strided)
-    )
-
-
-def _shortcut(name: str, args: Any, kwargs: Any) -> Any:
-    """The result of an operation that needs no decoding. Otherwise NotImplemented."""
-    grad, *others = args
-    if not (isinstance(grad, PackedGradient) and (packed := grad.packed)):
-        return NotImplemented
-    if name in ("linalg_vector_norm", "linalg__powsum"):  # DTensor sums the latter over the ranks
-        defaults: list[Any] = [2, None, False]
-        order, axes, keeps_axes = others + defaults[len(others) :]
-        if order != 2 or keeps_axes or len(axes or grad.shape) < grad.ndim or "out" in kwargs:
-            return NotImplemented
-        total = packed.squares() if name == "linalg__powsum" else packed.squares().sqrt()
-        return total.to(kwargs.get("dtype") or grad.dtype)
-    if name == "add_" and _is_like(grad, others[0]):  # as a part of `_foreach_add_`
-        packed.add(others[0], float(kwargs.get("alpha", 1)))
-    elif name in ("mul_", "div_") and _is_one_number(factor := others[0]) and not kwargs:
-        # In float32, since a factor such as 2 ** -16 may not fit the gradient's own dtype.
-        factor = factor.reshape(()).float() if torch.is_tensor(factor) else factor
-        packed.scales.copy_(getattr(packed.scales.float(), name)(factor))
-    elif name == "zero_":
-        packed.scales.zero_()
-    elif name == "record_stream":
-        packed.codes.record_stream(*others)
-        packed.scales.record_stream(*others)
-        return None
-    elif name == "_amp_foreach_non_finite_check_and_unscale_":
-        found_inf, inverse_scale = others
-        found_inf.masked_fill_(~packed.scales.isfinite().all(), 1)
-        return _shortcut("mul_", (grad, inverse_scale), {})
-    else:
-        return NotImplemented
-    return grad
-
-
-def _one_by_one(function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Runs an operation on lists for one entry at a time, so that at most one is decoded."""
-    single = name.removeprefix("_foreach_")
-    single = {"norm": "linalg_vector_norm", "powsum": "linalg__powsum"}.get(single, single)
-    results = []
-    for i in range(len(args[0])):
-        own, options = [x[i] if isinstance(x, list | tuple) else x for x in args], kwargs
-        if single.startswith("linalg") and len(own) > 2:
-            own, options = own[:2], {"dtype": own[2]}
-        if (result := _shortcut(single, own, options)) is NotImplemented:
-            lists = [x[i : i + 1] if isinstance(x, list | tuple) else x for x in args]
-            result = (_on_decoded(function, lists, kwargs) or [None])[0]
-        results.append(result)
-    return results if function._schema.returns else None
-
-
 def _written(function: Any, args: Any, kwargs: Any) -> list[Any]:
     if function.namespace == "c10d":  # whose schemas do not say
-        return tree_leaves((args, kwargs))
+        return jax.tree.leaves((args, kwargs))
     schema = function._schema.arguments
     given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
-    return tree_leaves(
+    return jax.tree.leaves(
         [given.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write]
     )
 
@@ -199,21 +170,23 @@ def _on_decoded(function: Any, args: Any, kwargs: Any) -> Any:
     wholes: dict[int, torch.Tensor] = {}  # by the id of each `Packed`, so that views share values
     stand_ins: dict[int, PackedGradient] = {}  # by the id of each decoded argument
 
-    def decoded(grad: PackedGradient) -> torch.Tensor:
+    def decoded(grad: Any) -> Any:
+        if not isinstance(grad, PackedGradient):
+            return grad
         if id(grad._whole) not in wholes:
             wholes[id(grad._whole)] = grad._whole.decoded(grad._whole_dtype)
         stand_ins[id(part := grad._part_of(wholes[id(grad._whole)]))] = grad
         return part
 
-    plain, options = tree_map_only(PackedGradient, decoded, (args, kwargs))
+    plain, options = jax.tree.map(decoded, (args, kwargs))
     result = function(*plain, **options)
     written = [x for x in _written(function, args, kwargs) if isinstance(x, PackedGradient)]
     # A collective has only been started.
-    for each in tree_leaves(result) if written and "c10d" in function.namespace else ():
+    for each in jax.tree.leaves(result) if written and "c10d" in function.namespace else ():
         if isinstance(each, torch.ScriptObject):
             each.wait()  # type: ignore[attr-defined]
         elif function.namespace != "c10d":
             torch.ops._c10d_functional.wait_tensor(each)
     for key, whole in {id(x._whole): x._whole for x in written}.items():
         whole.assign(wholes[key])
-    return tree_map(lambda x: stand_ins.get(id(x), x), result) if written else result
+    return jax.tree.map(lambda x: stand_ins.get(id(x), x), result) if written else result

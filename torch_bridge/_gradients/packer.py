@@ -28,12 +28,7 @@ class GradientPacker:
         self._packer: Packer | None = None
 
     def pack(
-        self,
-        param: torch.Tensor,
-        grad_dtype: str,
-        position: int,
-        backend: str,
-        seed: tuple[int, int],
+        self, param: torch.Tensor, grad_dtype: str, position: int, backend: str, seed: int
     ) -> None:
         """Takes a parameter whose gradient is still plain."""
         grad: Any = param.grad
@@ -45,8 +40,8 @@ class GradientPacker:
             return
         facts = grad_dtype, position, backend, shard.shape, shard.dtype, shard.device
         if facts != self._made_for:
-            format, place = format_for(grad_dtype, param), dtensor.locate(param)
-            self._packer = Packer(format, backend, position, place) if format else None
+            format = format_for(grad_dtype, param)
+            self._packer = Packer(format, backend, position, param) if format else None
             self._made_for = facts
         if dtensor.is_sharded(grad) and shard.is_cpu:
             streams.wait_for([(grad, streams.maker_of(grad))])

@@ -6,11 +6,10 @@ word. This stand-in has the true norm, and refuses whatever would have changed t
 
 from typing import Any, NoReturn
 
+import jax
 import torch
 
 from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
-
-aten = torch.ops.aten
 
 ANOTHER_GRADIENT = (
     "a parameter has been stepped, and has another gradient before optimizer.step(). Run all "
@@ -27,18 +26,17 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def _norm(grad: Any, ord: Any = 2, dim: Any = None, *_: Any, dtype: Any = None) -> torch.Tensor:
-    if ord != 2 or (dim and len(dim) < grad.ndim):
-        refuse("take any norm of it but the Euclidean one of all its elements")
-    return grad.known_norm.to(dtype or grad.dtype, copy=True)
+def _scale(grad: Any, factor: Any, **_: Any) -> Any:
+    return refuse("clip or scale it") if factor != 1 else grad
 
 
-def _check_factors(factors: Any) -> None:
-    if any(bool(x != 1) for x in (factors if isinstance(factors, list) else [factors])):
-        refuse("clip or scale it")
+def _add(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(ANOTHER_GRADIENT)
 
 
 class SpentGradient(GradientStandIn):
+    operations = GradientStandIn.operations | {"mul_": _scale, "div_": _scale, "add_": _add}
+
     def __init__(self, like: torch.Tensor, norm: torch.Tensor) -> None:
         self.known_norm = norm
 
@@ -48,27 +46,13 @@ class SpentGradient(GradientStandIn):
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the model has no gradient."""
 
+    def squares(self) -> torch.Tensor:
+        return self.known_norm.to(torch.promote_types(self.dtype, torch.float32)).square()
+
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        (first, *others), name, kwargs = args, function.overloadpacket.__name__, kwargs or {}
-        if name.startswith("_foreach_") and name.endswith(("norm", "powsum")):
-            single = getattr(aten, "linalg_vector_norm" if "norm" in name else "linalg__powsum")
-            dtype = others[1] if len(others) > 1 else kwargs.get("dtype")
-            return [single(x, *others[:1], dtype=dtype) for x in first]
-        if name in ("_foreach_mul_", "_foreach_div_"):
-            _check_factors(others[0])
-            return None
-        if isinstance(first, cls):
-            if is_alias(function, args):
-                return cls(first, first.known_norm)
-            if name == "linalg_vector_norm":
-                return _norm(*args, **kwargs)
-            if name == "linalg__powsum":  # DTensor sums these over the ranks
-                return _norm(*args, **kwargs).square()
-            if name in ("mul_", "div_"):
-                _check_factors(others[0])
-                return first
-            if name == "add_":
-                raise RuntimeError(ANOTHER_GRADIENT)
-        refuse(f"apply {name} to it")
+    def otherwise(cls, function: Any, args: Any, kwargs: Any) -> Any:
+        if is_alias(function, args):
+            return cls(args[0], args[0].known_norm)
+        if not any(type(x) is cls for x in jax.tree.leaves((args, kwargs))):  # from a mixed list
+            return function(*args, **kwargs)
+        refuse(f"apply {function.overloadpacket.__name__} to it")

@@ -16,14 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.rules.move import Move
 from torch_bridge._distributed import ddp, dtensor, fsdp
 from torch_bridge._gradients import hooks, streams
 from torch_bridge._gradients.packer import GradientPacker
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._routes.launch import Job, Launcher
+from torch_bridge._routes.launch import Launcher
 from torch_bridge._routes.packing import packed_form
 from torch_bridge._state.layout import Group
 
@@ -34,7 +31,6 @@ LONG = 32
 _MOST_REDUCTIONS = 251
 _SAMPLE = 1024  # elements
 _SALTS = 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7
-_ADDING = Step(Move("decoupled"), decays=False)
 
 
 def _first_elements(values: torch.Tensor) -> torch.Tensor:
@@ -76,7 +72,7 @@ class _Sum:
     def kept_alive(self) -> object:
         return None
 
-    def noise(self) -> tuple[str, tuple[int, int]]:
+    def noise(self) -> tuple[str, int]:
         """The back end, and the seed of this sum."""
         raise NotImplementedError
 
@@ -123,8 +119,9 @@ class _Sum:
     @torch.no_grad()
     def add(self, grad: torch.Tensor, term: torch.Tensor) -> None:
         (backend, seed), values = self.noise(), dtensor.local(grad)
-        job = Job(_ADDING, Operands(dtensor.local(term), values), 0, self.count, dtensor.Place(()))
-        self._launcher(backend, [job], seed, -1.0, [0.0])
+        self._launcher.add(
+            backend, dtensor.local(term), values, seed, self.count, dtensor.Place(())
+        )
         if values.dtype == torch.float16:  # our rounding saturates, but a GradScaler must see inf
             values.masked_fill_(values.abs() == torch.finfo(torch.float16).max, torch.inf)
 
@@ -145,10 +142,9 @@ class ParameterSum(_Sum):
         """Weights go on being stepped in backward even if the user keeps no handle or optimizer."""
         return self.sums.optimizer._in_backward
 
-    def noise(self) -> tuple[str, tuple[int, int]]:
+    def noise(self) -> tuple[str, int]:
         backend, seed, steps = self.sums.noise_of(self.group, self.param)
-        seed = (seed + _SALTS[0] * (1 + self.position) + _SALTS[1] * steps) % 2**64
-        return backend, (seed % 2**32, seed >> 32)
+        return backend, (seed + _SALTS[0] * (1 + self.position) + _SALTS[1] * steps) % 2**64
 
     def restart(self) -> None:
         super().restart()
@@ -194,9 +190,9 @@ class _GatheredSum(_Sum):
         self._shard, self._group = weakref.proxy(shard), weakref.proxy(group)
         self._shard_count = self._unreduced = 0  # and the passes since that count last changed
 
-    def noise(self) -> tuple[str, tuple[int, int]]:
-        backend, (low, high) = self._shard.noise()
-        return backend, ((low + self._shard.count + 1) % 2**32, high)
+    def noise(self) -> tuple[str, int]:
+        backend, seed = self._shard.noise()
+        return backend, (seed + self._shard.count + 1) % 2**64
 
     def restart(self) -> None:
         super().restart()

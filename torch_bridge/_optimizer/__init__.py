@@ -4,7 +4,7 @@ base         groups, state, checkpoints and the course of a step
 elementwise  the subclass for a rule
 matrix       the subclass for a method
 roles        sorts a model's parameters for those
-verdict      the loss scale, clipping and skipping
+scaling      the loss scale, clipping and skipping
 swaps        parameters that a trainer replaces
 wrappers     optimizers that a trainer wraps
 """

@@ -4,6 +4,7 @@ step."""
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -11,16 +12,18 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
+from torch_bridge._distributed import dtensor
 from torch_bridge._gradients.sums import GradientSums
-from torch_bridge._optimizer import swaps, verdict
+from torch_bridge._optimizer import scaling, swaps
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
-from torch_bridge._state import checkpoint, counterpart, layout, moments
+from torch_bridge._routes.route import Tensors
+from torch_bridge._state import checkpoint, counterpart, factoring, layout, recoding
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._state.settings import (
     OMITTED_AT_DEFAULT,
-    Algorithm,
+    Rates,
     Settings,
     SettingsReader,
     for_checkpoint,
@@ -28,12 +31,14 @@ from torch_bridge._state.settings import (
     plain,
 )
 from torch_bridge._step import checks
+from torch_bridge._step.changes import CHANGED, Active, ChangeDetector
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._step.plan import Planner
-from torch_bridge._step.prepared import PreparedStep
+from torch_bridge._step.jobs import Job, rule_job
+from torch_bridge._step.plan import Plan, PlannedStep, active_params
 from torch_bridge._tensors import dtype_name
 
-_UNJUDGED = Verdict(1.0, True)
+_IS_FACTORED = operator.attrgetter("factored")
+_UNSCALED = GradScaling(1.0, True)
 _DEFERS_STATE = contextvars.ContextVar("defers_state", default=False)
 
 
@@ -47,21 +52,31 @@ def deferring_state() -> Iterator[None]:
         _DEFERS_STATE.reset(token)
 
 
+class _Cache(dict[Any, tuple[Any, ...]]):
+    """Each entry starts with the `_outline` for which it was made."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, as these hold addresses in this process."""
+        return _Cache, ()
+
+
 class HalfstepOptimizer(torch.optim.Optimizer):
     """A subclass says what its settings mean (`_parse`), what state a parameter has (`_layout`),
-    and how a step is checked and planned (`_prepare`)."""
+    and what its step consists of (`_job`, `_run`)."""
 
     _kind: str  # names the optimizer in checkpoints
     _setting_names: ClassVar[tuple[str, ...]] = ()  # those that `_parse` reads
     _has_counterpart: ClassVar[bool] = False  # in torch.optim, whose checkpoints it then loads
     _needs_shapes: ClassVar[bool] = False  # whether its algorithm works on whole matrices
-    _step_supports_amp_scaling = property(verdict.unscales_in_step)
+    _step_supports_amp_scaling = property(scaling.unscales_in_step)
     _is_partition = False  # of a ZeroRedundancyOptimizer's parameters
     _in_backward: Any = None  # the handle of `step_in_backward`
+    # The ranks that share a method's work. It is of this process, so no checkpoint or copy has it.
+    _process_group: Any = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**defaults, **checkpoint.stamp(self._kind), "skipped_steps": 0}
-        self._is_partition = verdict.is_built_by_zero()
+        self._is_partition = scaling.is_built_by_zero()
         self._check_group(defaults)
         super().__init__(params, defaults)
 
@@ -73,14 +88,11 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         self._sums.follow()
 
     @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
-        return Algorithm({})
+    def _parse(cls, group: Group) -> Settings:
+        return Settings(group, {})
 
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
-        return moments.layout_of(self._settings_for(group, param), param, name)
-
-    def _prepare(self, settings: list[Settings]) -> PreparedStep:
-        raise NotImplementedError
+        return self._settings_for(group, param).layout(param, name)
 
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
@@ -94,8 +106,13 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         return GradientSums(self)
 
     @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner()
+    def _plans(self) -> _Cache:
+        """For each subset of positions that was asked for, and under None for all."""
+        return _Cache()
+
+    @functools.cached_property
+    def _jobs(self) -> _Cache:
+        return _Cache()
 
     # Groups
 
@@ -117,7 +134,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "grad_dtype", dtype_name(grad_dtype), ["int8"]
             )
         arguments.check_number("lr", plain(group["lr"]))
-        verdict.check_sees_every_gradient(self, self._settings_reader.read(group).options)
+        scaling.check_sees_every_gradient(self, self._settings_reader.read(group).options)
 
     def _check_new_param(self, group: Group, param: torch.Tensor, name: str) -> None:
         checks.check_param(param, name)
@@ -200,7 +217,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         old = counterpart.with_writes_taken_up(name, rule, old, expected)
         is_untouched = old is self.state.get(param)
         if is_untouched and layout.is_ready(old, count, expected, param):
-            if not layout.is_device_count(old["step"], param):
+            if not layout.is_count(old["step"], param):
                 old["step"] = count
             return old
         new = self._new_state(group, param, name)
@@ -219,15 +236,66 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
         """The state with the buffers of its layout, if it has them in another format."""
         settings, wanted = self._settings_for(group, param), self._layout(group, param, name)
-        return moments.in_layout(settings, name, state, wanted, param) if settings.rule else state
+        if not settings.rule:
+            return state
+        state = factoring.in_layout(name, settings.rule, state, wanted, param)
+        return recoding.in_layout(name, settings.rule_for(param), state, wanted, param)
 
-    def _checked_state(self, group_index: int, index: int, grad: torch.Tensor) -> State:
-        """Checks all about a parameter and its settled gradient, and returns its state."""
+    # The plan
+
+    def _outline(self, group: Group, settings: Settings) -> Any:
+        """Those of a group's settings on which a plan depends."""
+        return len(group["params"]), settings.structure
+
+    def _job(self, position: int, group_index: int, index: int, grad: torch.Tensor) -> Job:
+        """Checks all about a parameter and its gradient."""
         group = self.param_groups[group_index]
         param, name = group["params"][index], param_name(group, group_index, index)
         checks.check_param(param, name)
         checks.check_gradient(grad, param, name)
-        return self._ready_state(group, param, name)
+        state, settings = self._ready_state(group, param, name), self._settings_for(group, param)
+        if not settings.rule:
+            return Job()
+        return rule_job(settings, group_index, position, param, grad, state)
+
+    def _known_job(self, one: Active, place: tuple[int, int], outline: Any) -> Job:
+        """Checks the parameter only if it is new or has changed."""
+        (position,), (grad,), (param,), (state,) = one
+        with contextlib.suppress(*CHANGED):
+            known, detector, job = self._jobs[position]
+            if known == (place, outline) and layout.is_count(state["step"], param):
+                detector.tensors(one)
+                return job
+        job = self._job(position, *place, grad)
+        detector = ChangeDetector(one._replace(states=[self.state[param]]), [job.moments + job.own])
+        self._jobs[position] = (place, outline), detector, job
+        return job
+
+    def _prepare(self, settings: list[Settings], subset: list[int] | None = None) -> PlannedStep:
+        """The step of the parameters at the positions in `subset`, or of all. Every rank must call
+        this."""
+        groups, key = self.param_groups, None if subset is None else tuple(subset)
+        needs_whole = self._needs_shapes or any(map(_IS_FACTORED, settings))
+        active = active_params(groups, self.state, subset, needs_whole)
+        outlines = list(map(self._outline, groups, settings))
+        try:
+            known, plan = self._plans[key]
+            if known == (active.positions, outlines):
+                return plan.step(active, plan.detector.tensors(active))
+        except CHANGED:
+            pass
+        self._follow_swaps()
+        places, jobs = layout.places_of(groups), []
+        for position, grad, param in zip(*active[:3], strict=True):
+            one = Active([position], [grad], [param], [self.state.get(param)])
+            jobs.append(self._known_job(one, places[position], outlines[places[position][0]]))
+        active = active._replace(states=[self.state[param] for param in active.params])
+        meshes = dtensor.meshes_of(param for group in groups for param in group["params"])
+        if len(self._plans) > len(places):  # as when each pass uses other parameters
+            self._plans.clear()
+        plan = Plan(jobs, active, settings, meshes, self._process_group)
+        self._plans[key] = (active.positions, outlines), plan
+        return plan.step(active, Tensors.located(plan.detector.gather(active)[0]))
 
     # The step
 
@@ -252,8 +320,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             self._in_backward._drop_step()
         super().zero_grad(set_to_none)
 
-    def _take_step(self, *subset: list[int]) -> None:
-        """All but `OptaxOptimizer` also take the positions of the parameters to step."""
+    def _take_step(self, subset: list[int] | None = None) -> None:
         capturing = is_capturing()
         if capturing and not self._is_capturable():
             raise RuntimeError(
@@ -261,35 +328,40 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "outside the graph, or pass capturable=True to halfstep's SGD, Adam or Lion"
             )
         settings = self._settings_reader.read_all(self.param_groups)
-        prepared = self._prepare(settings, *subset)
-        if not (prepared.params or prepared.meshes):
+        step = self._prepare(settings, subset)
+        plan, params = step.plan, step.active.params
+        if not (params or plan.meshes):
             return
-        if capturing and not prepared.counts_on_device:
+        if capturing and not plan.counts_on_device:
             raise RuntimeError(
                 "only backend='triton' can be captured in a CUDA graph, and it does not step all "
                 "these tensors; keep them on the GPU in bfloat16, float16 or float32, and see "
                 "`python -m jax_opt.info`"
             )
-        rates = learning_rates([group["lr"] for group in self.param_groups], prepared.devices)
-        options, decision = settings[0].options, _UNJUDGED
+        rates = learning_rates([group["lr"] for group in self.param_groups], plan.devices)
+        options, decision = settings[0].options, _UNSCALED
         is_scaled = hasattr(self, "grad_scale") or hasattr(self, "found_inf")  # by a GradScaler
         if is_scaled or options.skip_nonfinite or options.max_grad_norm is not None:
-            decision = verdict.decide(self, options, prepared)
+            decision = scaling.decide(self, options, step)
         if decision.active is not False:
             # Autograd cannot see a write through a pointer.
             if self._in_backward is None:
-                torch.autograd.graph.increment_version(prepared.params)
+                torch.autograd.graph.increment_version(params)
             else:
-                self._in_backward._mark_changed(prepared.params)
+                self._in_backward._mark_changed(params)
             with DeferredInterrupt():
-                prepared.run(rates, decision)
+                self._run(step, settings, rates, decision)
+
+    def _run(
+        self, step: PlannedStep, settings: list[Settings], rates: Rates, how: GradScaling
+    ) -> None:
+        step.run_rules(settings, rates, how)
 
     @torch.no_grad()
     def _gradient_norm(self, loss_scale: float | torch.Tensor) -> torch.Tensor:
         """The norm of the unscaled gradients. Every rank must call this."""
-        prepared = self._prepare(self._settings_reader.read_all(self.param_groups))
-        squares = prepared.norm().squares(1 / loss_scale, prepared.gradients())
-        return torch.as_tensor(squares).sqrt()
+        step = self._prepare(self._settings_reader.read_all(self.param_groups))
+        return torch.as_tensor(step.squares(1 / loss_scale)).sqrt()
 
     def _is_capturable(self) -> bool:
         return all(group.get("capturable") for group in self.param_groups)
@@ -319,6 +391,13 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _reconcile(self, group: Group, states: list[State]) -> None:
         """Changes a loaded group's settings where its parameters' states say otherwise."""
 
+    def _read_group(self, live: Group, saved: Group, states: list[State]) -> Group:
+        group = checkpoint.merged_group(self._kind, live, saved, self._is_counterpart(live, saved))
+        self._reconcile(group, states)
+        arguments.check_number("lr", rate := plain(group["lr"]), signed=True)
+        self._check_group({**group, "lr": abs(rate)})
+        return group
+
     def _read_state(
         self, group: Group, param: torch.Tensor, name: str, saved: State, is_foreign: bool
     ) -> State | None:
@@ -346,8 +425,15 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
         # torch would cast every buffer to its parameter's dtype, so it gets only the groups.
         def take_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, copies = checkpoint.read(self, saved)
-            states.update(copies)
+            saved, groups = checkpoint.checked(self.param_groups, saved), []
+            for number, theirs in enumerate(saved["param_groups"]):
+                own = [saved["state"].get(key) or {} for key in theirs["params"]]
+                group = self._read_group(self.param_groups[number], theirs, own)
+                is_foreign = checkpoint.STAMP_KEYS[0] not in theirs
+                for (param, name), state in zip(self._named(number), own, strict=True):
+                    if copy := self._read_state(group, param, name, state, is_foreign):
+                        states[param] = copy
+                groups.append({**group, "params": theirs["params"]})
             return {"state": {}, "param_groups": groups}
 
         with (

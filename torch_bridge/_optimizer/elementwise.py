@@ -1,7 +1,6 @@
 """The optimizers that are a rule: SGD, Adam and Lion."""
 
 import functools
-import operator
 from typing import Any, ClassVar
 
 from jax_opt._for_torch import arguments
@@ -10,12 +9,9 @@ from kernels_pallas.rules.rule import Rule
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._state import counterpart
 from torch_bridge._state.layout import Group
-from torch_bridge._state.settings import Algorithm, Settings, SettingsReader
-from torch_bridge._step.elementwise import PlannedStep
-from torch_bridge._step.whole import check_ranks_agree
+from torch_bridge._state.settings import Settings, SettingsReader
 from torch_bridge._tensors import jax_dtype
 
-_IS_FACTORED = operator.attrgetter("factored")
 _BETAS = {"b1": "betas[0]", "b2": "betas[1]"}
 
 
@@ -49,11 +45,10 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         raise NotImplementedError
 
     @classmethod
-    def _parse(cls, group: Group) -> Algorithm:
+    def _parse(cls, group: Group) -> Settings:
         hyper = checked_hyper(rule := cls._rule(group), group)
-        arguments.check_flag("offload", offload := group["offload"])
-        flags = offload, bool(group["capturable"]), bool(group.get("factored"))
-        return Algorithm(hyper, rule, ("triton", "torch"), *flags)
+        arguments.check_flag("offload", group["offload"])
+        return Settings(group, hyper, rule, ("triton", "torch"))
 
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
@@ -71,12 +66,6 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         settings = self._settings_reader.read(group := self.param_groups[-1])
         dtypes = {jax_dtype(param.dtype) for param in group["params"]}
         arguments.warn_of_formats(settings.rule, settings.hyper, settings.options, dtypes)
-
-    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> PlannedStep:
-        if positions is None and any(map(_IS_FACTORED, settings)):
-            check_ranks_agree(self.param_groups)
-        rows = self._planner.rows(self.param_groups, settings, self.state, self, positions)
-        return PlannedStep(rows, settings)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state that this optimizer's counterpart in torch.optim can load."""

@@ -1,9 +1,9 @@
 """The optimizers that are a method: PSGD and Muon."""
 
 import functools
-import itertools
+import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,23 +12,18 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jax_opt._for_torch import matrix
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.base import HalfstepOptimizer
-from torch_bridge._routes import directions, selection
-from torch_bridge._routes.launch import Launcher
+from torch_bridge._routes import directions
 from torch_bridge._state import layout
 from torch_bridge._state.layout import Group, Layout, State
-from torch_bridge._state.settings import Settings, learning_rates, setting
-from torch_bridge._step.changes import CheckCache
-from torch_bridge._step.elementwise import PlannedStep
-from torch_bridge._step.matrix import MatrixGroup, step_matrices
-from torch_bridge._step.pieces import MatrixFacts, MatrixJob
-from torch_bridge._step.whole import ActiveParam, GroupStep, WholeStep, active_params
+from torch_bridge._state.settings import Rates, Settings
+from torch_bridge._step.jobs import Job
+from torch_bridge._step.plan import PlannedStep
 
 
 def arithmetic_dtype(param: torch.Tensor) -> np.dtype:
@@ -36,15 +31,13 @@ def arithmetic_dtype(param: torch.Tensor) -> np.dtype:
 
 
 class MatrixOptimizer(HalfstepOptimizer):
-    """A subclass gives its method, and its plan for a parameter. The rule of its settings is that
-    of the momentum. It may leave some parameters to AdamW."""
+    """A subclass gives its settings a method, and has a plan for each parameter. It may leave some
+    parameters to AdamW."""
 
     _needs_shapes = True
     _plan_names: ClassVar[tuple[str, ...]]  # the settings that `_plan` reads
-    # It describes this process, so neither a checkpoint nor a copy has it.
-    _process_group: Any = None
     _has_met_replicas = False
-    # By position: each gradient that a failed step has used, and its version then.
+    # By the id of its parameter: each gradient that a failed step has used, and its version then.
     _used: Mapping[int, tuple[weakref.ref[Any], int]] = {}
 
     def __init__(self, params: ParamsT | torch.nn.Module, defaults: Group) -> None:
@@ -60,9 +53,6 @@ class MatrixOptimizer(HalfstepOptimizer):
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> Any:
         raise NotImplementedError
 
-    def _method(self, group: Group) -> matrix.Method:
-        raise NotImplementedError
-
     @staticmethod
     def _settings_of_role(role: roles.Role) -> Group:
         return {}
@@ -72,7 +62,7 @@ class MatrixOptimizer(HalfstepOptimizer):
 
     def _adamw_settings(self, group: Group) -> tuple[Settings, float]:
         """AdamW's settings, and its rate as a multiple of the group's."""
-        raise NotImplementedError
+        return self._settings_reader.read(group), 1.0  # for no parameter, unless a subclass says so
 
     def _settings_for(self, group: Group, param: torch.Tensor) -> Settings:
         if self._takes_adamw(group, param):
@@ -102,8 +92,8 @@ class MatrixOptimizer(HalfstepOptimizer):
                 for mesh in dtensor.meshes_of(owned):
                     params = [p for p in owned if p.device_mesh == mesh]
                     its_loads = loads.setdefault(mesh, dict.fromkeys(owners.ranks_of(mesh), 0))
-                    dealt = owners.deal_out([p.shape for p in params], its_loads)
-                    for each, owner in zip(params, dealt, strict=True):
+                    ranks = owners.assign([p.shape for p in params], its_loads)
+                    for each, owner in zip(params, ranks, strict=True):
                         self._owners.setdefault(each, owner)
         return self._owners[param]
 
@@ -125,10 +115,10 @@ class MatrixOptimizer(HalfstepOptimizer):
         state = super()._new_state(group, param, name)
         keys = self._own_layout(group, param, name)
         if own := [dtensor.local(state[key]) for key in keys if key in state]:
-            plan, hyper = self._plan(group, param, name), self._settings_reader.read(group).hyper
+            plan, settings = self._plan(group, param, name), self._settings_reader.read(group)
             if not self._has_owner(group, param):
                 plan = directions.with_shape(plan, tuple(dtensor.local(param).shape))
-            directions.initialise(self._method(group), plan, hyper, own)
+            directions.initialise(settings.method, plan, settings.hyper, own)
         return state
 
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
@@ -159,99 +149,54 @@ class MatrixOptimizer(HalfstepOptimizer):
 
     # The step
 
-    @functools.cached_property
-    def _checks(self) -> CheckCache:
-        return CheckCache()
+    def _outline(self, group: Group, settings: Settings) -> Any:
+        # As text, since stacked=True and stacked=1 are equal, and mean different axes.
+        return super()._outline(group, settings), repr(list(map(group.get, self._plan_names)))
 
-    @functools.cached_property
-    def _launcher(self) -> Launcher:
-        return Launcher()
-
-    def _check_matrix(self, each: ActiveParam) -> tuple[State, MatrixFacts]:
-        state = self._checked_state(each.group, each.number, each.grad)
-        group, param = self.param_groups[each.group], each.param
-        settings, plan = self._settings_for(group, param), self._plan(group, param)
-        selection.route_for_directions(settings.backend, param.device)  # which refuses some devices
-        own = [x.torch_name for x in plan.buffers()] if self._keeps_factors(group, param) else []
-        owner = self._owner(param) if self._has_owner(group, param) else None
-        momentum = settings.format_for(param), settings.moment_names(param)
-        return state, MatrixFacts(plan, *momentum, own, owner, dtensor.locate(param))
-
-    def _jobs(self, settings: list[Settings], active: list[ActiveParam]) -> dict[int, MatrixJob]:
-        """By position. Checks cost more than a GPU's step, so they are made only after a change."""
-        key, groups = tuple(x.position for x in active), self.param_groups
-        outline = (
-            [x.group for x in active],
-            [each.structure for each in settings],
-            # As text, since stacked=True and stacked=1 are equal, and mean different axes.
-            repr([setting(group, name) for group in groups for name in self._plan_names]),
+    def _job(self, position: int, group_index: int, index: int, grad: torch.Tensor) -> Job:
+        job, group = (
+            super()._job(position, group_index, index, grad),
+            self.param_groups[group_index],
         )
-        grads, params = [x.grad for x in active], [x.param for x in active]
-        states: Any = list(map(self.state.get, params))
-        if (facts := self._checks.get(key, outline, grads, params, states)) is None and active:
-            self._follow_swaps()
-            states, facts = map(list, zip(*map(self._check_matrix, active), strict=True))
-            names = [x.momentum + x.own for x in facts]
-            self._checks.put(key, outline, grads, params, states, names, facts)
-        return dict(zip(key, map(MatrixJob, key, params, grads, states, facts or ()), strict=True))
+        if self._takes_adamw(group, param := group["params"][index]):
+            return job
+        plan, has_owner = self._plan(group, param), self._has_owner(group, param)
+        own = tuple(x.torch_name for x in plan.buffers() if self._keeps_factors(group, param))
+        return job._replace(plan=plan, own=own, owner=self._owner(param) if has_owner else None)
 
-    def _is_used(self, each: ActiveParam) -> bool:
-        """Whether a step that failed has already moved the parameter by this very gradient."""
-        if each.position not in self._used:
-            return False
-        used, version = self._used[each.position]
-        return used() is (grad := each.param.grad) and grad._version == version  # type: ignore[union-attr]
-
-    def _prepare(self, settings: list[Settings], positions: list[int] | None = None) -> WholeStep:
-        groups = self.param_groups
-        by_adamw: list[ActiveParam] = []
-        matrices: list[ActiveParam] = []
-        active = active_params(groups, positions)
-        for each in itertools.filterfalse(self._is_used, active):
-            (by_adamw if self._takes_adamw(groups[each.group], each.param) else matrices).append(
-                each
-            )
-        jobs, adamw = self._jobs(settings, matrices), None
-        if by_adamw:
-            own, ratios = zip(*map(self._adamw_settings, groups), strict=True)
-            rows = self._planner.rows(groups, own, self.state, self, [x.position for x in by_adamw])
-            adamw = PlannedStep(rows, own), ratios
+    def _prepare(self, settings: list[Settings], subset: list[int] | None = None) -> PlannedStep:
+        step = super()._prepare(settings, subset)
         if self._process_group is not None and not self._has_met_replicas:
-            owners.check_replicas(self._process_group, [p for x in groups for p in x["params"]])
+            params = [param for group in self.param_groups for param in group["params"]]
+            owners.check_replicas(self._process_group, params)
             self._has_met_replicas = True
-        run = functools.partial(self._step_groups, active, jobs, adamw)
-        return WholeStep(groups, settings, active, run, {x.param.device for x in active})
+        return step
 
-    def _step_groups(
-        self,
-        active: list[ActiveParam],
-        jobs: dict[int, MatrixJob],
-        adamw: tuple[PlannedStep, Sequence[float]] | None,
-        steps: list[GroupStep],
+    def _is_used(self, param: Any) -> bool:
+        """Whether a step that failed has already moved the parameter by this very gradient."""
+        if id(param) not in self._used:
+            return False
+        used, version = self._used[id(param)]
+        return param.grad._version == version and used() is param.grad
+
+    def _run(
+        self, step: PlannedStep, settings: list[Settings], rates: Rates, how: GradScaling
     ) -> None:
         """If a step that has failed is tried again on the same gradients, it takes up where it
         stopped."""
-        counts = [self.state[x.param]["step"] for x in active]
+        if self._used:
+            pairs = zip(step.active.positions, step.active.params, strict=True)
+            step = self._prepare(settings, [i for i, param in pairs if not self._is_used(param)])
+        of_adamw, ratios = zip(*map(self._adamw_settings, self.param_groups), strict=True)
+        numbers = list(map(operator.mul, rates.numbers, ratios))
+        tensors = [x if x is None else x * n for x, n in zip(rates.on_device, ratios, strict=False)]
         try:
-            if adamw:
-                planned, ratios = adamw
-                rates = [step.rate * ratio for step, ratio in zip(steps, ratios, strict=True)]
-                factor = steps[0].settings.sign * steps[0].grad_factor  # without that group's sign
-                if torch.is_tensor(factor) and factor.device not in planned.devices:
-                    factor = float(factor)
-                planned.run(learning_rates(rates, planned.devices), Verdict(factor, True))
-            for step in steps:
-                if own := [jobs[x.position] for x in step.active if x.position in jobs]:
-                    group = MatrixGroup(step, self._method(step.group), own, self._process_group)
-                    step_matrices(group, self._launcher)
+            step.run_rules(of_adamw, Rates(numbers, tensors), how)
+            step.run_methods(settings, rates, how)
         except BaseException:
-            pairs = zip(active, counts, strict=True)
-            used: Any = {
-                x.position: x.param.grad for x, n in pairs if self.state[x.param]["step"] > n
-            }
-            self._used = {
-                **self._used,
-                **{k: (weakref.ref(x), x._version) for k, x in used.items()},
-            }
+            pairs = zip(step.counts, step.active.params, strict=True)
+            moved = (param for count, param in pairs if self.state[param]["step"] > count)
+            used = {id(x): (weakref.ref(x.grad), x.grad._version) for x in moved}
+            self._used = {**self._used, **used}
             raise
         self._used = {}

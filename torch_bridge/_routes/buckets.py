@@ -11,7 +11,7 @@ from kernels_pallas.elementwise.operands import Operands
 from torch_bridge._routes.route import LaunchedParam, Tensors
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive elements of one parameter's shard, and their place in a bucket."""
 
     member: LaunchedParam
@@ -29,14 +29,14 @@ class Stretch(NamedTuple):
 
 def fill(
     members: Iterable[LaunchedParam], limit: int, alignment: int = 1, cuts: str = "anywhere"
-) -> list[list[Stretch]]:
-    """Packs the members, in order, into buckets of at most `limit` elements. Each stretch starts at
+) -> list[list[Chunk]]:
+    """Packs the members, in order, into buckets of at most `limit` elements. Each chunk starts at
     a multiple of `alignment` in its bucket.
 
-    `cuts` is "anywhere"; "between runs", so that each stretch of a shard has the shard's own gaps;
-    or "nowhere". A stretch that cannot be cut short enough has a bucket to itself.
+    `cuts` is "anywhere"; "between runs", so that each chunk of a shard has the shard's own gaps;
+    or "nowhere". A chunk that cannot be cut short enough has a bucket to itself.
     """
-    buckets: list[list[Stretch]] = []
+    buckets: list[list[Chunk]] = []
     filled = 0
     for member in members:
         run = member.place.gaps[0][0] if member.place.gaps else 1
@@ -47,6 +47,6 @@ def fill(
             if not buckets or filled + size > limit:
                 buckets.append([])
                 filled = 0
-            buckets[-1].append(Stretch(member, start, size, filled))
+            buckets[-1].append(Chunk(member, start, size, filled))
             filled += size + -size % alignment
     return buckets

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import DeviceKind, cpu_kernel, select
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
+from kernels_pallas.formats.coded import SCALE_DTYPE
 from kernels_pallas.rules.factored import Matrices
-from torch_bridge._distributed.dtensor import Place
+from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._routes.route import (
     Gradients,
     Launch,
@@ -23,7 +26,6 @@ from torch_bridge._routes.route import (
     SumSquares,
     Tensors,
     Work,
-    adding,
 )
 from torch_bridge._routes.table import Table, copier
 from torch_bridge._tensors import jax_dtype
@@ -53,7 +55,7 @@ class Cpu(Route):
         is_built = select(backend, DeviceKind("cpu", "cpu")).name == "cpu"
         return cls(backend == "auto") if is_built else None
 
-    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+    def supports(self, work: Work) -> bool:
         return cpu_kernel.has_kernel(work.body, work.dtypes.map(jax_dtype), self.automatic)
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
@@ -84,17 +86,19 @@ class Cpu(Route):
         """For plain gradients, 0 and the number of each one's dtype. For codes, the kernel that
         adds to such codes, which has their decoder, and where their scales stand."""
         if not grads.format:
-            return 0, [cpu_kernel.DTYPES.index(jax_dtype(x.dtype)) for x in grads.models]
-        work = adding(grads.format, grads.models[0].device, torch.bfloat16)
-        if not self.supports(work, ()):
+            return 0, [cpu_kernel.DTYPES.index(jax_dtype(x)) for x in grads.dtypes]
+        body = Step(SUM_RULE, decays=False, format=grads.format)
+        stored = Stored(jax_dtype(grads.dtypes[0]), SCALE_DTYPE)
+        dtypes = Operands(jax_dtype(torch.bfloat16), jax_dtype(torch.bfloat16), (stored,))
+        if not cpu_kernel.has_kernel(body, dtypes, self.automatic):
             return None
-        return cpu_kernel.kernel_id(work.body, work.dtypes.map(jax_dtype)), grads.scale_rows
+        return cpu_kernel.kernel_id(body, dtypes), grads.scale_rows
 
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
         if dtype != np.float32 or not (decoding := self._decoding(grads)):
             return None
         count, (adder, last) = len(grads.rows), decoding
-        table = np.array([[x.numel() for x in grads.models], grads.rows, last], np.int64)
+        table = np.array([grads.sizes, grads.rows, last], np.int64)
         copy_addresses = copier([*grads.rows, *grads.scale_rows], table[1:])
         sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
 
@@ -105,7 +109,7 @@ class Cpu(Route):
         return sum_squares
 
     def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
-        if grads.models[0].dtype == torch.float64 or not (decoding := self._decoding(grads)):
+        if grads.dtypes[0] == torch.float64 or not (decoding := self._decoding(grads)):
             return None
         count, (adder, last) = len(grads.rows), decoding
         sizes = zip(*(each.sizes() for each in matrices), strict=True)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
-from jax_opt._for_torch import matrix
-from kernels_pallas.elementwise.noise import count_for_jax
+from jax_opt._for_torch import (
+    Method,
+    matrix,
+)
 from kernels_pallas.formats.coded import Format, rows_shape
 from torch_bridge import _tensors
-from torch_bridge._routes import exchange
 from torch_bridge._routes.route import Number
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.traced import DLPack, TracedRoute
@@ -32,23 +33,28 @@ class Inputs(NamedTuple):
     own: list[torch.Tensor]  # the method's own buffers, such as PSGD's factors
 
 
+class Values(NamedTuple):
+    """What changes from step to step."""
+
+    hyper: dict[str, float]
+    grad_factor: Number
+    words: tuple[Any, ...]  # the seed's two, and the count of steps
+    due: bool
+
+
 class MethodCall(NamedTuple):
     """What the parameters of one piece have in common."""
 
     route: TracedRoute
-    method: matrix.Method
+    method: Method
     plan: Any
     format: Format | None  # of the momenta
-    hyper: dict[str, float]
-    grad_factor: Number
-    seed: tuple[int, int]
-    steps: int
-    due: bool
-    first_layer: int = 0  # among the whole parameter's, if the plan is for only some
+    origins: np.ndarray  # of the plan's layers in the whole parameter, which may have more
+    values: Any = None
 
     @property
     def changed_buffers(self) -> Sequence[int]:
-        return self.method.changed_buffers(self.plan, self.due)
+        return self.method.changed_buffers(self.plan, self.values.due)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,9 +76,7 @@ def with_shape(plan: Any, shape: tuple[int, ...]) -> Any:
     return dataclasses.replace(plan, layering=dataclasses.replace(plan.layering, shape=shape))
 
 
-def initialise(
-    method: matrix.Method, plan: Any, hyper: dict[str, float], own: list[torch.Tensor]
-) -> None:
+def initialise(method: Method, plan: Any, hyper: dict[str, float], own: list[torch.Tensor]) -> None:
     """Fills a parameter's new buffers."""
     if not plan.layering.count:
         return
@@ -85,21 +89,24 @@ def initialise(
 def in_pieces(call: MethodCall, items: list[Any]) -> Iterator[list[Any]]:
     """`items` has one for each of some parameters of the call's plan."""
     most = max(call.most_elements // max(math.prod(call.plan.layering.shape), 1), 1)
-    if isinstance(call.route, DLPack):  # which compiles for each length
-        return exchange.batches(items, most)
-    return (items[start : start + most] for start in range(0, len(items), most))
+    while items:
+        length = min(len(items), most)
+        if isinstance(call.route, DLPack):  # which compiles for each length
+            length = 1 << length.bit_length() - 1
+        yield items[:length]
+        items = items[length:]
 
 
 def _run(call: MethodCall, positions: list[int], stacked: list[Any]) -> list[torch.Tensor]:
-    route, factor, (momenta, grads, own) = call.route, call.grad_factor, stacked
+    route, (hyper, factor, words, due), (momenta, grads, own) = call.route, call.values, stacked
     numbers = matrix.Numbers(
-        np.array(list(call.hyper.values()), call.plan.dtype),
+        np.array(list(hyper.values()), call.plan.dtype),
         factor.to(route.device) if torch.is_tensor(factor) else np.array(factor, call.plan.dtype),
-        np.array([*call.seed, count_for_jax(call.steps)], np.uint32),
+        np.array(words, np.uint32),
         np.array(positions, np.uint32),
-        matrix.layer_origins(call.plan, call.first_layer),
+        call.origins,
     )
-    how = route.selection, call.due, tuple(call.hyper), call.most_elements
+    how = route.selection, due, tuple(hyper), call.most_elements
     static = matrix.Specialisation(call.method, call.plan, call.format, *how)
     arguments = numbers, momenta, grads[0] if grads else None, own
     found, changed = route.run(matrix.directions, static, *arguments)
@@ -115,8 +122,8 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
     for start in range(0, total, most):
         length = min(most, total - start)
         shape = (*layering.shape[:axis], length, *layering.shape[axis + 1 :])
-        first = call.first_layer + start * layering.count // total
-        some = call._replace(plan=with_shape(call.plan, shape), first_layer=first)
+        first, last = (n * layering.count // total for n in (start, start + length))
+        some = call._replace(plan=with_shape(call.plan, shape), origins=call.origins[:, first:last])
         # The method's own buffers have the layers' axes first.
         part = [
             [x.narrow(1 + along, start, length) for x in tensors]
@@ -131,7 +138,7 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """A GPU's sums take another order on unaligned memory, where DDP may put a gradient at one step
     and not at the next. Such a tensor is copied, so that a resumed run has the same bits."""
-    stack = exchange.stack(list(tensors))
+    stack = torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
     return stack.clone() if stack.data_ptr() % 16 else stack
 
 

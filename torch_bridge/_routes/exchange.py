@@ -5,8 +5,7 @@ copied back: no supported route lets it write into torch's memory. Imports are n
 because each one also makes JAX's CUDA stream wait for torch's current one.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,36 +46,14 @@ def borrow(array: jax.Array) -> torch.Tensor:
     return torch.from_dlpack(array.block_until_ready())
 
 
-class Calls(contextlib.AbstractContextManager["Calls"]):
-    """JAX calls on tensors that are under way. Leaving the block waits for them.
+def call(function: Callable[..., Any], *tensors: Any) -> Any:
+    """Calls a JAX function on trees of tensors, and returns its arrays once they are ready.
 
-    XLA does not hold the inputs of a call that it has queued on a GPU. If they were dropped,
+    XLA does not hold the inputs of a call that it has queued on a GPU. If they were dropped sooner,
     torch would give their memory to the next tensor, and XLA would read that one's values.
     """
-
-    def __init__(self) -> None:
-        self._held: list[tuple[Any, Any]] = []
-
-    def start(self, function: Callable[..., Any], *tensors: Any) -> Any:
-        """Calls a JAX function on trees of tensors. Its results are arrays that may be unready."""
-        inputs = jax.tree.map(lambda x: to_jax(x) if torch.is_tensor(x) else x, tensors)
-        results = function(*inputs)
-        self._held.append((inputs, results))
-        return results
-
-    def wait(self) -> None:
-        """After this, torch may change or free the inputs."""
-        jax.block_until_ready([results for _, results in self._held])
-        self._held.clear()
-
-    def __exit__(self, *_: object) -> None:
-        self.wait()
-
-
-def call(function: Callable[..., Any], *tensors: Any) -> Any:
-    """Calls a JAX function on trees of tensors, and returns its arrays once they are ready."""
-    with Calls() as calls:
-        return calls.start(function, *tensors)
+    inputs = jax.tree.map(lambda x: to_jax(x) if torch.is_tensor(x) else x, tensors)
+    return jax.block_until_ready(function(*inputs))
 
 
 def to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:
@@ -85,18 +62,3 @@ def to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:
     tensor = borrowed.to(device, copy=True)
     finish_copies(device)
     return tensor
-
-
-def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Like `torch.stack`, but a lone tensor, which may be large, is not copied."""
-    if len(tensors) == 1:
-        return tensors[0][None]
-    return torch.stack(tensors)
-
-
-def batches(items: list[Any], most: int) -> Iterator[list[Any]]:
-    """Splits `items` into batches whose sizes are powers of two, so that few are compiled."""
-    while items:
-        size = 1 << min(len(items), max(most, 1)).bit_length() - 1
-        yield items[:size]
-        items = items[size:]

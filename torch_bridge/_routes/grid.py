@@ -19,7 +19,7 @@ from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.indexing import factor_places
 from kernels_pallas.elementwise.noise import Key
 from kernels_pallas.elementwise.operands import Operands, Results
-from torch_bridge._routes.buckets import Stretch
+from torch_bridge._routes.buckets import Chunk
 from torch_bridge._routes.route import Tensors
 
 ROW = 256
@@ -44,26 +44,26 @@ def _step_grid(
 
 
 def _locate_rows(
-    kernel: Kernel, keys: np.ndarray, stretches: list[Stretch], counts: list[int]
+    kernel: Kernel, keys: np.ndarray, chunks: list[Chunk], counts: list[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each grid row's key, and its position after that key's origin."""
-    starts = np.repeat([stretch.start - stretch.offset for stretch in stretches], counts)
+    starts = np.repeat([chunk.start - chunk.offset for chunk in chunks], counts)
     starts += np.arange(len(starts)) * ROW
     # Counted from the start of the longest run, a position fits 32 bits however large the shard.
     positions = starts % (kernel.gaps[0][0] if kernel.gaps else 1)
     before = starts - positions
-    origins = np.repeat([stretch.member.place.origin for stretch in stretches], counts) + before
+    origins = np.repeat([chunk.member.place.origin for chunk in chunks], counts) + before
     origins += sum(before // run * gap for run, gap in kernel.gaps)
-    hashes = keys[np.repeat([stretch.member.position for stretch in stretches], counts)]
+    hashes = keys[np.repeat([chunk.member.position for chunk in chunks], counts)]
     keys = np.column_stack([hashes, origins % 2**32, origins >> 32])
     return keys.astype(np.uint32), positions.astype(np.uint32)
 
 
-def _with_own_factors(stretch: Stretch, operands: Operands) -> Operands:
+def _with_own_factors(chunk: Chunk, operands: Operands) -> Operands:
     """Looks up each element's two factors, if the rule reads them."""
     if not operands.factors:
         return operands
-    (member, start, size, _), place = stretch, stretch.member.place
+    (member, start, size, _), place = chunk, chunk.member.place
     position = torch.arange(start, start + size, device=operands.model.device)
     index = place.origin + position + sum(position // run * gap for run, gap in place.gaps)
     places = factor_places(index, *member.matrix[1:])
@@ -75,15 +75,15 @@ def step(
     kernel: Kernel,
     scalars: np.ndarray,
     keys: np.ndarray,
-    stretches: list[Stretch],
+    chunks: list[Chunk],
     tensors: Tensors,
     written: set[int],
 ) -> None:
     """Runs on a `TracedRoute`. `keys` has the two words of each position's key."""
-    counts = [-(-stretch.size // ROW) for stretch in stretches]
+    counts = [-(-chunk.size // ROW) for chunk in chunks]
     used = sum(counts)
     counts[-1] += max(1 << (used - 1).bit_length(), _FEWEST_ROWS) - used
-    pads = [n * ROW - stretch.size for n, stretch in zip(counts, stretches, strict=True)]
+    pads = [n * ROW - chunk.size for n, chunk in zip(counts, chunks, strict=True)]
 
     def with_padding(span: int, column: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         zeros = column[0].new_zeros(max(pads))
@@ -93,13 +93,13 @@ def step(
             parts += [tensor, fillers[pad]] if pad else [tensor]
         return parts
 
-    like, *_ = flat = [_with_own_factors(x, x.of(tensors)) for x in stretches]
+    like, *_ = flat = [_with_own_factors(x, x.of(tensors)) for x in chunks]
     by_operand = zip(*(each.flat for each in flat), strict=True)
     columns = like.like(map(with_padding, like.spans, by_operand))
     operands = columns.map(lambda parts: parts[0] if len(parts) == 1 else torch.cat(parts))
-    static, where = (route.selection, kernel), _locate_rows(kernel, keys, stretches, counts)
+    static, where = (route.selection, kernel), _locate_rows(kernel, keys, chunks, counts)
     results = route.run(_step_grid, static, scalars, *where, operands, elementwise=True)
-    written.update(stretch.member.row for stretch in stretches)
+    written.update(chunk.member.row for chunk in chunks)
     pairs = list(zip(results.flat, columns.kept.flat, strict=True))
     for result, parts in pairs if kernel.body.writes_value else pairs[1:]:
         if len(parts) == 1:

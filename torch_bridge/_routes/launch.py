@@ -8,22 +8,18 @@ quicker cache in front of `prepare`, for the same parameters step after step.
 import collections
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, dtypes_of, values_of
+from kernels_pallas.rules.move import Move
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import buckets, offload, overlap, selection
 from torch_bridge._routes.route import (
-    ALL_ON_HOST,
-    DeviceValues,
     Launch,
     LaunchedParam,
-    Number,
     StepValues,
     Tensors,
     Work,
@@ -32,21 +28,40 @@ from torch_bridge._routes.route import (
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 _MOST_KEPT = 4096
 
+ADDITION = Step(Move("decoupled"), decays=False)
+"""At a rate of -1, this step of plain descent adds its source to the weight."""
+
 
 class Request(NamedTuple):
-    """All that decides how one tensor is launched."""
+    """All that decides how one tensor is launched. It holds no tensor."""
 
     member: LaunchedParam
     work: Work
     backend: str
-    offloads: bool
     needs_copy: tuple[bool, bool]  # whether the source and the weight need addressable copies
-    turn: int  # among the weights that share its memory
+    offloads: bool = False
+
+    @classmethod
+    def of(
+        cls, body: Step, operands: Operands, position: int, place: Place, backend: str
+    ) -> "Request":
+        """For this rank's part of each operand, and a launch that is given no other tensors."""
+        source, weight, *_ = flat = operands.flat
+        member = LaunchedParam(
+            0, position, 0, weight.numel(), place, operands.like(range(len(flat)))
+        )
+        copies = not _tensors.is_addressable(source), not _tensors.is_addressable(weight)
+        return cls(member, Work(body, weight.device, dtypes_of(operands)), backend, copies)
+
+    def at(self, row: int, indices: Iterable[int]) -> "Request":
+        """The same among others, with its operands at these `indices` of the step's tensors."""
+        operands = self.member.operands.like(indices)
+        return self._replace(member=self.member._replace(row=row, operands=operands))
 
 
 class Launches(NamedTuple):
     each: list[Launch]
-    devices: set[torch.device]  # where they all read rates and factors; empty unless all can
+    devices: set[Any]  # where they read rates and factors. It has None if some need the host's.
 
 
 def with_copies(tensors: Tensors, indices: Sequence[int]) -> Tensors:
@@ -77,10 +92,12 @@ def _through_copies(launch: Launch, requests: Sequence[Request]) -> Launch:
     return staged
 
 
-def prepare(requests: Sequence[Request]) -> Launches:
+def prepare(requests: Sequence[Request], turns: Sequence[int]) -> Launches:
+    """`turns` has each one's turn among the weights that share its memory."""
     alike = collections.defaultdict(list)
-    for x in requests:
-        alike[x.turn, x.work, x.backend, x.offloads, any(x.needs_copy)].append(x)
+    for x, turn in zip(requests, turns, strict=True):
+        if x.member.size:
+            alike[turn, x.work, x.backend, x.offloads, any(x.needs_copy)].append(x)
     devices: set[Any] = set()
     launches = []
     prepare_some: Callable[[Work, Sequence[LaunchedParam]], Launch]
@@ -97,11 +114,11 @@ def prepare(requests: Sequence[Request]) -> Launches:
             continue
         by_row = {x.member.row: x for x in alike[key]}
         for bucket in buckets.fill(members, _STAGED_ELEMENTS, cuts="nowhere"):
-            some = [stretch.member for stretch in bucket]
+            some = [chunk.member for chunk in bucket]
             launches.append(
                 _through_copies(prepare_some(work, some), [by_row[x.row] for x in some])
             )
-    return Launches(launches, set() if None in devices else devices)
+    return Launches(launches, devices)
 
 
 class Job(NamedTuple):
@@ -114,66 +131,45 @@ class Job(NamedTuple):
     place: Place
 
 
+def _prepare_jobs(backend: str, jobs: Sequence[Job], turns: Sequence[int]) -> list[Launch]:
+    requests, start = [], 0
+    for row, (body, operands, position, _, place) in enumerate(jobs):
+        indices = range(start, start := start + len(operands.flat))
+        requests.append(Request.of(body, operands, position, place, backend).at(row, indices))
+    return prepare(requests, turns).each
+
+
 class Launcher:
     """It holds no tensor. Its launches keep their tables, so only one thread may use it at once."""
 
     def __init__(self) -> None:
-        self._prepared: dict[Any, Launches] = {}
+        self._prepared: dict[Any, list[Launch]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, ()
 
-    def _launches(self, backend: str, jobs: Sequence[Job], flat: list[torch.Tensor]) -> Launches:
-        weights = [job.operands.model for job in jobs]
-        turns = overlap.turns(weights) if len(jobs) > 1 else (0,)
+    def __call__(self, backend: str, jobs: Sequence[Job], seed: int, *numbers: float) -> None:
+        """`numbers` are the body's hyperparameters, and then a factor for the sources."""
+        flat = [x for job in jobs for x in job.operands.flat]
+        turns = overlap.turns([job.operands.model for job in jobs]) if len(jobs) > 1 else (0,)
         key = (
             backend,
             *turns,
             *[(x.body, x.position, x.place[1:], x.operands.model.device) for x in jobs],
             *[(x.dtype, x.numel(), _tensors.is_addressable(x)) for x in flat],
         )
-        if (known := self._prepared.get(key)) is not None:
-            return known
-        if len(self._prepared) >= _MOST_KEPT:
-            self._prepared.clear()
-        numbers, requests = iter(range(len(flat))), []
-        for row, ((body, operands, position, _, place), turn) in enumerate(
-            zip(jobs, turns, strict=True)
-        ):
-            source, weight, *_ = operands.flat
-            places = operands.map(lambda _: next(numbers))
-            member = LaunchedParam(row, position, 0, weight.numel(), place, places)
-            work = Work(body, weight.device, dtypes_of(operands))
-            copies = not _tensors.is_addressable(source), not _tensors.is_addressable(weight)
-            if member.size:
-                requests.append(Request(member, work, backend, False, copies, turn))
-        return self._prepared.setdefault(key, prepare(requests))
+        if key not in self._prepared:
+            if len(self._prepared) >= _MOST_KEPT:
+                self._prepared.clear()
+            self._prepared[key] = _prepare_jobs(backend, jobs, turns)
+        words = seed % 2**32, seed >> 32
+        step = StepValues([(*words, *numbers)], [job.steps for job in jobs], set())
+        for launch in self._prepared[key]:
+            launch(step, Tensors.located(flat))
 
-    def __call__(
-        self,
-        backend: str,
-        jobs: Sequence[Job],
-        seed: tuple[int, int],
-        rate: Number,
-        hyper: Sequence[float],
-        factor: Number = 1.0,
-        written: set[int] | None = None,
+    def add(
+        self, backend: str, source: Any, target: Any, seed: int, steps: int, place: Place
     ) -> None:
-        """`hyper` has the weight decay and then the rule's own numbers, and `factor` multiplies the
-        sources. If this raises, `written` has the numbers of the jobs that were done."""
-        flat = [x for job in jobs for x in job.operands.flat]
-        launches, devices = self._launches(backend, jobs, flat)
-        live = ALL_ON_HOST
-        if type(rate) is not float or type(factor) is not float:
-            (rate, live_rate), (factor, live_factor) = (
-                (unused, x) if torch.is_tensor(x) and x.device in devices else (float(x), None)
-                for x, unused in ((rate, 0.0), (factor, 1.0))
-            )
-            live = DeviceValues([live_rate], live_factor)
-        written = set() if written is None else written
-        numbers = [(*seed, rate, *hyper, factor)]
-        step = StepValues(numbers, [job.steps for job in jobs], written, live)
-        tensors = Tensors.located(flat)
-        for launch in launches:
-            launch(step, tensors)
-        written.update(range(len(jobs)))  # also those with no element on this rank
+        """Adds a plain source to the target, and rounds the sum."""
+        job = Job(ADDITION, Operands(source, target), 0, steps, place)
+        self(backend, [job], seed, -1.0, 0.0, 1.0)

@@ -14,7 +14,7 @@ import torch
 
 from kernels_pallas.elementwise.operands import Operands
 from torch_bridge._routes import selection
-from torch_bridge._routes.buckets import Stretch, fill
+from torch_bridge._routes.buckets import Chunk, fill
 from torch_bridge._routes.devices import CopyQueue
 from torch_bridge._routes.route import Launch, LaunchedParam, StepValues, Tensors, Work
 
@@ -24,10 +24,10 @@ _ROOMS = 3  # one for each of the three stages
 _ALIGNMENT = 64  # elements
 
 
-def _on_the_host(stretches: list[Stretch]) -> list[LaunchedParam]:
-    """The stretches as members of a launch of their own."""
+def _on_the_host(chunks: list[Chunk]) -> list[LaunchedParam]:
+    """The chunks as members of a launch of their own."""
     numbers, members = itertools.count(), []
-    for member, start, size, _ in stretches:
+    for member, start, size, _ in chunks:
         place = member.place
         origin = place.origin + start + sum(start // run * gap for run, gap in place.gaps)
         operands = member.operands.map(lambda _: next(numbers))
@@ -40,8 +40,8 @@ def _on_the_host(stretches: list[Stretch]) -> list[LaunchedParam]:
 class _Pipeline:
     """Moves one launch's buckets to the host and back, overlapping the copies with the steps."""
 
-    def __init__(self, work: Work, buckets: list[list[Stretch]], tensors: Tensors) -> None:
-        length = max(stretches[-1].offset + stretches[-1].size for stretches in buckets)
+    def __init__(self, work: Work, buckets: list[list[Chunk]], tensors: Tensors) -> None:
+        length = max(chunks[-1].offset + chunks[-1].size for chunks in buckets)
         like = {"device": _HOST, "pin_memory": work.device.type == "cuda"}
         # The gradient and the weight travel. The rest is on the host.
         numbered = work.dtypes.like(range(len(work.dtypes.flat)))
@@ -60,14 +60,14 @@ class _Pipeline:
         self._left: list[Any] = [None] * _ROOMS  # when each room's weights have gone up
 
     def _pairs(self, number: int) -> Iterator[tuple[Operands, Operands]]:
-        """For each stretch of a bucket: its views of the real tensors, and the same with the host's
+        """For each chunk of a bucket: its views of the real tensors, and the same with the host's
         staging memory in place of those that travel."""
         rooms = self._rooms[number % _ROOMS]
-        for stretch in self._buckets[number]:
-            own = stretch.of(self._tensors)
+        for chunk in self._buckets[number]:
+            own = chunk.of(self._tensors)
             staged = list(own.flat)
             for i, span in self._spans.items():
-                staged[i] = rooms[i].narrow(0, stretch.offset // span, stretch.size // span)
+                staged[i] = rooms[i].narrow(0, chunk.offset // span, chunk.size // span)
             yield own, own.like(staged)
 
     def fetch(self, number: int) -> Any:
@@ -88,7 +88,7 @@ def prepare(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Launc
     on_host = work._replace(device=_HOST)
     buckets = fill(members, BUCKET_ELEMENTS, _ALIGNMENT, cuts="between runs")
     route = selection.route_for(backend, on_host, members)
-    launches = [route.prepare(on_host, _on_the_host(stretches)) for stretches in buckets]
+    launches = [route.prepare(on_host, _on_the_host(chunks)) for chunks in buckets]
 
     def launch(values: StepValues, tensors: Tensors) -> None:
         step = _Pipeline(work, buckets, tensors)

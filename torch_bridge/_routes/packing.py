@@ -1,5 +1,6 @@
 """A gradient that is held as codes and scales, and the launches that add to it and read it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,21 +8,23 @@ import numpy as np
 import torch
 
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands, Stored
+from kernels_pallas.elementwise.operands import Operands, Stored, values_of
 from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
-from kernels_pallas.rules.move import Move
+from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge import _tensors
+from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
-from torch_bridge._routes.launch import Job, Launcher, Request, prepare
+from torch_bridge._routes.devices import is_capturing, refuse_in_capture
+from torch_bridge._routes.launch import ADDITION, Job, Launcher, Request, prepare
 from torch_bridge._routes.route import (
+    ALL_ON_HOST,
+    DeviceValues,
     Gradients,
     Launch,
-    LaunchedParam,
     StepValues,
     SumSquares,
     Tensors,
-    adding,
 )
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**18, "other": 2**24}
@@ -35,33 +38,41 @@ def elements_at_once(device: torch.device) -> int:
 
 class Packer:
     """The launches for one parameter's gradients, which have one size and device. It keeps them
-    from step to step."""
+    itself, since every micro-batch needs them and a `Launcher` would look at the tensors anew."""
 
-    def __init__(self, format: Format, backend: str, position: int, place: Place) -> None:
-        self.format, self.backend, self._position, self._place = format, backend, position, place
-        self.launcher = Launcher()
-        self._code_dtype = _tensors.torch_dtype(format.codecs[0].dtype)
+    def __init__(self, format: Format, backend: str, position: int, param: torch.Tensor) -> None:
+        refuse_in_capture("start to pack a gradient")
+        self.format, self.backend, self.launcher = format, backend, Launcher()
+        self._position, self._place = position, dtensor.locate(param)
         self._additions: dict[torch.dtype, list[Launch]] = {}
         self._squares: SumSquares | None = None
+        self._captured_additions = torch.zeros((), dtype=torch.int64, device=param.device)
 
-    def zeros(self, like: torch.Tensor, seed: tuple[int, int]) -> "Packed":
+    def zeros(self, like: torch.Tensor, seed: int) -> "Packed":
         """`seed` is that of the noise with which this gradient will be rounded."""
-        codes = like.new_empty(like.shape, dtype=self._code_dtype)
+        codes = like.new_empty(like.shape, dtype=_tensors.torch_dtype(self.format.codecs[0].dtype))
         return Packed(self, codes, like.new_zeros(like.numel() // GROUP, dtype=_SCALES), seed, [0])
 
-    def addition(self, addend: torch.Tensor) -> list[Launch]:
-        """Every micro-batch needs it, and a `Launcher` would look at the tensors each time."""
-        if (known := self._additions.get(addend.dtype)) is None:
-            work = adding(self.format, addend.device, addend.dtype)
-            places = Operands(0, 0, (Stored(1, 2),))
-            member = LaunchedParam(0, self._position, 0, addend.numel(), self._place, places)
-            requests = [Request(member, work, self.backend, False, (False, False), 0)]
-            known = self._additions[addend.dtype] = prepare(requests if member.size else []).each
-        return known
+    def add(self, packed: "Packed", addend: torch.Tensor, alpha: float) -> None:
+        _, codes, scales, seed, counts = packed
+        # The addend also stands in for the weight, which the rule does not read.
+        if (launches := self._additions.get(addend.dtype)) is None:
+            body = Step(SUM_RULE, decays=False, format=self.format)
+            operands = Operands(addend, addend, (Stored(codes, scales),))
+            request = Request.of(body, operands, self._position, self._place, self.backend)
+            launches = self._additions[addend.dtype] = prepare([request], [0]).each
+        rate, decay, kept, live = 0.0, 0.0, 1.0, ALL_ON_HOST
+        if is_capturing():  # with a count of the host's, every replay would have the same noise
+            counts = [self._captured_additions.add_(1).data_ptr()]
+            live = DeviceValues(counts_are_addresses=True)
+        numbers = seed % 2**32, seed >> 32, rate, decay, kept, alpha
+        for launch in launches:
+            tensors = Tensors.located([addend, addend, codes, scales])
+            launch(StepValues([numbers], counts, set(), live), tensors)
 
     def squares(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         if self._squares is None:
-            grads = Gradients([0], [codes], self.format, [1])
+            grads = Gradients([0], [codes.numel()], [codes.dtype], codes.device, self.format, [1])
             self._squares = selection.prepare_squares(self.backend, grads, np.dtype(np.float32))
         total = self._squares(1.0, Tensors.located([codes, scales]))
         return torch.as_tensor(total, dtype=torch.float32, device=codes.device)
@@ -73,15 +84,11 @@ class Packed(NamedTuple):
     packer: Packer
     codes: torch.Tensor  # of the gradient's shape
     scales: torch.Tensor  # flat
-    seed: tuple[int, int]
+    seed: int
     additions: list[int]  # one number, which gives each addition its own noise
 
     def add(self, addend: torch.Tensor, alpha: float = 1.0) -> None:
-        addend = _tensors.addressable(addend)
-        rate, decay, kept = 0.0, 0.0, 1.0
-        step = StepValues([(*self.seed, rate, decay, kept, alpha)], self.additions, set())
-        for launch in self.packer.addition(addend):
-            launch(step, Tensors.located([addend, self.codes, self.scales]))
+        self.packer.add(self, _tensors.addressable(addend), alpha)
         self.additions[0] += 1
 
     def assign(self, values: torch.Tensor) -> None:
@@ -91,22 +98,16 @@ class Packed(NamedTuple):
     def squares(self) -> torch.Tensor:
         return self.packer.squares(self.codes, self.scales)
 
-    def stretch(self, start: int, stop: int) -> torch.Tensor:
-        """Some whole groups of the flattened gradient, in float32."""
-        codes, scales = self.codes.view(-1)[start:stop], self.scales[start // GROUP : stop // GROUP]
-        values = torch.zeros_like(codes, dtype=torch.float32)
-        # Decoding is a step of plain descent from zero, at a rate of -1.
-        operands = Operands(Stored(codes, scales), values)
-        body = Step(Move("decoupled"), decays=False, source_format=self.packer.format)
-        job = Job(body, operands, 0, 0, Place(()))
-        self.packer.launcher(self.packer.backend, [job], (0, 0), -1.0, [0.0])
-        return values
-
     def decoded(self, dtype: torch.dtype) -> torch.Tensor:
-        values = torch.empty_like(self.codes, dtype=dtype)
+        values, packer = torch.empty_like(self.codes, dtype=dtype), self.packer
+        body = dataclasses.replace(ADDITION, source_format=packer.format)
         length = elements_at_once(values.device)
-        for start in range(0, values.numel(), length):
-            values.view(-1)[start : start + length] = self.stretch(start, start + length)
+        flat = values.view(-1).split(length), self.codes.view(-1).split(length)
+        for part, codes, scales in zip(*flat, self.scales.split(length // GROUP), strict=True):
+            wide = torch.zeros_like(codes, dtype=torch.float32)
+            job = Job(body, Operands(Stored(codes, scales), wide), 0, 0, Place(()))
+            packer.launcher(packer.backend, [job], 0, -1.0, 0.0, 1.0)
+            part.copy_(wide)
         return values
 
 
@@ -133,3 +134,14 @@ def with_codes(tensors: Sequence[Any]) -> list[torch.Tensor]:
     forms = list(map(packed_form, tensors))
     flat = [form.codes if form else x for x, form in zip(tensors, forms, strict=True)]
     return flat + [form.scales for form in forms if form]
+
+
+def described(shards: Sequence[Any], rows: Sequence[int], scales_at: dict[int, int]) -> Gradients:
+    """The gradients at these rows, which have one device and format."""
+    arrays, format = (
+        [values_of(in_slot(shards[row])[0]) for row in rows],
+        in_slot(shards[rows[0]])[1],
+    )
+    sizes, dtypes = [x.numel() for x in arrays], [x.dtype for x in arrays]
+    scales = [scales_at[row] for row in rows if format]
+    return Gradients(rows, sizes, dtypes, arrays[0].device, format, scales)

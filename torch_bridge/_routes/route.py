@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands, Stored
-from kernels_pallas.formats.coded import SCALE_DTYPE, Format
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import LAST_COUNT, cycled_count
+from kernels_pallas.elementwise.operands import Operands
+from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Factors, Matrices
-from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._tensors import torch_dtype
 
 
 class Work(NamedTuple):
@@ -26,14 +26,6 @@ class Work(NamedTuple):
     body: Step
     device: torch.device
     dtypes: Operands  # of torch
-
-
-def adding(format: Format, device: torch.device, addend: torch.dtype) -> Work:
-    """The work that adds to a coded gradient. The addend also stands in for the weight, which the
-    rule does not read."""
-    codes, scales = torch_dtype(format.codecs[0].dtype), torch_dtype(SCALE_DTYPE)
-    body = Step(SUM_RULE, decays=False, format=format)
-    return Work(body, device, Operands(addend, addend, (Stored(codes, scales),)))
 
 
 class LaunchedParam(NamedTuple):
@@ -91,6 +83,11 @@ class StepValues(NamedTuple):
     on_device: DeviceValues = ALL_ON_HOST
 
 
+def count_for_jax(steps: int) -> np.int32:
+    """torch's count of steps, which has no end, as JAX keeps it."""
+    return np.int32(steps if steps <= LAST_COUNT else cycled_count(Index.of(steps), np))
+
+
 Launch = Callable[[StepValues, Tensors], None]
 
 
@@ -98,7 +95,9 @@ class Gradients(NamedTuple):
     """Gradients on one device, and where they stand in `Tensors`."""
 
     rows: Sequence[int]
-    models: Sequence[torch.Tensor]  # with their sizes, dtypes and device. No route keeps them.
+    sizes: Sequence[int]
+    dtypes: Sequence[torch.dtype]
+    device: torch.device
     format: Format | None = None  # if they are codes
     scale_rows: Sequence[int] = ()
 
@@ -129,14 +128,19 @@ class Route(abc.ABC):
     purpose: ClassVar[str]  # why `auto` takes it
     reads_device_values: ClassVar[bool] = False
 
+    @property
+    def needs_trial(self) -> bool:
+        """Whether it runs on hardware that the project's tests may not have seen."""
+        return False
+
     @classmethod
     @abc.abstractmethod
     def open(cls, backend: str, device: torch.device) -> Self | None:
         """None if the route is not for this device. Raises if it was named and cannot be had."""
 
     @abc.abstractmethod
-    def supports(self, work: Work, places: Sequence[Place]) -> bool:
-        """Whether it runs this work on tensors at these places. If not, the next route is asked."""
+    def supports(self, work: Work) -> bool:
+        """Whether it runs this work. If not, the next route is asked."""
 
     @abc.abstractmethod
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch: ...

@@ -1,7 +1,9 @@
 """From a `backend=` argument and a device to the route that takes a piece of work."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +42,13 @@ def routes(backend: str, device: torch.device) -> Iterator[Route]:
 
 def route_for(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Route:
     places = [member.place for member in members]
-    return next(route for route in routes(backend, work.device) if route.supports(work, places))
+    kind = work, any(x.huge for x in places), max((len(x.gaps) for x in places), default=0)
+    return next(
+        route
+        for route in routes(backend, work.device)
+        if route.supports(work)
+        and trial.passes(route.name, backend, trial.check_step, route, work.device, *kind)
+    )
 
 
 def likely_route(backend: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -59,26 +67,43 @@ def likely_route(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 def route_for_directions(backend: str, device: torch.device) -> TracedRoute:
     route = _opened(DLPack if backend in DLPack.backends else TorchOperations, backend, device)
-    has_triton = isinstance(route, TorchOperations) and _opened(Triton, backend, device)
-    if has_triton and trial.fuses_right(backend, device, fusion.fuse):
-        route = TorchOperations(device, ONLY_XLA, backend, fusion.fuse)
+    if isinstance(route, TorchOperations) and _opened(Triton, backend, device):
+        fused = TorchOperations(device, ONLY_XLA, fusion.fuse)
+        if trial.passes("fused triton", backend, trial.check_fusion, fused, device):
+            return fused
     assert isinstance(route, TracedRoute)
     return route
 
 
+def _first_offer(
+    backend: str,
+    device: torch.device,
+    ask: Callable[[Route], Any],
+    name: str,
+    check: Any,
+    *kind: Any,
+) -> Any:
+    """What the first route gives that offers the work and passes its check for it."""
+    for route in routes(backend, device):
+        offer = ask(route)
+        if offer and trial.passes(route.name + name, backend, check, route, device, *kind):
+            return offer
+
+
 def prepare_squares(backend: str, grads: Gradients, dtype: np.dtype) -> SumSquares:
-    """The sum of squares of the first route that supports these gradients."""
-    offers = (x.prepare_squares(grads, dtype) for x in routes(backend, grads.models[0].device))
-    return next(filter(None, offers))
+    ask = operator.methodcaller("prepare_squares", grads, dtype)
+    kind = frozenset(grads.dtypes), grads.format, False
+    return _first_offer(backend, grads.device, ask, "", trial.check_sums, *kind)
 
 
 def prepare_lines(backend: str, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines:
-    offers = (x.prepare_lines(grads, matrices) for x in routes(backend, grads.models[0].device))
-    return next(filter(None, offers))
+    ask = operator.methodcaller("prepare_lines", grads, matrices)
+    kind = frozenset(grads.dtypes), grads.format, True
+    return _first_offer(backend, grads.device, ask, " row sums", trial.check_sums, *kind)
 
 
 def prepare_factors(
     backend: str, params: Sequence[FactoredParam], like: torch.Tensor
 ) -> UpdateFactors:
-    offers = (x.prepare_factors(params, like) for x in routes(backend, like.device))
-    return next(filter(None, offers))
+    ask = operator.methodcaller("prepare_factors", params, like)
+    return _first_offer(backend, like.device, ask, " factors", trial.check_factors)

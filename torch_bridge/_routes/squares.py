@@ -1,8 +1,7 @@
 """The sum of (gradient * factor) ** 2 without a kernel, a bucket at a time."""
 
-import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,19 +10,17 @@ import torch
 
 from jax_opt._for_torch import ONLY_XLA, dispatch
 from kernels_pallas.formats.coded import GROUP, Format
-from torch_bridge._routes import exchange
-from torch_bridge._routes.devices import running_on
 from torch_bridge._routes.route import Gradients, Number, Tensors
-from torch_bridge._routes.triton.layout import BLOCK, NORM_STRETCH
+from torch_bridge._routes.triton.layout import BLOCK, NORM_CHUNK
 from torch_bridge._tensors import torch_dtype
 
 
 def _in_the_kernels_order(squares: torch.Tensor) -> torch.Tensor:
-    """Sums in the CPU kernel's order, to get its bits: each column of a stretch in float32, row
+    """Sums in the CPU kernel's order, to get its bits: each column of a chunk in float32, row
     after row, and then the columns in float64."""
     if len(squares) <= BLOCK:
         return squares.sum(dtype=torch.float64)
-    length = min(len(squares) + -len(squares) % BLOCK, NORM_STRETCH)
+    length = min(len(squares) + -len(squares) % BLOCK, NORM_CHUNK)
     padded = torch.nn.functional.pad(squares, (0, -len(squares) % length))
     rows = padded.view(-1, length // BLOCK, BLOCK).unbind(1)
     return functools.reduce(torch.add, rows).sum(dtype=torch.float64)
@@ -35,7 +32,7 @@ def decode(format: Format, codes: jax.Array, scales: jax.Array) -> jax.Array:
 
 def _parts(route: Any, grads: Gradients, tensors: Tensors) -> Iterator[torch.Tensor]:
     """The gradients' values, a bucket at a time. `route` is a `TracedRoute`."""
-    length = max(route.bucket_elements, NORM_STRETCH)
+    length = max(route.bucket_elements, NORM_CHUNK)
     for number, row in enumerate(grads.rows):
         parts = tensors.flat[row].view(-1).split(length)
         if not grads.format:
@@ -60,25 +57,15 @@ def in_torch(
     return float(total) if total.is_cpu else total
 
 
-@jax.jit
-def _squares_of_each(unit: jax.Array, stacked: jax.Array) -> jax.Array:
-    # A loop sums each leaf in the order that `jax_opt` does; vmap would not.
-    return jax.lax.map(lambda grad: dispatch.sum_squares(ONLY_XLA, unit, [grad]), stacked)
+def _squares(_: None, unit: jax.Array, grad: jax.Array) -> jax.Array:
+    return dispatch.sum_squares(ONLY_XLA, unit, [grad])
 
 
 def in_jax(
-    rows: Sequence[int], dtype: np.dtype, limit: int, factor: Number, tensors: Tensors
+    route: Any, grads: Gradients, dtype: np.dtype, factor: Number, tensors: Tensors
 ) -> float:
-    unit = dtype.type(float(factor))
-    grads, alike = [tensors.flat[row] for row in rows], collections.defaultdict(list)
-    for row, grad in enumerate(grads):
-        alike[grad.dtype, grad.shape].append(row)
-    sums, device = np.zeros(len(grads), unit.dtype), grads[0].device
-    with running_on(device, unit.dtype == np.float64):
-        for (_, shape), same in alike.items():
-            most = limit // max(shape.numel(), 1)
-            for batch in exchange.batches(same, most):
-                stacked = exchange.stack([grads[row] for row in batch])
-                sums[batch] = exchange.call(functools.partial(_squares_of_each, unit), stacked)
+    """It adds in the order that `jax_opt` does, to get its bits."""
+    unit = np.array(float(factor), dtype)
+    sums = [float(route.run(_squares, None, unit, tensors.flat[row])) for row in grads.rows]
     with np.errstate(over="ignore"):
-        return float(np.cumsum(sums)[-1])  # in the order in which JAX adds them
+        return float(np.cumsum(sums, dtype=dtype)[-1])

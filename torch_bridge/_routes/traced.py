@@ -17,13 +17,10 @@ import torch
 from jax_opt._for_torch import ONLY_XLA, Selection, leaf_keys, step_scalars
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.noise import count_for_jax
-from kernels_pallas.elementwise.printer import fits_a_kernel
-from kernels_pallas.elementwise.verdict import Verdict
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.factored import Matrices
-from torch_bridge._distributed.dtensor import Place
-from torch_bridge._routes import buckets, exchange, factors, grid, squares, trial
+from torch_bridge._routes import buckets, exchange, factors, grid, squares
 from torch_bridge._routes.devices import finish_copies, running_on, selection_for
 from torch_bridge._routes.route import (
     FactoredParam,
@@ -37,6 +34,7 @@ from torch_bridge._routes.route import (
     Tensors,
     UpdateFactors,
     Work,
+    count_for_jax,
 )
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.torch_ops.graph import HOST
@@ -57,7 +55,7 @@ def _scalars_and_keys(
         words[2].astype(jnp.int32),
         dict(zip(body.hyperparameters, numbers, strict=False)),
     )
-    scalars = step_scalars(body, hyper, count, Verdict(numbers[-1], True), numbers.dtype)
+    scalars = step_scalars(body, hyper, count, GradScaling(numbers[-1], True), numbers.dtype)
     keys = leaf_keys(words, count, jnp.arange(position_count))
     return scalars, jax.lax.bitcast_convert_type(keys[:, :2], jnp.int32)
 
@@ -81,6 +79,9 @@ class TracedRoute(Route):
     @abc.abstractmethod
     def bucket_elements(self) -> int: ...
 
+    def supports(self, work: Work) -> bool:
+        return True
+
     def _for_scalars(self) -> "TracedRoute":
         return self
 
@@ -101,7 +102,7 @@ class TracedRoute(Route):
                     _scalars_and_keys, static, *arrays, elementwise=True
                 )
                 scalars, keys = (x.cpu().numpy() for x in shared)
-                # A Pallas kernel takes one key, and so one stretch at a time.
+                # A Pallas kernel takes one key, and so one chunk at a time.
                 lists = [[x] for x in same] if self.selection.name == "pallas" else [same]
                 for some in lists:
                     for bucket in buckets.fill(some, self.bucket_elements, grid.ROW):
@@ -110,7 +111,7 @@ class TracedRoute(Route):
         return launch
 
     def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines:
-        return functools.partial(factors.sum_lines, self, grads._replace(models=()), matrices)
+        return functools.partial(factors.sum_lines, self, grads, matrices)
 
     def prepare_factors(self, params: Sequence[FactoredParam], like: torch.Tensor) -> UpdateFactors:
         return functools.partial(factors.update, params)
@@ -118,7 +119,6 @@ class TracedRoute(Route):
 
 @dataclasses.dataclass(frozen=True)
 class TorchOperations(TracedRoute):
-    backend: str
     rewrite: program.Rewrite | None = None
 
     name: ClassVar[str] = "torch"
@@ -129,20 +129,15 @@ class TorchOperations(TracedRoute):
     def open(cls, backend: str, device: torch.device) -> Self | None:
         if device.type == "meta":
             raise ValueError("a tensor on the meta device has no values; move it to a real one")
-        return cls(device, ONLY_XLA, backend)
+        return cls(device, ONLY_XLA)
 
     @property
     def bucket_elements(self) -> int:
         return _BUCKET_ELEMENTS["torch on a CPU" if self.device == HOST else "torch"]
 
-    def supports(self, work: Work, places: Sequence[Place]) -> bool:
-        # No test of this project has seen another device's integer operations.
-        is_known = self.device == HOST or torch.float64 in work.dtypes.flat
-        return (
-            is_known
-            or not fits_a_kernel(work.body)
-            or trial.steps_right(self, self.backend, work, places)
-        )
+    @property
+    def needs_trial(self) -> bool:
+        return self.device != HOST or self.rewrite is not None
 
     def _for_scalars(self) -> TracedRoute:
         return dataclasses.replace(self, device=HOST)
@@ -154,7 +149,7 @@ class TorchOperations(TracedRoute):
         return program.run(function, static, self.device, *trees, **how)
 
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
-        return functools.partial(squares.in_torch, self, grads._replace(models=()), dtype)
+        return functools.partial(squares.in_torch, self, grads, dtype)
 
 
 @functools.cache
@@ -176,9 +171,6 @@ class DLPack(TracedRoute):
     def bucket_elements(self) -> int:
         return _BUCKET_ELEMENTS["JAX on a CPU" if self.device == HOST else "JAX"]
 
-    def supports(self, work: Work, places: Sequence[Place]) -> bool:
-        return True
-
     def run(
         self, function: Callable[..., Any], static: Hashable, *trees: Any, elementwise: bool = False
     ) -> Any:
@@ -191,6 +183,5 @@ class DLPack(TracedRoute):
         finish_copies(self.device)
 
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
-        if grads.format:
-            return functools.partial(squares.in_torch, self, grads._replace(models=()), dtype)
-        return functools.partial(squares.in_jax, grads.rows, dtype, self.bucket_elements)
+        add_up = squares.in_torch if grads.format else squares.in_jax
+        return functools.partial(add_up, self, grads, dtype)

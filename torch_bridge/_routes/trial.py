@@ -1,11 +1,11 @@
-"""Runs a route's kernel on the sample of `elementwise/trial.py`, while the next route can still be
-chosen."""
+"""Compares a GPU's kernel with torch's operations on the host, while the next route can still be
+chosen. Each check takes the route and its device first, and raises if the two differ."""
 
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jax_opt._for_torch import ONLY_XLA, round_array
 from kernels_pallas.elementwise import trial
-from kernels_pallas.elementwise.body import Round
-from kernels_pallas.elementwise.operands import Operands, Results
-from kernels_pallas.formats.coded import Format
+from kernels_pallas.elementwise.indexing import WORD
+from kernels_pallas.elementwise.operands import Operands, Stored
+from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
 from kernels_pallas.rules.factored import Factors, Matrices
 from torch_bridge._distributed import agreement
 from torch_bridge._distributed.dtensor import Place
@@ -33,9 +34,13 @@ from torch_bridge._routes.route import (
     Work,
 )
 from torch_bridge._routes.torch_ops import program
+from torch_bridge._routes.torch_ops.graph import HOST
+from torch_bridge._routes.traced import TorchOperations
 from torch_bridge._tensors import jax_dtype, torch_dtype
 
+_REFERENCE = TorchOperations(HOST, ONLY_XLA)
 _MATRICES = Matrices((2, 515, 320), 1)  # each of several tiles, with ragged ones at its edges
+_SEED, _COUNTS, _GRAD_FACTOR = (1, 2), (0, 7), 0.25
 
 faults: dict[tuple[str, torch.device], str] = {}
 """Why a route was passed over on a device."""
@@ -48,101 +53,100 @@ def _placed(values: np.ndarray, device: torch.device, past: int = 0) -> torch.Te
     return room[start : start + len(values)].copy_(torch.from_numpy(values.astype(np.float32)))
 
 
-def _leaves(sample: trial.Sample, device: torch.device) -> list[Operands]:
-    """The second leaf's source is unaligned, as a view of DDP's bucket may be."""
-    return [
-        leaf.like(_placed(x, device, past if x is leaf.flat[0] else 0) for x in leaf.flat)
-        for past, leaf in enumerate(sample.leaves)
-    ]
+def _on_device(leaves: list[Operands], device: torch.device) -> Tensors:
+    """Every second plain source is unaligned, as a view of DDP's bucket may be."""
+    arrays = [(x, i % 2 * (x is leaf.source)) for i, leaf in enumerate(leaves) for x in leaf.flat]
+    return Tensors.located([_placed(x, device, past) for x, past in arrays])
 
 
-def _on_host(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.float().cpu().numpy()
+def check_step(route: Route, device: torch.device, work: Work, huge: bool, gap_count: int) -> None:
+    leaves = [trial.sample(work.body, work.dtypes.map(jax_dtype), seed) for seed in range(2)]
+    gaps = tuple((GROUP * 3**level, GROUP * 7**level) for level in range(gap_count, 0, -1))
+    # A row of a factored matrix may begin anywhere in a block, but not inside a group of codes.
+    height, width = (70_001, 70_003) if huge else (101, 150)
+    width += -width % GROUP * bool(work.dtypes.scales)
+    matrix = (trial.FACTORS // width, height, width) if work.dtypes.factors else ()
+    indices, members = itertools.count(), []
+    for row, origin in enumerate([0, WORD - 99 * GROUP if huge else 99 * GROUP]):
+        place, operands = Place((), origin, gaps, huge), work.dtypes.map(lambda _: next(indices))
+        members.append(LaunchedParam(row, row, 0, leaves[0].model.size, place, operands, matrix))
 
-
-def _check_step(route: Route, work: Work, huge: bool, gap_count: int) -> None:
-    sample = trial.sample(work.body, work.dtypes.map(jax_dtype), huge, gap_count)
-    size, numbers = sample.leaves[0].source.size, itertools.count()
-    places = (Place((), origin, sample.gaps, huge) for origin in sample.origins)
-    members = [
-        LaunchedParam(
-            row, row, 0, size, place, work.dtypes.map(lambda _: next(numbers)), sample.matrix
+    def results(route: Route, device: torch.device, step: StepValues) -> Iterator[Any]:
+        route.prepare(work._replace(device=device), members)(
+            step, own := _on_device(leaves, device)
         )
-        for row, place in enumerate(places)
-    ]
-    plain = StepValues(
-        [(*trial.SEED, *sample.hyperparameters, trial.GRAD_FACTOR)], sample.counts, set()
-    )
-    # A clipped or captured step has its rate, factor, verdict and counts on the device.
-    on_device = functools.partial(torch.tensor, device=work.device)
-    rate, factor = (on_device(x, dtype=torch.float32) for x in (trial.RATE, trial.GRAD_FACTOR))
-    counts = list(map(on_device, sample.counts))
-    clipped = plain._replace(
-        groups=[(*trial.SEED, 0, *sample.hyperparameters[1:], 1)],
-        counts=Tensors.located(counts).addresses,
-        on_device=DeviceValues([rate], factor, on_device(True), counts_are_addresses=True),
-    )
-    launch = route.prepare(work, members)
-    for step in (plain, clipped)[: 1 + route.reads_device_values]:
-        leaves = _leaves(sample, work.device)
-        launch(step, Tensors.located([x for leaf in leaves for x in leaf.flat]))
-        trial.check(sample, [leaf.kept.map(_on_host) for leaf in leaves])
+        for member, leaf in zip(members, leaves, strict=True):
+            arrays = (x.double().cpu().numpy() for x in own.of(member).kept.flat)
+            yield leaf.kept.like(
+                x.astype(y.dtype) for x, y in zip(arrays, leaf.kept.flat, strict=True)
+            )
+
+    rate, *hyper = trial.numbers(len(work.body.hyperparameters))
+    steps = [StepValues([(*_SEED, rate, *hyper, _GRAD_FACTOR)], _COUNTS, set())]
+    if route.reads_device_values:  # as in a step that is clipped, or captured
+        on_device = functools.partial(torch.tensor, device=device)
+        live_rate, factor = (on_device(x, dtype=torch.float32) for x in (rate, _GRAD_FACTOR))
+        counts = Tensors.located(list(map(on_device, _COUNTS)))
+        live = DeviceValues([live_rate], factor, on_device(True), counts_are_addresses=True)
+        steps.append(StepValues([(*_SEED, 0, *hyper, 1)], counts.addresses, set(), live))
+    wanted = list(results(_REFERENCE, HOST, steps[0]))
+    for step in steps:
+        for each in zip(leaves, results(route, device, step), wanted, strict=True):
+            trial.check(*each)
 
 
-def _check_rounding(route: Any, device: torch.device, body: Round, given: torch.dtype) -> None:
-    sample = trial.sample(body, Operands(jax_dtype(given)))
-    dtype, seed = torch_dtype(body.dtype), torch.tensor(trial.SEED, device=device)
-    rounded = (route.round(leaf.source, dtype, seed) for leaf in _leaves(sample, device))
-    trial.check(sample, [Results(_on_host(x)) for x in rounded])
+def _round(dtype: np.dtype, x: jax.Array, words: jax.Array) -> jax.Array:
+    return round_array(ONLY_XLA, dtype, dtype, x, words)
 
 
-def _check_squares(prepare: Any, device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
-    """Sums the squares of ones: every order of adding gives the same sum, and one lost element
-    changes it."""
-    size = 4 * trial.LENGTH
-    ones = (np.ones(size, jax_dtype(dtype)) for dtype in dtypes)
-    grads = [_placed(x, device, past) for x in ones for past in (0, 1)]
-    sum_squares = prepare(Gradients(range(len(grads)), grads))
-    for unit in (0.5, torch.tensor(0.5, dtype=torch.float32, device=device)):
-        if (got := float(sum_squares(unit, Tensors.located(grads)))) != (
-            wanted := len(grads) * size / 4
-        ):
-            raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
+def check_rounding(route: Any, device: torch.device, dtype: np.dtype, given: torch.dtype) -> None:
+    leaves = [trial.sample(None, Operands(jax_dtype(given)), seed) for seed in range(2)]
+    for x in _on_device(leaves, device).flat:
+        got = route.round(x, torch_dtype(dtype), torch.tensor(_SEED, device=device))
+        wanted = program.run(_round, dtype, HOST, x.cpu(), np.array(_SEED, np.uint32))
+        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0)
 
 
-def _check_coded_squares(prepare: Any, device: torch.device, format: Format) -> None:
-    codes, scales, values = trial.coded_gradient(format, 4 * trial.LENGTH)
-    wanted = float(np.square(values).sum())
-    tensors = Tensors.located([_placed(x, device) for x in (codes, scales)])
-    sum_squares = prepare(Gradients([0], tensors.flat[:1], format, [1]))
-    if not math.isclose(got := float(sum_squares(1.0, tensors)), wanted, rel_tol=1e-6):
-        raise ArithmeticError(f"a sum of squares is {got}, and must be {wanted}")
+def _compare(route: Route, device: torch.device, run: Callable[[Any, torch.device], Any]) -> None:
+    """The tolerance is less than one element's share of any sum here."""
+    loosely: Any = {"rtol": 2e-6, "atol": 0, "check_device": False, "check_dtype": False}
+    torch.testing.assert_close(run(route, device), run(_REFERENCE, HOST), **loosely)
 
 
-def _check_lines(prepare: Any, device: torch.device, stored_as: Format | torch.dtype) -> None:
-    matrices, format = _MATRICES, stored_as if isinstance(stored_as, Format) else None
-    if isinstance(stored_as, Format):
-        *arrays, values = trial.coded_gradient(stored_as, math.prod(matrices.shape))
-    else:
-        values = np.random.default_rng(0).normal(size=math.prod(matrices.shape))
-        arrays = [values := values.astype(jax_dtype(stored_as))]
-    # The second gradient is unaligned.
-    flat = [_placed(x, device, past) for x in arrays for past in (0, 1)]
-    grads = Gradients([0, 1], flat[:2], format, [2, 3] if format else ())
-    got = prepare(grads, [matrices] * 2)(0.5, Tensors.located(flat))
-    wanted = matrices.sums(np.square(values.astype(float) / 2).reshape(matrices.shape))
-    np.testing.assert_allclose(got.cpu().numpy(), np.concatenate(wanted * 2, None), rtol=1e-6)
+def check_sums(
+    route: Route, device: torch.device, dtypes: frozenset[Any], format: Format | None, lines: bool
+) -> None:
+    """Of the squares of such gradients: along rows and columns with `lines`, or else in all."""
+    size, kinds = math.prod(_MATRICES.shape) if lines else 4 * trial.LENGTH, 2 * list(dtypes)
+    stored = (Stored(x, SCALE_DTYPE) if format else x for x in map(jax_dtype, kinds))
+    leaves = [trial.sample(None, Operands(x), seed, size) for seed, x in enumerate(stored)]
+    rows = range(0, len(leaves) * len(leaves[0].flat), len(leaves[0].flat))
+    sizes, scales = [x.model.size for x in leaves], [row + 1 for row in rows if format]
+
+    def run(route: Route, device: torch.device) -> list[torch.Tensor]:
+        grads = Gradients(rows, sizes, kinds, device, format, scales)
+        if lines:
+            add_up: Any = route.prepare_lines(grads, [_MATRICES] * len(rows))
+        else:
+            add_up = route.prepare_squares(grads, np.dtype(np.float32))
+        units = [0.5, torch.tensor(0.5, dtype=torch.float32, device=device)][: 2 - lines]
+        return [torch.as_tensor(add_up(unit, _on_device(leaves, device))) for unit in units]
+
+    _compare(route, device, run)
 
 
-def _check_factors(prepare: Any, device: torch.device) -> None:
-    random, lengths = np.random.default_rng(0), _MATRICES.factor_lengths()
-    sums = torch.from_numpy(random.uniform(1, 99, sum(lengths))).to(device)
+def check_factors(route: Route, device: torch.device) -> None:
+    random = np.random.default_rng(0)
+    sums = torch.from_numpy(random.uniform(1, 99, sum(_MATRICES.factor_lengths()))).float()
     old = [random.uniform(1, 2, shape).astype(np.float32) for shape in _MATRICES.factor_shapes()]
-    got, wanted = (Tensors.located([torch.tensor(x, device=device) for x in old]) for _ in range(2))
-    params = [FactoredParam(0, 0, _MATRICES, Factors(0, 1))]
-    prepare(params, device)(sums, [0.9], None, got)
-    factors.update(params, sums, [0.9], None, wanted)
-    torch.testing.assert_close(got.flat, wanted.flat)
+
+    def run(route: Any, device: torch.device) -> list[torch.Tensor]:
+        own = Tensors.located([torch.tensor(x, device=device) for x in old])
+        update = route.prepare_factors([FactoredParam(0, 0, _MATRICES, Factors(0, 1))], own.flat[0])
+        update(sums.to(device, factors.sum_dtype(device)), [0.9], None, own)
+        return own.flat
+
+    _compare(route, device, run)
 
 
 def _mixed_operations(_: None, x: jax.Array, words: jax.Array, number: jax.Array) -> list[Any]:
@@ -156,12 +160,12 @@ def _mixed_operations(_: None, x: jax.Array, words: jax.Array, number: jax.Array
     return [lengths, jnp.where(x > 0, y / lengths, -peak).mT.astype(jnp.bfloat16)]
 
 
-def _check_fusion(device: torch.device, rewrite: program.Rewrite) -> None:
+def check_fusion(route: TorchOperations, device: torch.device) -> None:
     random = np.random.default_rng(0)
     x = torch.from_numpy(random.normal(size=(2, 80, 208))).to(torch.bfloat16).to(device)
     words = torch.from_numpy(random.integers(-(2**31), 2**31, x.shape, np.int32)).to(device)
     run = functools.partial(program.run, _mixed_operations, None, device, x, words, np.float32(3))
-    torch.testing.assert_close(run(rewrite=rewrite), run())
+    torch.testing.assert_close(run(rewrite=route.rewrite), run())
 
 
 def accepted(
@@ -189,52 +193,25 @@ def accepted(
 
 
 @functools.cache
-def _passes(
-    name: str, backend: str, device: torch.device, check: Callable[..., None], *args: Hashable
+def passes(
+    name: str,
+    backend: str,
+    check: Callable[..., None],
+    route: Route,
+    device: torch.device,
+    *kind: Hashable,
 ) -> bool:
+    """Whether the route's kernel for this kind of work may run. Warnings call it by `name`."""
+    if not route.needs_trial:
+        return True
     refuse_in_capture("check its kernel")
     try:
         with torch.no_grad():
-            check(*args)
+            check(route, device, *kind)
         fault = None
     except torch.OutOfMemoryError:  # which says nothing of the kernel
         raise
     except Exception as error:  # the compilers raise many types
         fault = f"its kernel failed its check: {type(error).__name__}: {error}"
     # Every back end rounds alike, so the ranks need not agree on one.
-    return accepted(name, backend, device, fault, alone=check is _check_rounding)
-
-
-def steps_right(route: Route, backend: str, work: Work, places: Sequence[Place]) -> bool:
-    """Whether the route's kernel for this work, on shards at these places, passes its check."""
-    indices = any(x.huge for x in places), max((len(x.gaps) for x in places), default=0)
-    return _passes(route.name, backend, work.device, _check_step, route, work, *indices)
-
-
-def rounds_right(route: Route, device: torch.device, body: Round, given: torch.dtype) -> bool:
-    return _passes(route.name, "auto", device, _check_rounding, route, device, body, given)
-
-
-def fuses_right(backend: str, device: torch.device, rewrite: program.Rewrite) -> bool:
-    return _passes("fused triton", backend, device, _check_fusion, device, rewrite)
-
-
-def sums_right(
-    name: str,
-    backend: str,
-    device: torch.device,
-    prepare: Any,
-    stored_as: Format | tuple[torch.dtype, ...],
-) -> bool:
-    check = _check_coded_squares if isinstance(stored_as, Format) else _check_squares
-    return _passes(name, backend, device, check, prepare, device, stored_as)
-
-
-def sums_lines_right(
-    name: str, backend: str, device: torch.device, prepare: Any, stored_as: Format | torch.dtype
-) -> bool:
-    return _passes(name, backend, device, _check_lines, prepare, device, stored_as)
-
-
-def updates_factors_right(name: str, backend: str, device: torch.device, prepare: Any) -> bool:
-    return _passes(name, backend, device, _check_factors, prepare, device)
+    return accepted(name, backend, device, fault, alone=check is check_rounding)

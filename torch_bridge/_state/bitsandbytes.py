@@ -35,7 +35,7 @@ class _Decoded(Mapping[str, Any]):
         return (values * scales.repeat_interleave(block)[: len(values)]).view(codes.shape)
 
 
-def in_torchs_form(saved: dict[str, Any]) -> dict[str, Any]:
+def as_torch_optim(saved: dict[str, Any]) -> dict[str, Any]:
     """The same checkpoint, as torch.optim would have saved it. Any other is returned as it is."""
     states = {
         key: {**x, **x.get(_NESTED, {})}

@@ -34,23 +34,22 @@ def _plain(name: str, rule: Rule, state: State) -> State:
     return recoding.decoded(name, rule, full, torch.float32)
 
 
+def _as_ours(name: str, buffer: Buffer, theirs: State, stored: BufferLayout) -> torch.Tensor:
+    check_buffer(name, key := buffer.torch_optim_name or buffer.torch_name, theirs.get(key), stored)
+    return (_wide(theirs[key]).sqrt() if buffer.is_root else theirs[key]).to(stored.dtype)
+
+
 def from_torch_optim(
     name: str, theirs: State, buffers: Sequence[Buffer], layout: Layout, param: torch.Tensor
 ) -> State:
     # Moments that the layout has in another form are encoded or factored afterwards.
     layout = {k: layout.get(k, x) for k, x in plain_layout(buffers, param, "float32").items()}
-    keys = [buffer.torch_optim_name or buffer.torch_name for buffer in buffers]
     theirs = dict(theirs)
-    if "step" not in theirs and all(theirs.get(key) is None for key in keys):
+    if "step" not in theirs and all(theirs.get(x.torch_optim_name or "") is None for x in buffers):
         return zeros(layout, param)
+    moments = {x.torch_name: _as_ours(name, x, theirs, layout[x.torch_name]) for x in buffers}
     # torch's SGD counts no steps; all that matters is that the first is past.
-    state = {"step": theirs.get("step", 1)}
-    for key, buffer in zip(keys, buffers, strict=True):
-        stored = layout[buffer.torch_name]
-        check_buffer(name, key, theirs.get(key), stored)
-        value = _wide(theirs[key]).sqrt() if buffer.is_root else theirs[key]
-        state[buffer.torch_name] = value.to(stored.dtype)
-    return state
+    return {"step": theirs.get("step", 1), **moments}
 
 
 def with_writes_taken_up(name: str, rule: Rule, state: State, layout: Layout) -> State:
@@ -66,12 +65,10 @@ def with_writes_taken_up(name: str, rule: Rule, state: State, layout: Layout) ->
         return state
     ours = {key: x for key, x in state.items() if key not in written.values()}
     ours = _plain(name, rule, ours)
-    for buffer, key in written.items():
+    for buffer in written:
         shape = next(x.shape for x in layout.values() if x.follows_parameter)
         stored = layout.get(buffer.torch_name, BufferLayout(shape, torch.float32, True))
-        check_buffer(name, key, state[key], stored)
-        value = _wide(state[key]).sqrt() if buffer.is_root else state[key]
-        ours[buffer.torch_name] = value.to(stored.dtype)
+        ours[buffer.torch_name] = _as_ours(name, buffer, state, stored)
     return ours
 
 

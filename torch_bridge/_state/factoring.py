@@ -9,8 +9,8 @@ import torch
 from kernels_pallas.rules.factored import KEYS, Factors, Matrices, factored
 from kernels_pallas.rules.rule import Rule
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes import factors, selection
-from torch_bridge._routes.route import Gradients, Tensors
+from torch_bridge._routes import factors, packing, selection
+from torch_bridge._routes.route import Number, Tensors
 from torch_bridge._state import layout, recoding
 from torch_bridge._state.layout import Layout, State
 
@@ -31,20 +31,29 @@ def _places(tensor: Any, matrices: Matrices) -> torch.Tensor:
     return torch.cat([x.flatten() for x in own])
 
 
-class ShardedSums:
-    """Turns the flat sums along the rows and columns of this rank's shards into those of the whole
-    tensors. These have one mesh, or none, and as many replicas. Every rank must call it."""
+class WholeSums:
+    """A `SumLines` for tensors that may be sharded. These have one mesh, or none, and as many
+    replicas. Every rank must call it."""
 
-    def __init__(self, tensors: Sequence[Any], matrices: Sequence[Matrices]) -> None:
-        self._mesh = getattr(tensors[0], "device_mesh", None)
+    def __init__(self, backend: str, tensors: Sequence[Any], by_row: dict[int, Matrices]) -> None:
+        shards, first = list(map(dtensor.local, tensors)), tensors[next(iter(by_row))]
+        self._device, self._of_shards = first.device, None
+        if rows := [row for row in by_row if shards[row].numel()]:
+            stored = packing.described(shards, rows, packing.scale_rows(shards))
+            local = [Matrices(tuple(shards[row].shape), by_row[row].row_axis) for row in rows]
+            self._of_shards = selection.prepare_lines(backend, stored, local)
+        self._mesh, self._replicas = getattr(first, "device_mesh", None), dtensor.replicas(first)
         if self._mesh is not None:
-            lengths = (sum(each.factor_lengths()) for each in matrices)
+            lengths = (sum(each.factor_lengths()) for each in by_row.values())
             *starts, self._length = itertools.accumulate(lengths, initial=0)
-            places = map(torch.add, map(_places, tensors, matrices), starts)
-            self._places = torch.cat(list(places)).to(tensors[0].device)
-            self._replicas = dtensor.replicas(tensors[0])
+            places = (_places(tensors[row], each) for row, each in by_row.items())
+            self._places = torch.cat(list(map(torch.add, places, starts))).to(self._device)
 
-    def __call__(self, sums: torch.Tensor) -> torch.Tensor:
+    def __call__(self, unit: Number, tensors: Tensors) -> torch.Tensor:
+        if self._of_shards:
+            sums = self._of_shards(unit, tensors)
+        else:
+            sums = torch.empty(0, dtype=factors.sum_dtype(self._device), device=self._device)
         if self._mesh is None:
             return sums
         whole = sums.new_zeros(self._length).index_copy_(0, self._places, sums / self._replicas)
@@ -52,13 +61,8 @@ class ShardedSums:
 
 
 def _factors_of_root(matrices: Matrices, root: torch.Tensor) -> Factors:
-    shard = dtensor.local(root)
-    sums = shard.new_empty(0, dtype=factors.sum_dtype(shard.device))
-    if shard.numel():
-        own = Matrices(tuple(shard.shape), matrices.row_axis)
-        sum_lines = selection.prepare_lines("torch", Gradients([0], [shard]), [own])
-        sums = sum_lines(1.0, Tensors.located([shard]))
-    stack, whole = factors.split_sums(matrices, ShardedSums([root], [matrices])(sums))
+    sums = WholeSums("torch", [root], {0: matrices})(1.0, Tensors.located([dtensor.local(root)]))
+    stack, whole = factors.split_sums(matrices, sums)
     dtype = torch.promote_types(root.dtype, torch.float32)
     return Factors(*(x[0] for x in factors.factors_of(stack, whole, dtype)))
 

@@ -148,7 +148,10 @@ def zeros(layout: Layout, param: torch.Tensor) -> State:
     return {"step": 0, **{key: _allocate(x, param, x.dtype).zero_() for key, x in layout.items()}}
 
 
-def is_device_count(step: Any, param: torch.Tensor) -> bool:
+def is_count(step: Any, param: torch.Tensor) -> bool:
+    """Whether a launch can take this "step" as it is."""
+    if type(step) is int:
+        return step >= 0
     return (
         type(step) is torch.Tensor
         and (step.dtype, step.shape, step.device) == (torch.int64, (), param.device)

@@ -12,10 +12,9 @@ import torch
 
 from jax_opt._for_torch import arguments
 from kernels_pallas.formats.coded import Format
-from kernels_pallas.rules.factored import KEYS, Matrices, factored
-from kernels_pallas.rules.rule import Rule
+from kernels_pallas.rules.factored import Matrices, factored
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._state.layout import Group, format_for, names_of
+from torch_bridge._state.layout import Group, Layout, format_for, plain_layout, rule_layout
 from torch_bridge._tensors import dtype_name
 
 FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
@@ -98,30 +97,36 @@ def constructor_arguments(constructor_locals: dict[str, Any]) -> Group:
     return {k: v for k, v in constructor_locals.items() if k not in ("self", "params", "__class__")}
 
 
-class Algorithm(NamedTuple):
-    """The result of parsing the settings that are particular to one optimizer."""
-
-    hyper: dict[str, Any]  # checked, under their names in `jax_opt`
-    rule: Rule | None = None
-    more_backends: tuple[str, ...] = ()  # than JAX has
-    offload: bool = False
-    capturable: bool = False
-    factored: bool = False
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
-    """All of a group's settings but its rate."""
+    """All of a group's settings but its rate, checked."""
 
-    options: arguments.SharedOptions
-    hyper: dict[str, Any]
-    rule: Any
-    backend: str  # `options` has only those that JAX knows
-    offload: bool
-    sign: float  # -1 to maximize
-    seed: tuple[int, int]
-    structure: tuple[Any, ...]  # those on which a plan depends
-    factored: bool
+    def __init__(
+        self,
+        group: Group,
+        hyper: dict[str, Any],
+        rule: Any = None,
+        more_backends: tuple[str, ...] = (),
+        method: Any = None,
+    ) -> None:
+        """`hyper` has the optimizer's own numbers, under their names in `jax_opt`. With a `method`,
+        the rule is that of its momentum. `more_backends` are those that JAX does not have."""
+        arguments.check_backend(backend := group["backend"], more_backends)
+        for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
+        self.options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
+        self.decay_method = group.get("weight_decay_method", "decoupled")
+        if method and self.decay_method != "l2":  # the momentum's pass then reads no weight
+            rule = dataclasses.replace(rule, decay="decoupled")
+        if rule:
+            self.options.check_format(rule)
+        self.hyper, self.rule, self.method, self.backend = hyper, rule, method, backend
+        self.numbers = [hyper[x] for x in ("weight_decay", *rule.hyperparameters)] if rule else []
+        self.seed = tuple(map(int, arguments.seed_words(self.options.seed)))
+        self.sign = -1 if group["maximize"] else 1
+        self.offload, self.factored = bool(group.get("offload")), bool(group.get("factored"))
+        self.capturable = bool(group.get("capturable"))
+        flags = self.offload, self.factored, self.capturable
+        # Those on which a plan depends.
+        self.structure = rule, method, self.decay_method, self.options.state_dtype, backend, flags
 
     def matrices(self, param: torch.Tensor) -> Matrices | None:
         """None unless the parameter's second moment is factored."""
@@ -133,33 +138,22 @@ class Settings:
     def format_for(self, param: torch.Tensor) -> Format | None:
         return format_for(self.options, self.rule_for(param).buffers, param)
 
-    def moment_names(self, param: torch.Tensor) -> list[str]:
-        names = names_of(self.rule_for(param).buffers, self.format_for(param))
-        return [*names, *KEYS] if self.matrices(param) else names
+    def layout(self, param: torch.Tensor, name: str) -> Layout:
+        """That of a parameter's moments: plain, coded or factored."""
+        factors = matrices.buffers() if (matrices := self.matrices(param)) else ()
+        moments = rule_layout(self.rule_for(param), param, name, self.options, self.offload)
+        return moments | plain_layout(factors, param, None, self.offload)
 
 
 class SettingsReader:
-    def __init__(self, names: Sequence[str], parse: Callable[[Group], Algorithm]) -> None:
-        """`parse` gets the plain values of `names`."""
+    def __init__(self, names: Sequence[str], parse: Callable[[Group], Settings]) -> None:
+        """`parse` gets the plain values of `names`, and of those that all optimizers have."""
         always = [x for x in (*SHARED_OPTIONS, "maximize", *names) if x not in OMITTED_AT_DEFAULT]
         self._optional = [name for name in names if name in OMITTED_AT_DEFAULT]
         self._defaults = [OMITTED_AT_DEFAULT[name] for name in self._optional]
         self._names = (*always, *self._optional)
         self._values, self._parse = operator.itemgetter(*always), parse
         self._known: dict[tuple[Any, ...], Settings] = {}
-
-    def _check(self, group: Group) -> Settings:
-        hyper, rule, more_backends, offload, capturable, is_factored = self._parse(group)
-        arguments.check_backend(backend := group["backend"], more_backends)
-        for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
-        options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
-        if rule:
-            options.check_format(rule)
-        low, high = map(int, arguments.seed_words(options.seed))
-        sign = -1 if group["maximize"] else 1
-        structure = rule, options.state_dtype, backend, offload, capturable, is_factored
-        seed = low, high
-        return Settings(options, hyper, rule, backend, offload, sign, seed, structure, is_factored)
 
     def read(self, group: Group) -> Settings:
         values = (*self._values(group), *map(group.get, self._optional, self._defaults))
@@ -170,7 +164,7 @@ class SettingsReader:
         try:
             return self._known[values]
         except (KeyError, TypeError):
-            settings = self._check(dict(zip(self._names, values, strict=True)))
+            settings = self._parse(dict(zip(self._names, values, strict=True)))
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[values] = settings

@@ -6,11 +6,10 @@ tensors in one call, and only addresses are read here. A weight or moment that h
 in a storage that has not been freed since, still owns all the memory that a launch will touch.
 """
 
-import contextlib
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,15 +17,13 @@ from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes.packing import scale_rows, with_codes
 from torch_bridge._routes.route import Tensors
-from torch_bridge._state.layout import State
 
 _Tensor = torch.Tensor
 _ADDRESS = _Tensor.data_ptr
-_MOST_KEPT = 1024
 
-UNUSUAL = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
-"""The exceptions that a quick look raises when a state or tensor is not of the usual kind. The full
-check then gives a proper error."""
+CHANGED = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, OverflowError)
+"""What a quick look raises at a state or tensor that is not as it was. The full check then takes up
+the change, or gives a proper error."""
 
 
 class _SlowGuards:
@@ -52,51 +49,30 @@ except ImportError:
     TensorGuards = _SlowGuards  # type: ignore[assignment, misc]
 
 
-class TensorListing:
-    """Which tensors of some parameters a step touches. `names` are those of each one's moments.
-    `wrapped` says whether some are DTensors or packed gradients."""
+class Active(NamedTuple):
+    """The parameters that take a step. A parameter's number among them is its row."""
 
-    def __init__(
-        self, names: Sequence[Sequence[str]], wrapped: bool, with_counts: bool = False
-    ) -> None:
-        entries = [(row, name) for row, keys in enumerate(names) for name in keys]
-        entries += [(row, "step") for row in range(len(names)) if with_counts]
-        self._rows, self._names = [row for row, _ in entries], [name for _, name in entries]
-        self._wrapped = wrapped
-
-    def gather(
-        self, grads: list[Any], params: list[Any], states: list[Any]
-    ) -> tuple[list[torch.Tensor], list[Any]]:
-        """This rank's part of the gradients, the weights, each one's moments, any counts and the
-        scales of packed gradients; and how each is spread, if some are DTensors."""
-        owners = map(states.__getitem__, self._rows)
-        flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
-        if self._wrapped:
-            return with_codes(list(map(dtensor.local, flat))), list(map(dtensor.distribution, flat))
-        return flat, []
-
-
-def every_fact(flat: list[torch.Tensor], distributions: list[Any]) -> list[Any]:
-    """The properties that one parameter's full check depends on, except its gradient's address."""
-    return [
-        distributions,
-        list(map(_ADDRESS, flat[1:])),
-        *(
-            (x.dtype, x.shape, x.device, _tensors.is_addressable(x), _tensors.fits_its_storage(x))
-            for x in flat
-        ),
-    ]
+    positions: Sequence[int]  # among all of the optimizer's
+    grads: list[Any]
+    params: list[Any]
+    states: list[Any]
 
 
 class ChangeDetector:
     """Notices changes in tensors that have just been checked, without keeping any of them alive."""
 
     def __init__(
-        self, listing: TensorListing, grads: list[Any], params: list[Any], states: list[State]
+        self, active: Active, names: Sequence[Sequence[str]], counts: bool = False
     ) -> None:
-        self._listing, self._rows = listing, len(grads)
-        flat, self._distributions = listing.gather(grads, params, states)
-        scales = len(scale_rows(list(map(dtensor.local, grads))))
+        """`names` has, for each parameter, the keys in its state of the tensors to watch. With
+        `counts`, "step" is such a tensor too."""
+        entries = [(row, key) for row, keys in enumerate(names) for key in keys]
+        entries += [(row, "step") for row in range(len(names)) if counts]
+        self._owners, self._names = [row for row, _ in entries], [key for _, key in entries]
+        self._rows = len(names)
+        self._is_wrapped = any(type(grad) is not _Tensor for grad in active.grads)
+        flat, self._distributions = self.gather(active)
+        scales = len(scale_rows(list(map(dtensor.local, active.grads))))
         self._kept, self._has_no_scales = slice(self._rows, len(flat) - scales), not scales
         grads, kept = flat[: self._rows], flat[self._kept]
         self._addresses = tuple(map(_ADDRESS, flat))
@@ -105,9 +81,19 @@ class ChangeDetector:
         self._guards = guards(*flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._grad_bytes = [grad.nbytes for grad in grads]
         self._is_dense = all(map(_tensors.is_addressable, grads))
-        self._state_keys = sum(map(len, states))  # a new key may be a moment in torch's form
+        self._state_keys = sum(map(len, active.states))  # a new key may be a moment in torch's form
         self._freed: list[Any] = []
         self._storages = [weakref.ref(x.untyped_storage(), self._freed.append) for x in kept]
+
+    def gather(self, active: Active) -> tuple[list[torch.Tensor], list[Any]]:
+        """This rank's part of the gradients, the weights, the named tensors and the scales of
+        packed gradients; and how each is sharded, if some are DTensors."""
+        _, grads, params, states = active
+        owners = map(states.__getitem__, self._owners)
+        flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
+        if self._is_wrapped:
+            return with_codes(list(map(dtensor.local, flat))), list(map(dtensor.distribution, flat))
+        return flat, []
 
     def _have_their_memory(self, grads: list[torch.Tensor]) -> bool:
         if not self._is_dense or any(map(_Tensor.storage_offset, grads)):
@@ -115,45 +101,17 @@ class ChangeDetector:
         room = map(torch.UntypedStorage.nbytes, map(_Tensor.untyped_storage, grads))
         return all(map(operator.le, self._grad_bytes, room))
 
-    def if_unchanged(
-        self, grads: list[Any], params: list[Any], states: list[Any]
-    ) -> Tensors | None:
-        """The step's tensors, or None if anything has changed but the gradients' addresses."""
-        flat, distributions = self._listing.gather(grads, params, states)
+    def tensors(self, active: Active) -> Tensors:
+        """The step's tensors. Raises one of `CHANGED` if anything has changed but the gradients'
+        addresses."""
+        flat, distributions = self.gather(active)
         if self._freed or distributions != self._distributions or not self._guards.check(*flat):
-            return None
-        if sum(map(len, states)) != self._state_keys:
-            return None
+            raise ValueError("a tensor has changed")
+        if sum(map(len, active.states)) != self._state_keys:
+            raise ValueError("a state has other keys")
         if (addresses := tuple(map(_ADDRESS, flat))) != self._addresses:
             has_moved = addresses[self._kept] != self._kept_addresses
             if has_moved or not self._have_their_memory(flat[: self._rows]):
-                return None
+                raise ValueError("a tensor has other memory")
             self._addresses = addresses
         return Tensors(flat, self._addresses, self._has_no_scales)
-
-
-class CheckCache:
-    """Keeps what the check of some parameters has found, until an `outline` of their settings or
-    one of their tensors changes."""
-
-    def __init__(self) -> None:
-        self._known: dict[Any, tuple[Any, ChangeDetector, Any]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CheckCache, ()
-
-    def get(self, key: Any, outline: Any, grads: Any, params: Any, states: Any) -> Any:
-        if (known := self._known.get(key)) and known[0] == outline:
-            with contextlib.suppress(*UNUSUAL):
-                are_counts = all(type(x["step"]) is int and x["step"] >= 0 for x in states)
-                if are_counts and known[1].if_unchanged(grads, params, states):
-                    return known[2]
-        return None
-
-    def put(
-        self, key: Any, outline: Any, grads: Any, params: Any, states: Any, names: Any, found: Any
-    ) -> None:
-        if len(self._known) >= _MOST_KEPT:  # as when each pass uses other parameters
-            self._known.clear()
-        listing = TensorListing(names, any(type(grad) is not _Tensor for grad in grads))
-        self._known[key] = outline, ChangeDetector(listing, grads, params, states), found

@@ -1,9 +1,13 @@
 """Keeps Ctrl-C out of a step, which it would leave with some tensors moved and others not."""
 
-# The public `signal` wraps this module in conversions to enums, which take a fifth of a small step.
-import _signal
 from types import FrameType
 from typing import Any
+
+# The public module wraps this one in conversions to enums, which take a fifth of a small step.
+try:
+    import _signal
+except ImportError:
+    import signal as _signal
 
 
 class DeferredInterrupt:

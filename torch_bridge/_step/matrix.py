@@ -1,134 +1,175 @@
-"""A step of PSGD or Muon, a piece at a time.
+"""A step of PSGD or Muon, a wave of pieces at a time.
 
-For each piece an in-place kernel updates the momenta, the method works out directions, and another
+For each wave an in-place kernel updates the momenta, the method works out directions, and another
 kernel moves the weights along them.
 """
 
 import collections
-import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch.profiler import record_function
 
-from jax_opt._for_torch import matrix
-from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands, Stored
-from kernels_pallas.rules.move import Move
-from torch_bridge._distributed import dtensor
-from torch_bridge._routes.launch import Job, Launcher
-from torch_bridge._routes.packing import in_slot
-from torch_bridge._step.pieces import (
-    MatrixJob,
-    PiecesByRank,
-    find_local,
-    find_sharded,
-    find_whole,
-    inputs_of,
-    waves,
+from jax_opt._for_torch import (
+    DECAY_METHODS,
 )
-from torch_bridge._step.whole import GroupStep
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands
+from kernels_pallas.rules.move import Move
+from torch_bridge._distributed import dtensor, owners
+from torch_bridge._routes import directions, launch, overlap
+from torch_bridge._routes.directions import Inputs, MethodCall
+from torch_bridge._routes.route import Number, StepValues, Tensors, count_for_jax
+from torch_bridge._state.settings import Settings
+from torch_bridge._step.changes import Active
+from torch_bridge._step.jobs import Job
+from torch_bridge._step.pieces import PiecesByRank
+from torch_bridge._tensors import torch_dtype
+
+_Pieces = dict[Any, tuple[MethodCall, list[Inputs]]]  # by rank
+
+_Found = tuple[list[torch.Tensor], list[tuple[list[torch.Tensor], torch.Tensor]]]
+"""This rank's part of each direction, and the method's buffers to overwrite: pairs of a list of
+buffers and the stack of their new values."""
 
 
-class MatrixGroup(NamedTuple):
-    """The step of one group's matrices."""
-
-    step: GroupStep
-    method: matrix.Method
-    jobs: list[MatrixJob]
-    replicas: Any  # the process group whose ranks share the work, or None
-
-    @property
-    def decay_method(self) -> str:
-        return self.step.group.get("weight_decay_method", "decoupled")
+def _changes(call: MethodCall, piece: list[Inputs], changed: list[torch.Tensor]) -> list[Any]:
+    buffers = ([x.own[i] for x in piece] for i in call.changed_buffers)
+    return list(zip(buffers, changed, strict=True))
 
 
-def step_matrices(group: MatrixGroup, launcher: Launcher) -> None:
-    """If it fails, as when memory runs out, each parameter is wholly stepped or not at all."""
-    for job in group.jobs:
-        job.state["step"] += not job.param.numel()
-    filled = [job for job in group.jobs if job.param.numel()]
-    for by_rank in waves(group.step, group.method, filled, group.replicas):
-        _step_wave(group, by_rank, launcher)
+def _find_whole(by_rank: _Pieces, replicas: Any) -> _Found:
+    rank = None if replicas is None else dist.get_rank()
+    ours = directions.compute(*by_rank[rank]) if rank in by_rank else []
+    found, changes = [], []
+    for owner, (call, piece) in by_rank.items():
+        results = ours if owner == rank else call.empty_results(len(piece))
+        for tensor in results if owner is not None else ():
+            dist.broadcast(tensor, owner, replicas)
+        found += list(results[0].unbind())
+        changes += _changes(call, piece, results[1:])
+    return found, changes
 
 
-def _step_wave(group: MatrixGroup, by_rank: PiecesByRank, launcher: Launcher) -> None:
-    jobs = [job for _, piece in by_rank.values() for job in piece]
-    inputs = {k: [inputs_of(call, x) for x in own] for k, (call, own) in by_rank.items()}
-    momenta = [list(map(dtensor.local, x.momentum)) for piece in inputs.values() for x in piece]
-    before, moved = _Backup(momenta), set[int]()
-    try:
-        _update_momenta(group, jobs, momenta, launcher)
-        if jobs[0].facts.owner is not None:
-            found, changes = find_sharded(by_rank, inputs)
-        elif dtensor.is_sharded(jobs[0].param):
-            found, changes = find_local(by_rank[None], inputs[None])
-        else:
-            found, changes = find_whole(by_rank, inputs, group.replicas)
-        _move_weights(group, jobs, found, launcher, moved)
-    except BaseException:
-        before.restore([number not in moved for number in range(len(jobs))])
-        raise
-    finally:
-        for number in moved:
-            jobs[number].state["step"] += 1
-    for buffers, new in changes:
-        torch._foreach_copy_(buffers, new.unbind())
-    for call, _ in by_rank.values():
-        call.route.finish()
+def _find_local(call: MethodCall, piece: list[Inputs]) -> _Found:
+    """For DTensors of which each rank has whole layers, or none."""
+    local = [Inputs(x.position, *(list(map(dtensor.local, y)) for y in x[1:])) for x in piece]
+    has_layers = call.plan.layering.count > 0
+    results = directions.compute(call, local) if has_layers else call.empty_results(len(local))
+    return list(results[0].unbind()), _changes(call, local, results[1:])
 
 
-def _launched(job: MatrixJob, body: Step, operands: Operands) -> Job:
-    return Job(body, operands, job.position, job.state["step"], job.facts.place)
+def _find_sharded(by_rank: _Pieces) -> _Found:
+    rank, changes = dist.get_rank(), []
+    inputs = [(owner, x) for owner, (_, piece) in by_rank.items() for x in piece]
+    sharded = [(owner, tensor) for owner, x in inputs for tensor in x.momentum + x.grad]
+    gathered = iter([x for x in owners.gather(sharded) if x is not None])
+
+    def take(shards: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [next(gathered) for _ in shards]
+
+    wholes: list[Any] = []
+    shards = []
+    for owner, (call, piece) in by_rank.items():
+        if owner == rank:
+            whole = [x._replace(momentum=take(x.momentum), grad=take(x.grad)) for x in piece]
+            found, *changed = directions.compute(call, whole)
+            changes = _changes(call, whole, changed)
+        wholes += found.unbind() if owner == rank else [None] * len(piece)
+        shards += [(owner, torch.empty_like(x.momentum[0], dtype=call.dtype)) for x in piece]
+    owners.scatter(wholes, shards)
+    return [dtensor.local(shard) for _, shard in shards], changes
 
 
-@record_function("halfstep_momentum")
-def _update_momenta(
-    group: MatrixGroup, jobs: list[MatrixJob], momenta: list[list[torch.Tensor]], launcher: Launcher
-) -> None:
-    settings, is_l2, launched = group.step.settings, group.decay_method == "l2", []
-    # Only L2 decay makes this pass read the weights.
-    rule = dataclasses.replace(settings.rule, decay="l2" if is_l2 else "decoupled")
-    for job, arrays in zip(jobs, momenta, strict=True):
-        source, source_format = in_slot(dtensor.local(job.grad))
-        momentum = Stored(*arrays) if job.facts.format else arrays[0]
-        body = Step(rule, format=job.facts.format, source_format=source_format)
-        operands = Operands(source, dtensor.local(job.param), (momentum,))
-        launched.append(_launched(job, body, operands))
-    hyper = settings.hyper["weight_decay"] * is_l2, settings.hyper["momentum"]
-    launcher(settings.backend, launched, settings.seed, 0.0, hyper, group.step.grad_factor)
+def _move(job: Job, decay_method: str, number: int, count: int) -> launch.Request:
+    """Its tensors are the wave's directions, and then its weights."""
+    member, work, backend, needs_copy, _ = job.request
+    body = Step(Move("decoupled", DECAY_METHODS[decay_method]), decay_method != "l2")
+    work = work._replace(
+        body=body, dtypes=Operands(torch_dtype(job.plan.dtype), work.dtypes.weight)
+    )
+    member = member._replace(operands=Operands(number, count + number))
+    return launch.Request(member, work, backend, (False, needs_copy[1]))
 
 
-@record_function("halfstep_weights")
-def _move_weights(
-    group: MatrixGroup,
-    jobs: list[MatrixJob],
-    directions: list[torch.Tensor],
-    launcher: Launcher,
-    moved: set[int],
-) -> None:
-    settings, rate = group.step.settings, group.step.rate
-    decay = settings.hyper["weight_decay"] * (group.decay_method != "l2")
-    body = Step(Move("decoupled", matrix.DECAY_METHODS[group.decay_method]))
-    launched = [
-        _launched(job, body, Operands(dtensor.local(direction), dtensor.local(job.param)))
-        for job, direction in zip(jobs, directions, strict=True)
-    ]
-    launcher(settings.backend, launched, settings.seed, rate, [decay], written=moved)
+class Wave:
+    """The pieces that the ranks work on at one time. It is kept with its plan."""
 
-
-class _Backup:
-    """A copy of each parameter's tensors, made with one operation for each shape."""
-
-    def __init__(self, tensors: list[list[torch.Tensor]]) -> None:
+    def __init__(
+        self, by_rank: PiecesByRank, active: Active, settings: Sequence[Settings], replicas: Any
+    ) -> None:
+        jobs = [job for _, piece in by_rank.values() for job in piece]
+        members = [job.request.member for job in jobs]
+        self._by_rank, self._replicas, self._group = by_rank, replicas, members[0].group
+        self._rows, self._weights = [x.row for x in members], [x.operands.weight for x in members]
+        self._is_sharded = dtensor.is_sharded(active.params[self._rows[0]])
+        self._has_owners, own = jobs[0].owner is not None, settings[self._group]
+        self._reads_gradient = own.method.reads_gradient
+        turns = overlap.turns([dtensor.local(active.params[row]) for row in self._rows])
+        self._momentum = launch.prepare([job.request for job in jobs], turns)
+        moves = [_move(job, own.decay_method, i, len(jobs)) for i, job in enumerate(jobs)]
+        self._move = launch.prepare(moves, turns)
+        self.devices = self._momentum.devices | self._move.devices
+        # The momenta are copied, one stack for each shape, in case the step fails.
         alike = collections.defaultdict(list)
-        for row, of_param in enumerate(tensors):
-            for x in of_param:
-                alike[x.shape, x.dtype, x.device].append((row, x))
-        self._copies = [(same, torch.stack([x for _, x in same])) for same in alike.values()]
+        for job, member in zip(jobs, members, strict=True):
+            for key, index in zip(job.moments, member.operands.kept.flat[1:], strict=True):
+                shard = dtensor.local(active.states[member.row][key])
+                alike[shard.shape, shard.dtype, shard.device].append((member.row, index))
+        self._momenta = list(alike.values())
 
-    def restore(self, wanted: list[bool]) -> None:
-        for same, copies in self._copies:
-            for (row, tensor), copy in zip(same, copies, strict=True):
-                if wanted[row]:
-                    tensor.copy_(copy)
+    def _inputs(self, job: Job, active: Active) -> Inputs:
+        member, work = job.request[:2]
+        state, grad = active.states[member.row], [active.grads[member.row]] * self._reads_gradient
+        grad = [x.clone() if work.body.source_format else x for x in grad]  # which decodes it
+        momentum, own = ([state[key] for key in keys] for keys in (job.moments, job.own))
+        return Inputs(member.position, momentum, grad, own)
+
+    def _find(self, own: Settings, counts: Sequence[int], factor: Number, active: Active) -> _Found:
+        by_rank = {}
+        for rank, (call, jobs) in self._by_rank.items():
+            count = count_for_jax(counts[jobs[0].request.member.row])
+            due = bool(call.method.is_due(own.hyper, count, np))
+            values = directions.Values(own.hyper, own.sign * factor, (*own.seed, count), due)
+            by_rank[rank] = call._replace(values=values), [self._inputs(x, active) for x in jobs]
+        if not self._is_sharded:
+            return _find_whole(by_rank, self._replicas)
+        return _find_sharded(by_rank) if self._has_owners else _find_local(*by_rank[None])
+
+    def run(
+        self,
+        settings: Sequence[Settings],
+        values: StepValues,
+        factor: Number,
+        active: Active,
+        tensors: Tensors,
+    ) -> None:
+        """`values` are those of the momentum's rule. If this fails, as when memory runs out, each
+        parameter is wholly stepped or not at all."""
+        flat, groups, live = tensors.flat, values.groups, values.on_device
+        before = [torch.stack([flat[index] for _, index in same]) for same in self._momenta]
+        try:
+            with record_function("halfstep_momentum"):
+                for each in self._momentum.each:
+                    each(values._replace(written=set()), tensors)
+            found, changes = self._find(settings[self._group], values.counts, factor, active)
+            # The move takes the seed, the rate and the decay, and no factor for the directions.
+            values = values._replace(groups=[(*x[:4], 1.0) for x in groups])
+            values = values._replace(on_device=live._replace(factor=None))
+            with record_function("halfstep_weights"):
+                for each in self._move.each:
+                    each(values, Tensors.located(found + [flat[i] for i in self._weights]))
+        except BaseException:
+            for same, copies in zip(self._momenta, before, strict=True):
+                for (row, index), copy in zip(same, copies, strict=True):
+                    if row not in values.written:
+                        flat[index].copy_(copy)
+            raise
+        values.written.update(self._rows)  # also those with no element on this rank
+        for buffers, new in changes:
+            torch._foreach_copy_(buffers, new.unbind())
+        for call, _ in self._by_rank.values():
+            call.route.finish()

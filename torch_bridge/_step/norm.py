@@ -1,4 +1,4 @@
-"""The gradients' norm over all groups, devices and ranks, and the verdict that follows from it.
+"""The gradients' norm over all groups, devices and ranks, and the scaling that follows from it.
 
 Whatever is computed on a GPU stays there, as a tensor, until the step needs it on the host.
 """
@@ -6,17 +6,17 @@ Whatever is computed on a GPU stays there, as a tensor, until the step needs it 
 import collections
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.profiler import record_function
 
-from kernels_pallas.elementwise.verdict import Limits, Verdict, judge, norm_unit
+from kernels_pallas.elementwise.scaling import GradScaling, Limits, grad_scaling, norm_unit
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes import packing, selection
-from torch_bridge._routes.route import Gradients, Number, Tensors
+from torch_bridge._routes.route import Number, SumSquares, Tensors
 from torch_bridge._tensors import torch_dtype
 
 
@@ -41,19 +41,25 @@ class Norm:
         wide = any(grad.dtype == torch.float64 for grad in grads)
         self.dtype = np.dtype(np.float64 if wide else np.float32)
         self._meshes, shards = meshes, list(map(dtensor.local, grads))
-        models, scales_at = packing.with_codes(shards), packing.scale_rows(shards)
         alike = collections.defaultdict(list)
         for row in rows:
             mesh = grad.device_mesh if dtensor.is_sharded(grad := grads[row]) else None
-            format = packed.packer.format if (packed := packing.packed_form(shards[row])) else None
-            alike[mesh, dtensor.replicas(grad), grad.device, format].append(row)
-        self._parts = []
-        for (mesh, replicas, _, format), same in alike.items():
-            scales = [scales_at[row] for row in same if format]
-            some = Gradients(same, [models[row] for row in same], format, scales)
-            self._parts.append(
-                (mesh, replicas, selection.prepare_squares(backend, some, self.dtype))
-            )
+            alike[
+                mesh, dtensor.replicas(grad), grad.device, packing.in_slot(shards[row])[1]
+            ].append(row)
+        self._backend, scales_at = backend, packing.scale_rows(shards)
+        self._gradients = [
+            (mesh, replicas, packing.described(shards, same, scales_at))
+            for (mesh, replicas, *_), same in alike.items()
+        ]
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[Any, int, SumSquares]]:
+        """Most optimizers never need a norm, and then its kernel is not built."""
+        return [
+            (mesh, replicas, selection.prepare_squares(self._backend, some, self.dtype))
+            for mesh, replicas, some in self._gradients
+        ]
 
     @record_function("halfstep_norm")
     def squares(self, unit: Number, tensors: Tensors) -> Number:
@@ -68,10 +74,11 @@ class Norm:
         return _total(sums[None])
 
 
-def reach_verdict(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | None) -> Verdict:
-    """Decides the gradients' factor and whether to skip. `tensors` is None if the norm is not
-    needed. The loss scale may be a tensor."""
-    number, dtype = norm.dtype.type, torch_dtype(norm.dtype)
+def find_scaling(
+    limits: Limits, skips: bool, precision: np.dtype, sum_squares: Callable[[Number], Number]
+) -> GradScaling:
+    """Decides the gradients' factor and whether to skip. The loss scale may be a tensor."""
+    number, dtype = precision.type, torch_dtype(precision)
     scale, limit = limits
     with np.errstate(all="ignore"):
         limit = None if limit is None else number(limit)
@@ -80,12 +87,12 @@ def reach_verdict(limits: Limits, skips: bool, norm: Norm, tensors: Tensors | No
             unit = norm_unit(Limits(scale, limit), torch) if limit else 0.0
         else:
             unit = float(norm_unit(Limits(number(scale), limit), np))
-        squares = 0.0 if tensors is None else norm.squares(unit, tensors)
+        squares = sum_squares(unit) if skips or limit is not None else 0.0
         if not (isinstance(squares, torch.Tensor) or isinstance(scale, torch.Tensor)):
-            factor, active = judge(Limits(number(scale), limit), skips, number(squares), np)
-            return Verdict(float(factor), bool(active))
+            factor, active = grad_scaling(Limits(number(scale), limit), skips, number(squares), np)
+            return GradScaling(float(factor), bool(active))
         if not isinstance(squares, torch.Tensor):
             squares = scale.new_full((), float(number(squares)))
         elif isinstance(scale, torch.Tensor):
             scale = scale.to(squares.device)
-        return judge(Limits(scale, limit), skips, squares.to(dtype), torch)
+        return grad_scaling(Limits(scale, limit), skips, squares.to(dtype), torch)

@@ -1,268 +1,208 @@
 """A plan: which tensors go by which route in which launch.
 
 Checking a parameter fully takes longer than stepping a small one. So each step only asks the plan's
-`ChangeDetector` whether anything has changed. If so, the parameters that did are checked, and the
-launches are rebuilt.
+`ChangeDetector` whether anything has changed. If so, the optimizer checks the parameters that did,
+and makes another plan of their jobs.
 
 A plan holds no tensor, so whatever the user frees or offloads is really gone.
 """
 
 import array
 import collections
-import contextlib
-import dataclasses
-import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
-from kernels_pallas.rules.factored import KEYS, Factors
-from torch_bridge import _tensors
-from torch_bridge._distributed import dtensor
+from kernels_pallas.elementwise.scaling import GradScaling
+from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import launch, overlap
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.packing import in_slot, scale_rows
-from torch_bridge._routes.route import (
-    FactoredParam,
-    Launch,
-    LaunchedParam,
-    Tensors,
-    Work,
-)
-from torch_bridge._state.layout import Group, State, is_device_count, places_of
-from torch_bridge._state.settings import Settings
-from torch_bridge._step import checks
-from torch_bridge._step.changes import UNUSUAL, ChangeDetector, TensorListing, every_fact
+from torch_bridge._routes.packing import scale_rows
+from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
+from torch_bridge._routes.triton.route import count_steps
+from torch_bridge._state.layout import Group, State, param_name, places_of
+from torch_bridge._state.settings import Rates, Settings
+from torch_bridge._step import checks, pieces
+from torch_bridge._step.changes import Active, ChangeDetector
 from torch_bridge._step.factors import FactorPass
+from torch_bridge._step.jobs import Job
+from torch_bridge._step.matrix import Wave
 from torch_bridge._step.norm import Norm
 
 _STEP = operator.itemgetter("step")
+_ADDRESS = torch.Tensor.data_ptr
 _GRAD = operator.attrgetter("grad")
-_PLAIN = {torch.Tensor}
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
-class _Checked(NamedTuple):
-    """The result of one parameter's full check. It holds until `facts` change."""
-
-    facts: Any
-    work: Work
-    size: int
-    place: dtensor.Place
-    needs_copy: tuple[bool, bool]  # whether the gradient and the weight need addressable copies
-
-
-class _PlanKey(NamedTuple):
-    positions: Sequence[int] | None  # of the parameters that take this step, unless all do
-    layout: list[tuple[int, Any]]  # where each group ends, and the structure of its settings
-    wrapped: bool  # whether some gradients are DTensors or packed
-
-
-@dataclasses.dataclass
-class LaunchPlan:
-    """The launches for one set of parameters with gradients. A parameter's number in that set is
-    its row."""
-
-    key: _PlanKey
-    detector: ChangeDetector
-    launches: list[Launch]
-    distinct_rows: list[int]  # a parameter that is listed twice takes one step
-    copied_grads: list[int]
-    meshes: list[Any]
-    # If every launch reads values on its device: the distinct rows on each. Otherwise empty.
-    rows_by_device: dict[torch.device, list[int]]
-    counts_on_device: bool
-    factor_pass: FactorPass | None
-    norm: Norm | None = None
-
-    def counts(self, states: list[State]) -> Sequence[int]:
-        """Each row's count of steps or, if that is on its device, the count's address."""
-        if self.counts_on_device:
-            return [state["step"].data_ptr() for state in states]
-        # Negative numbers and floats, which only an edit can put there, are refused here.
-        return array.array("Q", map(_STEP, states))
+def active_params(
+    groups: Sequence[Group], state: dict[Any, State], subset: list[int] | None, needs_whole: bool
+) -> Active:
+    """The parameters at the positions in `subset` or, without that, all that have gradients. The
+    gradients are sharded as their parameters are, so every rank must call this."""
+    params: list[Any] = []
+    for group in groups:
+        params += group["params"]
+    may_differ = needs_whole and subset is None and not _PLAIN.issuperset(map(type, params))
+    if may_differ and (position := owners.disputed_gradient(params)) is not None:
+        index, number = places_of(groups)[position]
+        raise ValueError(
+            f"{param_name(groups[index], index, number)} has a gradient on some ranks and none on "
+            "others, but this optimizer needs whole tensors; give it a gradient of zeros where it "
+            "has none"
+        )
+    positions: Any = range(len(params))
+    if subset is not None:
+        positions, params = subset, [params[position] for position in subset]
+    grads = list(map(_GRAD, params))
+    if not _PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
+        rows = [row for row, grad in enumerate(grads) if grad is not None]
+        positions, params, grads = ([x[row] for row in rows] for x in (positions, params, grads))
+        if not _PLAIN.issuperset(map(type, grads)):
+            grads = list(map(checks.settled, grads, params))
+    return Active(positions, grads, params, list(map(state.get, params)))
 
 
-Rows = tuple[
-    LaunchPlan, list[torch.Tensor], list[torch.Tensor], list[State], Sequence[int], Tensors
-]
-"""A plan, with the parameters of one step and their gradients, states, counts and tensors."""
+def _in_rows(jobs: list[Job], active: Active) -> dict[int, Job]:
+    """Gives each job its row, and its operands their places among a step's tensors. A parameter
+    that is listed twice takes one step."""
+    scales_at = scale_rows(list(map(dtensor.local, active.grads)))
+    placed, seen, end = {}, set(), 2 * len(jobs)
+    for row, (job, param) in enumerate(zip(jobs, active.params, strict=True)):
+        start, end = end, end + len(job.moments) + len(job.own)
+        if job.request:
+            indices = [row, len(jobs) + row, *range(start, start + len(job.moments))]
+            if row in scales_at:  # they come before any factors
+                indices.insert(len(indices) - len(job.request.work.dtypes.factors), scales_at[row])
+            job = job._replace(request=job.request.at(row, indices))
+        if id(param) not in seen:
+            seen.add(id(param))
+            placed[row] = job
+    return placed
 
 
-class Checker(Protocol):
-    """The methods through which a planner has an optimizer check a parameter that is new or has
-    changed."""
-
-    def _is_capturable(self) -> bool: ...
-
-    def _follow_swaps(self) -> None: ...
-
-    def _checked_state(self, group: int, index: int, grad: torch.Tensor, /) -> State: ...
-
-
-def _place_counts(params: list[torch.Tensor], states: list[State], on_device: bool) -> None:
-    for param, state in zip(params, states, strict=True):
+def _place_counts(active: Active, on_device: bool) -> None:
+    for param, state in zip(active.params, active.states, strict=True):
         if torch.is_tensor(state["step"]) != on_device:
             refuse_in_capture("move its counts of steps")
             count = int(state["step"])
             state["step"] = torch.full((), count, device=param.device) if on_device else count
 
 
-class Planner:
-    def __init__(self) -> None:
-        # For each subset that was asked for, and under None for all that have gradients.
-        self._plans: dict[tuple[int, ...] | None, LaunchPlan] = {}
-        self._checked: dict[int, _Checked] = {}  # by position
+class Plan:
+    """The launches for one set of parameters with gradients."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts afresh: a plan is of addresses in this process."""
-        return Planner, ()
-
-    def rows(
+    def __init__(
         self,
-        groups: Sequence[Group],
+        jobs: list[Job],
+        active: Active,
         settings: Sequence[Settings],
-        state: dict[Any, State],
-        checker: Checker,
-        positions: list[int] | None = None,
-    ) -> Rows:
-        """The parameters at `positions` or, by default, all that have gradients."""
-        params: list[torch.Tensor] = []
-        layout = []
-        for index, group in enumerate(groups):
-            params += group["params"]
-            layout.append((len(params), settings[index].structure))
-        if (subset := None if positions is None else tuple(positions)) is not None:
-            if len(self._plans) > len(params):  # as when each pass uses other parameters
-                self._plans.clear()
-            params = [params[position] for position in subset]
-        grads = list(map(_GRAD, params))
-        taken: Sequence[int] | None = positions
-        wrapped = False
-        if not _PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
-            if positions is None:
-                taken = [position for position, grad in enumerate(grads) if grad is not None]
-                params, grads = ([each[i] for i in taken] for each in (params, grads))
-            if wrapped := not _PLAIN.issuperset(map(type, grads)):
-                grads = list(map(checks.settled, grads, params))
+        meshes: list[Any],
+        replicas: Any,
+    ) -> None:
+        """`meshes` are those of all the optimizer's parameters. The ranks of the process group
+        `replicas`, if there is one, share the work of a method."""
+        placed, params = _in_rows(jobs, active), active.params
+        requests = [job.request for job in placed.values() if job.request and not job.plan]
+        turns = overlap.turns([dtensor.local(params[x.member.row]) for x in requests])
+        self.launches, devices = launch.prepare(requests, turns)
+        matrices = {row: job for row, job in placed.items() if job.plan and params[row].numel()}
+        waves = pieces.waves(list(matrices.values()), active, settings, replicas)
+        self.waves = [Wave(by_rank, active, settings, replicas) for by_rank in waves]
+        self.other_rows, self._matrix_rows = placed.keys() - matrices, list(matrices)
+        self._leads = self._leads_in(list(map(_STEP, active.states)))
 
-        plan, key = self._plans.get(subset), (taken, layout, wrapped)
-        if plan is not None and plan.key == key:
-            try:
-                states: list[Any] = list(map(state.get, params))
-                if tensors := plan.detector.if_unchanged(grads, params, states):
-                    return plan, params, grads, states, plan.counts(states), tensors
-            except UNUSUAL:
-                pass
-        self._plans.pop(subset, None)
-        rows = self._replan(_PlanKey(*key), groups, settings, state, checker, params, grads)
-        self._plans[subset] = rows[0]
-        return rows
-
-    def _check(
-        self,
-        position: int,
-        setting: Settings,
-        grad: torch.Tensor,
-        param: torch.Tensor,
-        states: dict[Any, State],
-        checked_state: Callable[[], State],
-    ) -> _Checked:
-        names = [setting.moment_names(param)]
-
-        def look(state: Any) -> tuple[list[torch.Tensor], Any]:
-            listing = TensorListing(names, type(grad) is not torch.Tensor)
-            flat, distributions = listing.gather([grad], [param], [state])
-            return flat, (setting.structure, len(state), every_fact(flat, distributions))
-
-        with contextlib.suppress(*UNUSUAL):
-            step, known = (state := states.get(param, {}))["step"], self._checked[position]
-            is_count = step >= 0 if type(step) is int else is_device_count(step, param)
-            if is_count and known.facts == look(state)[1]:
-                return known
-        (shard, weight, *kept), facts = look(state := checked_state())
-        rule, format = setting.rule_for(param), setting.format_for(param)
-        source, source_format = in_slot(dtensor.local(grad))
-        count, factors = len(rule.buffers), tuple(state[key] for key in KEYS if rule.reads_factors)
-        moments = map(Stored, kept[:count], kept[count:]) if format else kept[:count]
-        dtypes = dtypes_of(Operands(source, weight, tuple(moments), factors))
-        body = Step(rule, format=format, source_format=source_format)
-        self._checked[position] = known = _Checked(
-            facts,
-            Work(body, weight.device, dtypes),
-            weight.numel(),
-            dtensor.locate(param),
-            (not _tensors.is_addressable(shard), not _tensors.is_addressable(weight)),
+        self.rows_by_device = collections.defaultdict(list)
+        for row in placed:
+            self.rows_by_device[params[row].device].append(row)
+        devices = devices.union(*(wave.devices for wave in self.waves))
+        # Where every launch can read a rate or a scaling, so that the host need not wait for it.
+        self.devices = devices if devices == self.rows_by_device.keys() else ()
+        self.counts_on_device = bool(self.devices) and all(x.capturable for x in settings)
+        _place_counts(active, self.counts_on_device)
+        self.detector = ChangeDetector(
+            active, [x.moments + x.own for x in jobs], self.counts_on_device
         )
-        return known
 
-    def _replan(
-        self,
-        key: _PlanKey,
-        groups: Sequence[Group],
-        settings: Sequence[Settings],
-        state: dict[Any, State],
-        checker: Checker,
-        params: list[torch.Tensor],
-        grads: list[torch.Tensor],
-    ) -> Rows:
-        checker._follow_swaps()
-        places = places_of(groups)
-        positions = range(len(params)) if key.positions is None else key.positions
-        checked, names, members = [], [], []
-        distinct: dict[int, int] = {}
-        moments_at, scales_at = 2 * len(params), scale_rows(list(map(dtensor.local, grads)))
-        factored = []
-        for row, (position, param, grad) in enumerate(zip(positions, params, grads, strict=True)):
-            group, index = places[position]
-            checked_state = functools.partial(checker._checked_state, group, index, grad)
-            known = self._check(position, settings[group], grad, param, state, checked_state)
-            checked.append(known)
-            names.append(settings[group].moment_names(param))
-            kept = list(range(moments_at, moments_at := moments_at + len(names[-1])))
-            if distinct.setdefault(id(param), row) != row:
-                continue
-            if matrices := settings[group].matrices(param):
-                factored.append(FactoredParam(row, group, matrices, Factors(*kept[-2:])))
-            dtypes, sizes = known.work.dtypes, matrices.sizes() if matrices else ()
-            if row in scales_at:
-                kept.insert(len(kept) - len(dtypes.factors), scales_at[row])
-            if known.size:
-                operands = dtypes.like([row, len(params) + row, *kept])
-                members.append(
-                    LaunchedParam(row, position, group, known.size, known.place, operands, sizes)
-                )
+        self.factor_pass = None
+        if factored := [x for x in requests if x.work.body.rule.reads_factors]:
+            self.factor_pass = FactorPass(factored, active.grads, self.detector.gather(active)[0])
+        self.copied_grads = [
+            row for row, job in placed.items() if job.request and job.request.needs_copy[0]
+        ]
+        # With offload, `backend` says how the host steps, and the gradients are not there.
+        backend = "auto" if settings[0].offload else settings[0].backend
+        self.norm, self.meshes = Norm(backend, active.grads, list(placed), meshes), meshes
 
-        states = [state[param] for param in params]
-        weights = [dtensor.local(params[member.row]) for member in members]
-        requests = []
-        for member, turn in zip(members, overlap.turns(weights), strict=True):
-            known, own = checked[member.row], settings[member.group]
-            how = own.backend, own.offload, known.needs_copy, turn
-            requests.append(launch.Request(member, known.work, *how))
-        launches, devices = launch.prepare(requests)
-        rows_by_device = collections.defaultdict(list)
-        for row in distinct.values():
-            rows_by_device[params[row].device].append(row)
-        if not rows_by_device.keys() <= devices:
-            rows_by_device.clear()
-        counts_on_device = checker._is_capturable() and bool(rows_by_device)
-        _place_counts(params, states, counts_on_device)
-        listing = TensorListing(names, key.wrapped, counts_on_device)
-        tensors = Tensors.located(listing.gather(grads, params, states)[0])
-        copied_grads = [row for row, known in enumerate(checked) if known.needs_copy[0]]
-        plan = LaunchPlan(
-            key,
-            ChangeDetector(listing, grads, params, states),
-            launches,
-            list(distinct.values()),
-            copied_grads,
-            dtensor.meshes_of(param for group in groups for param in group["params"]),
-            dict(rows_by_device),
-            counts_on_device,
-            FactorPass(factored, settings, grads, tensors, set(copied_grads)) if factored else None,
-        )
-        return plan, params, grads, states, plan.counts(states), tensors
+    def _leads_in(self, counts: Sequence[int]) -> list[int]:
+        """By how many steps each matrix is ahead of the first. A piece has only equal counts."""
+        return [counts[row] - counts[self._matrix_rows[0]] for row in self._matrix_rows]
+
+    def step(self, active: Active, tensors: Tensors) -> "PlannedStep":
+        """Raises one of `CHANGED` if the counts of steps no longer fit the plan."""
+        counts = map(_STEP, active.states)
+        # Negative numbers and floats, which only an edit can put there, are refused here.
+        words = array.array("Q", map(_ADDRESS, counts) if self.counts_on_device else counts)
+        if self.waves and self._leads_in(words) != self._leads:
+            raise ValueError("the matrices belong in other pieces")
+        return PlannedStep(self, active, words, tensors)
+
+
+class PlannedStep(NamedTuple):
+    """A step whose every input has been checked, and that has written nothing yet. If it fails,
+    each parameter's count says whether it has moved."""
+
+    plan: Plan
+    active: Active
+    counts: Sequence[int]  # each row's steps or, if those are on its device, their address
+    tensors: Tensors
+
+    def squares(self, unit: Number) -> Number:
+        """The sum of (gradient * unit) ** 2. Every rank must call this."""
+        tensors = launch.with_copies(self.tensors, self.plan.copied_grads)
+        return self.plan.norm.squares(unit, tensors)
+
+    def _values(
+        self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling
+    ) -> StepValues:
+        (factor, active), live, by_address = scaling, ALL_ON_HOST, self.plan.counts_on_device
+        if rates.on_device or type(factor) is not float or active is not True or by_address:
+            tensors = (x if torch.is_tensor(x) else None for x in scaling)
+            live = DeviceValues(rates.on_device, *tensors, by_address)  # type: ignore[arg-type, call-arg]
+            factor = factor if live.factor is None else 1.0
+        groups = []
+        for group, each in enumerate(settings):
+            groups.append((*each.seed, rates.numbers[group], *each.numbers, each.sign * factor))
+        return StepValues(groups, self.counts, set(), live)
+
+    def run_rules(self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling) -> None:
+        plan, values = self.plan, self._values(settings, rates, scaling)
+        if plan.factor_pass:
+            plan.factor_pass.run(settings, scaling, self.tensors)
+        try:
+            for each in plan.launches:
+                each(values, self.tensors)
+            values.written.update(plan.other_rows)  # also those with no element on this rank
+        finally:
+            self._count(values)
+
+    def run_methods(self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling) -> None:
+        values = self._values(settings, rates, scaling)
+        try:
+            for wave in self.plan.waves:
+                wave.run(settings, values, scaling.grad_factor, self.active, self.tensors)
+        finally:
+            self._count(values)
+
+    def _count(self, values: StepValues) -> None:
+        """Counts a step for each row that was written."""
+        states, counts = self.active.states, self.counts
+        if not self.plan.counts_on_device:
+            for row in values.written:
+                states[row]["step"] = counts[row] + 1
+            return
+        for device, rows in self.plan.rows_by_device.items():
+            if addresses := [counts[row] for row in rows if row in values.written]:
+                count_steps(addresses, values.on_device.active, device)

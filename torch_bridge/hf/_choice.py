@@ -63,7 +63,6 @@ class Choice(NamedTuple):
 
     optimizer_cls: type[torch.optim.Optimizer]
     options: dict[str, Any]
-    dtypes: dict[str, torch.dtype]  # of the trained parameters, when `train` was called
 
     @classmethod
     def of(cls, trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> "Choice":
@@ -91,7 +90,7 @@ class Choice(NamedTuple):
                 "optimizer_cls must be an optimizer's class, such as torch_bridge.SRAdamW, got "
                 f"{optimizer_cls!r}"
             )
-        return cls(optimizer_cls, options, {})
+        return cls(optimizer_cls, options)
 
     def max_grad_norm(self, args: Any) -> float | None:
         limit = args.max_grad_norm or 0

@@ -17,7 +17,11 @@ def _saved_names(folder: str) -> set[str]:
 
 
 def load_from_checkpoint(trainer: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+    dtypes = {name: param.dtype for name, param in trainer.model.named_parameters()}
     type(trainer)._load_from_checkpoint(trainer, folder, *args, **kwargs)
+    for name, param in trainer.model.named_parameters():
+        if dtypes.get(name, param.dtype).itemsize < param.itemsize:
+            param.data = param.data.to(dtypes[name])  # PEFT widens its adapters as it loads them
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:  # these save the model themselves
         return
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)

@@ -49,11 +49,6 @@ def _ours(optimizer: Any) -> HalfstepOptimizer | None:
     return inner if isinstance(inner := unwrapped(optimizer), HalfstepOptimizer) else None
 
 
-def _train(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -> Any:
-    choice.dtypes.update((name, param.dtype) for name, param in _trained(trainer.model).items())
-    return type(trainer).train(trainer, *args, **kwargs)
-
-
 def _training_step(trainer: Any, in_backward: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
     optimizer = _ours(trainer.optimizer)
     context = optimizer and _backward.micro_batch(trainer, model, optimizer, in_backward)
@@ -74,9 +69,6 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
     """The Trainer's own method makes the groups."""
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
-    for name, param in _trained(trainer.model).items():
-        if (dtype := choice.dtypes.get(name, param.dtype)).itemsize < param.itemsize:
-            param.data = param.data.to(dtype)  # PEFT widens its adapters as it resumes
     dtypes = {param.dtype for param in _trained(trainer.model).values()}
     if torch.float16 in dtypes and accelerator.scaler is None:
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, _FIRST_LOSS_SCALE)
@@ -198,7 +190,6 @@ def configure(
     accept_wide_inputs(trainer.model)
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
-    trainer.train = functools.partial(_train, trainer, choice)
     trainer._load_from_checkpoint = functools.partial(_resume.load_from_checkpoint, trainer)
     trainer.prediction_step = functools.partial(_prediction_step, trainer)
     trainer.training_step = functools.partial(_training_step, trainer, step_in_backward)

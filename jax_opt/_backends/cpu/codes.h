@@ -2,7 +2,7 @@
 //
 // source.py prints each moment's Decode, Measure, Magnitude, Scale and Code, and as Roots the start of
 // Code up to its last square root. A leaf's kept arrays are the codes of all its moments, then their
-// scales. Every stretch is whole groups.
+// scales. Every chunk is whole groups.
 
 #pragma once
 

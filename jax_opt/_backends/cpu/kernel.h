@@ -37,7 +37,7 @@ struct Kernel {
   int number_count;  // the hyperparameters, then the factor of the gradients
   int moment_count;  // of all the arrays in a leaf's `moments`
   int factor_count;
-  // For a kernel that adds to a coded gradient: the sum of squares of one stretch of such codes.
+  // For a kernel that adds to a coded gradient: the sum of squares of one chunk of such codes.
   double (*sum_squares)(const char* codes, const char* scales, float factor, int64_t size);
   void (*sum_lines)(float factor, const Strip&);  // likewise, and its lanes alternate
 };
@@ -71,7 +71,7 @@ void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, in
 // `dtypes` are those of the source, the value and the moments.
 void Walk(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, int64_t end) {
   auto lesser = [](int64_t a, int64_t b) { return a < b ? a : b; };
-  while (begin < end) {  // one stretch of consecutive indices with one high word at a time
+  while (begin < end) {  // one chunk of consecutive indices with one high word at a time
     uint64_t index = leaf.origin + begin;
     int64_t stop = end;
     for (int i = 0; i < leaf.gap_count; ++i) {

@@ -6,10 +6,10 @@
 
 namespace {
 
-// Sums (gradient * factor)^2 over at most one stretch, as rows of kColumns. Each column is summed
+// Sums (gradient * factor)^2 over at most one chunk, as rows of kColumns. Each column is summed
 // in float32, in order, as the Triton kernel's lanes do. In double precision the order of the rest
 // all but never shows in the float32 total.
-constexpr int64_t kColumns = 1024, kStretch = 32 * kColumns;
+constexpr int64_t kColumns = 1024, kNormChunk = 32 * kColumns;
 
 // `load(at)` gives a pair of vectors, with zeros past the end.
 template <typename Load>
@@ -31,7 +31,7 @@ INLINE double SumColumns(Load load, float factor, int64_t size) {
 }
 
 template <Dtype kDtype>
-double SumStretch(const char* grad, const char*, float factor, int64_t size) {
+double SumChunk(const char* grad, const char*, float factor, int64_t size) {
   auto load = [&](int64_t at) LAMBDA { return LoadFirst(false, kDtype, grad, at, size - at); };
   return SumColumns(load, factor, size);
 }

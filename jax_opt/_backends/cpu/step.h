@@ -152,7 +152,7 @@ void Prepare(const float* numbers, const uint32_t* seed, uint64_t count, uint32_
 }
 
 #if defined(ADDS_TO_A_GRADIENT)
-double SumCodedStretch(const char* codes, const char* scales, float factor, int64_t size) {
+double SumCodedChunk(const char* codes, const char* scales, float factor, int64_t size) {
   auto load = [&](int64_t at) LAMBDA { return LoadCoded(Decode, kDtypes[2], codes, scales, at); };
   return SumColumns(load, factor, size);
 }
@@ -170,11 +170,11 @@ void SumCodedLines(float factor, const Strip& strip) {
   SumLines<kGroup>(load, factor, strip);
 }
 #else
-constexpr auto SumCodedStretch = nullptr, SumCodedLines = nullptr;
+constexpr auto SumCodedChunk = nullptr, SumCodedLines = nullptr;
 #endif
 
 const Kernel kKernel = {StepRange, Prepare, kNumberCount, kKeptCount, kFactorCount,
-                        SumCodedStretch, SumCodedLines};
+                        SumCodedChunk, SumCodedLines};
 
 }  // namespace
 

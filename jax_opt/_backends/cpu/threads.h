@@ -68,13 +68,13 @@ struct Gradient {
 
 double SumSquares(const Gradient& grad, float factor, int64_t begin, int64_t end) {
   Dtype dtype = grad.adder ? kI8 : Dtype(grad.dtype);
-  auto sum = dtype == kBf16 ? SumStretch<kBf16> : dtype == kF16 ? SumStretch<kF16> : SumStretch<kF32>;
+  auto sum = dtype == kBf16 ? SumChunk<kBf16> : dtype == kF16 ? SumChunk<kF16> : SumChunk<kF32>;
   if (grad.adder) sum = grad.adder->sum_squares;
   double total = 0;
-  for (; begin < end; begin += kStretch)
+  for (; begin < end; begin += kNormChunk)
     total += sum(grad.data + begin * ItemSize(dtype),
                  grad.adder ? grad.scales + begin / kGroup * 2 : nullptr, factor,
-                 std::min(end - begin, kStretch));
+                 std::min(end - begin, kNormChunk));
   return total;
 }
 

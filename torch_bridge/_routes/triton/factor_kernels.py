@@ -12,7 +12,7 @@ from torch_bridge._routes.triton import layout
 from torch_bridge._routes.triton.kernels import (
     BLOCK,
     GROUP,
-    find_stretch,
+    find_chunk,
     is_active,
     load_unit,
     pointer,
@@ -26,7 +26,7 @@ FIELDS = tl.constexpr(len(layout.SumFields._fields))  # `layout.FactorFields` ha
 @triton.jit
 def _find_fields(table):
     """The fields of this program's tensor, and its number among that tensor's programs."""
-    first, count, number = find_stretch(table, 1)
+    first, count, number = find_chunk(table, 1)
     fields = ()
     for i in tl.static_range(FIELDS):
         fields += (tl.load(first + i * count),)

@@ -30,9 +30,14 @@ def _sum_kernels(dtype: torch.dtype, format: Any) -> tuple[Any, Any]:
     return source.load(source.lines_source(jax_dtype(dtype), format)), written.halfstep_join_tiles
 
 
+@functools.cache
+def _update_kernel() -> Any:
+    return source.load(source.factors_source())
+
+
 class SumLines:
     def __init__(self, grads: Gradients, matrices: Sequence[Matrices]) -> None:
-        self._device, self._count = grads.models[0].device, len(matrices)
+        self._device, self._count = grads.device, len(matrices)
         count, height, width = np.array([each.sizes() for each in matrices], np.int64).T
         down, across = -(-height // layout.SUM_TILE[0]), -(-width // layout.SUM_TILE[1])
         *partial_at, self._partial_length = _starts(count * (height * across + width * down))
@@ -43,7 +48,7 @@ class SumLines:
         addresses = self._table[_HEADER + self._count :]
         self._copy_addresses = copier([*grads.rows, *grads.scale_rows], addresses)
         self._programs = int(ends[-1])
-        self._kernels = _sum_kernels(grads.models[0].dtype, grads.format)
+        self._stored_as = grads.dtypes[0], grads.format
 
     def __call__(self, factor: Number, tensors: Tensors) -> torch.Tensor:
         self._copy_addresses(tensors.addresses)
@@ -52,7 +57,9 @@ class SumLines:
             torch.empty(int(n), dtype=torch.float64, device=self._device)
             for n in (self._partial_length, self._length)
         )
-        for kernel, more in zip(self._kernels, [(partial,), (partial, sums)], strict=True):
+        for kernel, more in zip(
+            _sum_kernels(*self._stored_as), [(partial,), (partial, sums)], strict=True
+        ):
             launching.launch(kernel, self._programs, self._table, self._device, True, *more)
         return sums
 
@@ -68,7 +75,6 @@ class UpdateFactors:
         self._b2 = FactorFields(*own).b2.view(np.float64)
         places = itertools.chain(*zip(*(x.factors for x in params), strict=True))
         self._copy_addresses, self._programs = copier(list(places), own), int(count.sum())
-        self._kernel = source.load(source.factors_source())
 
     def __call__(
         self,
@@ -81,4 +87,4 @@ class UpdateFactors:
         self._b2[:] = np.take(b2_by_group, self._groups)
         is_active = 0 if active is None else active.data_ptr()
         self._table[:_HEADER] = Header(len(self._groups), active=is_active)
-        launching.launch(self._kernel, self._programs, self._table, self._device, True, sums)
+        launching.launch(_update_kernel(), self._programs, self._table, self._device, True, sums)

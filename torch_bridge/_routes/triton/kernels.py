@@ -15,8 +15,8 @@ from torch_bridge._routes.triton import layout
 
 BLOCK = tl.constexpr(layout.BLOCK)
 MASKED_BLOCK = tl.constexpr(layout.MASKED_BLOCK)
-STEP_STRETCH = tl.constexpr(layout.STEP_STRETCH)
-NORM_STRETCH = tl.constexpr(layout.NORM_STRETCH)
+STEP_CHUNK = tl.constexpr(layout.STEP_CHUNK)
+NORM_CHUNK = tl.constexpr(layout.NORM_CHUNK)
 NORM_UNROLLED = tl.constexpr(layout.NORM_UNROLLED)
 GROUP = tl.constexpr(coded.GROUP)
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -42,7 +42,7 @@ def is_active(table):
 
 
 @triton.jit
-def find_stretch(table, STRETCH: tl.constexpr):
+def find_chunk(table, CHUNK: tl.constexpr):
     """This program's tensor, as a pointer to its second field and the stride between its fields;
     and the position at which the program starts in it."""
     count = tl.load(table + TENSORS).to(tl.int32)
@@ -55,7 +55,7 @@ def find_stretch(table, STRETCH: tl.constexpr):
         first = tl.where(is_later, end, first)
         low = tl.where(is_later, middle + 1, low)
         high = tl.where(is_later, high, middle)
-    return ends + count + low, count, (program - first).to(tl.int64) * STRETCH
+    return ends + count + low, count, (program - first).to(tl.int64) * CHUNK
 
 
 @triton.jit
@@ -93,26 +93,26 @@ def widen_bfloat16(bits):
 
 @triton.jit
 def run_divider(start, run):
-    """What `runs_ended` needs, for the stretch that begins at `start` in a shard.
+    """What `runs_ended` needs, for the chunk that begins at `start` in a shard.
 
-    At most one run that is longer than a stretch ends in it, so such a run is treated as having the
-    stretch's length. The numbers are then so small that a product with a reciprocal is exact.
+    At most one run that is longer than a chunk ends in it, so such a run is treated as having the
+    chunk's length. The numbers are then so small that a product with a reciprocal is exact.
     """
-    length = tl.minimum(run, STEP_STRETCH)
+    length = tl.minimum(run, STEP_CHUNK)
     behind = length - tl.minimum(run - start % run, length)
     return low(behind), low(2**31 - 1 + length) // low(length)
 
 
 @triton.jit
 def runs_ended(positions, divider):
-    """How many runs end between the start of the stretch and each of its `positions`."""
+    """How many runs end between the start of the chunk and each of its `positions`."""
     behind, reciprocal = divider
     return tl.umulhi(2 * (behind + positions), reciprocal)
 
 
 @triton.jit
 def offsets(at, LANES: tl.constexpr, SPAN: tl.constexpr):
-    """The offsets of the values in the block that starts at element `at` of the stretch. Each value
+    """The offsets of the values in the block that starts at element `at` of the chunk. Each value
     stands for `SPAN` elements, and a row is one group of codes."""
     WIDTH: tl.constexpr = GROUP // SPAN
     rows = low(at) // GROUP + tl.arange(0, LANES // GROUP)
@@ -129,7 +129,7 @@ def pointer(address, TYPE: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def load(first, at, end, LANES: tl.constexpr, SPAN: tl.constexpr):
-    """The stretch has `end` elements, or None if that need not be heeded."""
+    """The chunk has `end` elements, or None if that need not be heeded."""
     lanes = offsets(at, LANES, SPAN)
     return tl.load(first + lanes, None if end is None else lanes * SPAN < low(end))
 
@@ -208,11 +208,11 @@ def load_unit(table, FIELDS: tl.constexpr):
 
 
 @triton.jit
-def _stretch_of_norm(table):
+def _chunk_of_norm(table):
     """Where this program starts in its gradient, how many elements it takes, the gradient's two
     fields after its size, and the unit."""
-    fields, count, start = find_stretch(table, NORM_STRETCH)
-    size = tl.minimum(tl.load(fields) - start, NORM_STRETCH).to(tl.int32)
+    fields, count, start = find_chunk(table, NORM_CHUNK)
+    size = tl.minimum(tl.load(fields) - start, NORM_CHUNK).to(tl.int32)
     unit = load_unit(table, 4)
     return start, size, tl.load(fields + count), tl.load(fields + 2 * count), unit
 
@@ -221,7 +221,7 @@ def _stretch_of_norm(table):
 def sum_coded_squares(decode: tl.constexpr, table, totals, TYPE: tl.constexpr):
     """As `halfstep_squares`, for codes. The last field is the address of a gradient's scales. Codes
     have memory of their own, which is aligned."""
-    start, size, address, of_scales, unit = _stretch_of_norm(table)
+    start, size, address, of_scales, unit = _chunk_of_norm(table)
     codes = pointer(address + start, TYPE, True)
     scales = pointer(of_scales + start // GROUP * 2, tl.uint16, False)
     at, sums = tl.full((), 0, tl.int32), tl.zeros((BLOCK // GROUP, GROUP), tl.float32)
@@ -241,7 +241,7 @@ def sum_coded_squares(decode: tl.constexpr, table, totals, TYPE: tl.constexpr):
 def halfstep_squares(table, totals):
     """Each program's sum of (gradient * unit) ** 2. The fields are each gradient's size, its
     address, and its dtype: 0 for bfloat16, 1 for float16 and 2 for float32."""
-    start, size, address, dtype, unit = _stretch_of_norm(table)
+    start, size, address, dtype, unit = _chunk_of_norm(table)
     sums = tl.zeros((BLOCK,), tl.float32)
     if dtype == 0:
         sums = _add_squares(sums, address + 2 * start, size, unit, tl.uint16)

@@ -7,13 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.route import Number
 from torch_bridge._routes.triton import source
 from torch_bridge._routes.triton.layout import Header
-
-# A graph reads its tables from these again at each replay, and no one tells us when it is dropped.
-_captured_tables: list[torch.Tensor] = []
 
 
 @functools.cache
@@ -24,13 +20,10 @@ def _options(device: torch.device, long_indices: bool) -> dict[str, Any]:
 
 def _upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
     """A copy on the device. From pinned memory the host does not wait for it, and torch's allocator
-    keeps that memory until it is done."""
+    keeps that memory until it is done. In a CUDA graph it belongs to the graph's own pool."""
     if device.type != "cuda":
         return torch.from_numpy(table.copy())
-    pinned = torch.from_numpy(table).pin_memory()
-    if is_capturing():
-        _captured_tables.append(pinned)
-    return pinned.to(device, non_blocking=True)
+    return torch.from_numpy(table).pin_memory().to(device, non_blocking=True)
 
 
 def start(

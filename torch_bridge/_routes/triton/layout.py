@@ -15,13 +15,13 @@ BLOCK = 128 * THREAD_SHARE
 """The elements that a program takes at once."""
 
 MASKED_BLOCK = 256
-"""The block size for ragged or unaligned stretches. A whole block of masked accesses would take
+"""The block size for ragged or unaligned chunks. A whole block of masked accesses would take
 twice the registers."""
 
-STEP_STRETCH = 8 * BLOCK
+STEP_CHUNK = 8 * BLOCK
 """The elements of one program, enough that deriving its scalars is a small part of its work."""
 
-NORM_STRETCH = 32 * BLOCK
+NORM_CHUNK = 32 * BLOCK
 """The elements that one program of the norm sums. It must match the CPU kernel's squares.h, to give
 the same bits."""
 

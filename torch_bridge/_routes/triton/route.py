@@ -18,7 +18,6 @@ from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Matrices
 from torch_bridge import _tensors
-from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import trial
 from torch_bridge._routes.route import (
     ALL_ON_HOST,
@@ -55,14 +54,14 @@ def _step_kernel(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> An
     return source.load(source.step_source(body, dtypes, huge, gap_count))
 
 
-def _program_ends(sizes: Sequence[int], stretch: int) -> np.ndarray:
-    return np.cumsum(-(-np.array(sizes, np.int64) // stretch))
+def _program_ends(sizes: Sequence[int], chunk: int) -> np.ndarray:
+    return np.cumsum(-(-np.array(sizes, np.int64) // chunk))
 
 
 class _StepLaunch:
     def __init__(self, work: Work, members: Sequence[LaunchedParam]) -> None:
         self._device, fields = work.device, Table(members)
-        ends = _program_ends([member.size for member in members], layout.STEP_STRETCH)
+        ends = _program_ends([member.size for member in members], layout.STEP_CHUNK)
         number_count = len(work.body.hyperparameters) + 1
         self._groups = 1 + max(member.group for member in members)
         records = np.zeros((self._groups, layout.group_words(number_count) // 2), np.int64)
@@ -112,21 +111,20 @@ def _squares_kernel(format: Format | None) -> Any:
 
 class _Squares:
     def __init__(self, grads: Gradients) -> None:
-        rows, models, format, scale_rows = grads
-        self._device = models[0].device
-        sizes, last = [x.numel() for x in models], scale_rows
-        last = last if format else [_DTYPES.index(x.dtype) for x in models]
-        ends = _program_ends(sizes, layout.NORM_STRETCH)
+        rows, sizes, dtypes, self._device, self._format, scale_rows = grads
+        last = scale_rows or list(map(_DTYPES.index, dtypes))
+        ends = _program_ends(sizes, layout.NORM_CHUNK)
         self._table = np.concatenate([Header(len(rows)), ends, sizes, rows, last, [0]])
         self._copy_addresses = copier([*rows, *scale_rows], self._table[_HEADER + 2 * len(rows) :])
-        self._programs, self._kernel = int(ends[-1]), _squares_kernel(format)
+        self._programs = int(ends[-1])
 
     def __call__(self, unit: Number, tensors: Tensors) -> Number:
         self._copy_addresses(tensors.addresses)
         _held = launching.set_unit(self._table, unit, self._device)
         totals = torch.empty(self._programs, dtype=torch.float64, device=self._device)
         if self._programs:
-            launching.launch(self._kernel, self._programs, self._table, self._device, False, totals)
+            kernel = _squares_kernel(self._format)
+            launching.launch(kernel, self._programs, self._table, self._device, False, totals)
         return totals.sum()
 
 
@@ -144,12 +142,10 @@ def _why_unsuited(backend: str, device: torch.device) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Triton(Route):
-    backend: str
-
     name = "triton"
     backends = ("triton",)
     purpose = "one launch steps all tensors, in place and without waiting"
-    reads_device_values = True
+    reads_device_values = needs_trial = True
 
     @classmethod
     def open(cls, backend: str, device: torch.device, alone: bool = False) -> Self | None:
@@ -158,44 +154,32 @@ class Triton(Route):
                 return None
             raise ValueError(f"{reason}; use backend='auto'")
         if importlib.util.find_spec("triton"):
-            return cls(backend)
+            return cls()
         missing = "the triton package, which GPU builds of torch for Linux bring, is not installed"
         trial.accepted(cls.name, backend, device, missing, alone)
         return None
 
-    def supports(self, work: Work, places: Sequence[Place]) -> bool:
+    def supports(self, work: Work) -> bool:
         floats = {dtype for dtype in work.dtypes.flat if dtype.is_floating_point}
-        has_kernel = floats <= set(_DTYPES) and fits_a_kernel(work.body)
-        return has_kernel and trial.steps_right(self, self.backend, work, places)
+        return floats <= set(_DTYPES) and fits_a_kernel(work.body)
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         return _StepLaunch(work, members)
 
     def prepare_squares(self, grads: Gradients, dtype: np.dtype) -> SumSquares | None:
-        if dtype != np.float32:
-            return None
-        device, stored_as = grads.models[0].device, grads.format or _DTYPES
-        is_right = trial.sums_right(self.name, self.backend, device, _Squares, stored_as)
-        return _Squares(grads) if is_right else None
+        return _Squares(grads) if dtype == np.float32 else None
 
     def prepare_lines(self, grads: Gradients, matrices: Sequence[Matrices]) -> SumLines | None:
-        device, stored_as = grads.models[0].device, grads.format or grads.models[0].dtype
-        is_right = stored_as != torch.float64 and trial.sums_lines_right(
-            "triton row sums", self.backend, device, factors.SumLines, stored_as
-        )
-        return factors.SumLines(grads, matrices) if is_right else None
+        return None if grads.dtypes[0] == torch.float64 else factors.SumLines(grads, matrices)
 
     def prepare_factors(
         self, params: Sequence[FactoredParam], like: torch.Tensor
     ) -> UpdateFactors | None:
-        is_right = like.dtype == torch.float32 and trial.updates_factors_right(
-            "triton factors", self.backend, like.device, factors.UpdateFactors
-        )
-        return factors.UpdateFactors(params, like.device) if is_right else None
+        return factors.UpdateFactors(params, like.device) if like.dtype == torch.float32 else None
 
     def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
-        given = tensor.dtype if tensor.dtype in _DTYPES else torch.float32
-        return trial.rounds_right(self, tensor.device, Round(dtype), given)
+        kind = dtype, tensor.dtype if tensor.dtype in _DTYPES else torch.float32
+        return trial.passes(self.name, "auto", trial.check_rounding, self, tensor.device, *kind)
 
     def round(self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor) -> torch.Tensor:
         """`stochastic_round`, with a seed of two words."""
@@ -211,7 +195,7 @@ class Triton(Route):
             )
             seed = seed.to(tensor.device)
             table = np.array([size, tensor.data_ptr(), result.data_ptr(), seed.data_ptr()])
-            programs = -(-size // layout.STEP_STRETCH)
+            programs = -(-size // layout.STEP_CHUNK)
             launching.launch(_step_kernel(body, dtypes, True, 0), programs, table, tensor.device)
         return result
 

@@ -90,7 +90,7 @@ def _matrix(dtypes: Operands) -> str:
 
 def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
     """`run_block`. Its context has the addresses, a factored matrix's sizes, the index of the
-    stretch's first element, each gap with its divider, and the inputs that all elements share."""
+    chunk's first element, each gap with its divider, and the inputs that all elements share."""
     program = printer.trace_element(body, dtypes, huge)
     results = dtypes.kept._replace(value=body.value_dtype(dtypes)).flat
     spans = (*dtypes.spans, 1) if dtypes.weight is None else dtypes.spans  # for a rounding's result
@@ -155,7 +155,7 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
     names += [f"{name}{i}" for i in range(gap_count) for name in ("run", "gap")]
     words, gaps = layout.GroupWords(), range(gap_count)
     lines = [
-        "fields, count, start = find_stretch(table, STEP_STRETCH)",
+        "fields, count, start = find_chunk(table, STEP_CHUNK)",
         *(f"{name} = tl.load(fields + {i} * count)" for i, name in enumerate(names)),
         f"record = table + HEADER + {1 + len(names)} * count"
         f" + group * {layout.group_words(numbers) // 2}",
@@ -179,7 +179,7 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         f"context = ({_names('address', operands)}{_matrix(dtypes)}origin, "
         f"{''.join(f'gap{i}, run_divider(start, run{i}), ' for i in gaps)}"
         f"{_names('derived', body.scalar_count + 2)})",
-        "size = tl.minimum(size - start, STEP_STRETCH).to(tl.int32)",
+        "size = tl.minimum(size - start, STEP_CHUNK).to(tl.int32)",
         "if is_active(table):",
         f"    walk(run_block, context, size, address0, {' | '.join(f'address{i}' for i in kept)})",
     ]
@@ -201,8 +201,8 @@ def round_source(body: Round, dtype: np.dtype) -> str:
 
 @triton.jit
 def halfstep_kernel(table):
-    start = tl.program_id(0).to(tl.int64) * STEP_STRETCH
-    size = tl.minimum(tl.load(table) - start, STEP_STRETCH).to(tl.int32)
+    start = tl.program_id(0).to(tl.int64) * STEP_CHUNK
+    size = tl.minimum(tl.load(table) - start, STEP_CHUNK).to(tl.int32)
     source = tl.load(table + 1) + start * {dtype.itemsize}
     target = tl.load(table + 2) + start * {body.dtype.itemsize}
     seed = tl.load(table + 3).to(tl.pointer_type(tl.int64))
@@ -215,7 +215,7 @@ def halfstep_kernel(table):
 def squares_source(format: Format) -> str:
     """The source of the norm's kernel for gradients in this format."""
     return f"""{IMPORTS}
-{_function("decode", printer.trace_conversions(format)[0], _APPROXIMATE)}
+{_function("decode", printer.trace_decoding(format), _APPROXIMATE)}
 
 @triton.jit
 def halfstep_kernel(table, totals):

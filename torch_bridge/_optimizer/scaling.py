@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.verdict import Limits, Verdict
+from kernels_pallas.elementwise.scaling import GradScaling, Limits
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._state.layout import Group
-from torch_bridge._step.norm import reach_verdict
-from torch_bridge._step.prepared import PreparedStep
+from torch_bridge._step.norm import find_scaling
+from torch_bridge._step.plan import PlannedStep
 
 
 def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -67,36 +67,32 @@ def _skipped_on_device(groups: list[Group], device: torch.device) -> torch.Tenso
     return skipped
 
 
-def _judge(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
+def _scaling_of(optimizer: Any, options: arguments.SharedOptions, step: PlannedStep) -> GradScaling:
     # GradScaler sets these two.
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     skips = bool(options.skip_nonfinite)
-    if found_inf is not None and step.meshes:  # it may have seen only this rank's shards
+    if found_inf is not None and step.plan.meshes:  # it may have seen only this rank's shards
         skips, found_inf = True, None
-    needs_norm = skips or options.max_grad_norm is not None
-    factor, active = 1.0, True
-    if needs_norm or scale is not None:
-        limits = Limits(1.0 if scale is None else scale, options.max_grad_norm)
-        grads = step.gradients() if needs_norm else None
-        factor, active = reach_verdict(limits, skips, step.norm(), grads)
+    limits = Limits(1.0 if scale is None else scale, options.max_grad_norm)
+    factor, active = find_scaling(limits, skips, step.plan.norm.dtype, step.squares)
     if found_inf is not None:
         is_finite = found_inf == 0
         if isinstance(is_finite, torch.Tensor) and isinstance(active, torch.Tensor):
             is_finite = is_finite.to(active.device)  # it is on the loss's, of perhaps several
         active = is_finite & active
-    return Verdict(factor, active.reshape(()) if isinstance(active, torch.Tensor) else active)
+    return GradScaling(factor, active.reshape(()) if isinstance(active, torch.Tensor) else active)
 
 
-def decide(optimizer: Any, options: arguments.SharedOptions, step: PreparedStep) -> Verdict:
+def decide(optimizer: Any, options: arguments.SharedOptions, step: PlannedStep) -> GradScaling:
     """Counts a skip, and brings to the host whatever the launches cannot read on a device."""
     check_sees_every_gradient(optimizer, options)
-    factor, active = _judge(optimizer, options, step)
+    factor, active = _scaling_of(optimizer, options, step)
     _tell_accelerate(optimizer, active)
-    if torch.is_tensor(active) and step.counts_on_device:
+    if torch.is_tensor(active) and step.plan.counts_on_device:
         _skipped_on_device(optimizer.param_groups, active.device).add_(~active)
     elif not (active := bool(active)):  # a skippable step's one wait
         for group in optimizer.param_groups:
             group["skipped_steps"] = int(group["skipped_steps"]) + 1
     if torch.is_tensor(factor):
-        factor = factor.float() if factor.device in step.devices else float(factor)
-    return Verdict(factor, active)
+        factor = factor.float() if factor.device in step.plan.devices else float(factor)
+    return GradScaling(factor, active)

@@ -17,21 +17,21 @@ class Limits(NamedTuple):
     max_grad_norm: Any  # None for no clipping
 
 
-class Verdict(NamedTuple):
+class GradScaling(NamedTuple):
     grad_factor: Any  # multiplies every gradient
     active: Any  # false if the step is skipped
 
 
 def norm_unit(limits: Limits, xp: Any = jnp) -> Any:
-    """The factor to apply to the gradients before their squares are summed for `judge`."""
+    """The factor to apply to the gradients before their squares are summed for `grad_scaling`."""
     if limits.max_grad_norm is None:
         # The sum is then 0, or NaN if a gradient is not finite.
         return xp.zeros_like(limits.grad_scale)
     return _HEADROOM / (limits.grad_scale * limits.max_grad_norm)
 
 
-def judge(limits: Limits, skip_nonfinite: bool, squares: Any, xp: Any = jnp) -> Verdict:
+def grad_scaling(limits: Limits, skip_nonfinite: bool, squares: Any, xp: Any = jnp) -> GradScaling:
     divisor = limits.grad_scale
     if limits.max_grad_norm is not None:
         divisor = divisor * xp.clip(xp.sqrt(squares) * (1 / _HEADROOM), 1, None)
-    return Verdict(1 / divisor, squares < xp.inf if skip_nonfinite else True)
+    return GradScaling(1 / divisor, squares < xp.inf if skip_nonfinite else True)

@@ -1,4 +1,5 @@
-"""The Gram kernel for Mosaic GPU on Hopper."""
+"""X·Xᵀ for float32 X, multiplied as TF32 and summed in float32, for Mosaic GPU on Hopper. Only the
+tiles on and below the diagonal are computed."""
 
 from typing import Any
 
@@ -8,12 +9,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas.elementwise.mosaic import plgpu
-from kernels_pallas.gram.tiles import DEPTH, TILE
 
+TILE = 128  # rows of X in a tile
+DEPTH = 32  # columns of X in one step of the sum: 128 bytes, the width of a swizzle
 _STAGES = 4
 
 
-def lower_tiles(x: jax.Array, interpret: bool) -> jax.Array:
+def _lower_tiles(x: jax.Array, interpret: bool) -> jax.Array:
     """The tiles of X·Xᵀ on and below the diagonal. The others are left unwritten."""
     rows, columns = x.shape
     swizzled = (plgpu.TilingTransform((8, DEPTH)), plgpu.SwizzleTransform(4 * DEPTH))
@@ -58,3 +60,11 @@ def lower_tiles(x: jax.Array, interpret: bool) -> jax.Array:
         kernel_name="halfstep_gram",
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(x)
+
+
+@jax.jit(static_argnums=1)
+def gram(x: jax.Array, interpret: bool) -> jax.Array:
+    rows, columns = x.shape
+    padded = jnp.pad(x, ((0, -rows % TILE), (0, -columns % DEPTH)))
+    lower = _lower_tiles(padded, interpret)[:rows, :rows]
+    return jnp.where(jnp.tri(rows, dtype=bool), lower, lower.T)

@@ -1,0 +1,44 @@
+"""What an optimizer hands down for each parameter that it has checked. A job holds no tensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Operands, Stored
+from kernels_pallas.rules.factored import KEYS
+from torch_bridge._distributed import dtensor
+from torch_bridge._routes.launch import Request
+from torch_bridge._routes.packing import in_slot
+from torch_bridge._state.layout import State, names_of
+from torch_bridge._state.settings import Settings
+
+
+class Job(NamedTuple):
+    request: Any = None  # for the pass of its rule, if it has one
+    moments: tuple[str, ...] = ()  # the keys of that rule's operands in the parameter's state
+    # The others are for a matrix that a method steps.
+    plan: Any = None
+    own: tuple[str, ...] = ()  # the keys of the method's own buffers, if this rank keeps them
+    owner: int | None = None  # the rank that must gather it, if any
+
+
+def rule_job(
+    settings: Settings,
+    group: int,
+    position: int,
+    param: torch.Tensor,
+    grad: torch.Tensor,
+    state: State,
+) -> Job:
+    rule, format = settings.rule_for(param), settings.format_for(param)
+    names, factors = names_of(rule.buffers, format), KEYS if rule.reads_factors else ()
+    arrays, count = [dtensor.local(state[key]) for key in names], len(rule.buffers)
+    moments = tuple(map(Stored, arrays[:count], arrays[count:]) if format else arrays)
+    source, source_format = in_slot(dtensor.local(grad))
+    operands = Operands(source, dtensor.local(param), moments, tuple(map(state.get, factors)))
+    body = Step(rule, format=format, source_format=source_format)
+    request = Request.of(body, operands, position, dtensor.locate(param), settings.backend)
+    sizes = matrices.sizes() if (matrices := settings.matrices(param)) else ()
+    member = request.member._replace(group=group, matrix=sizes)
+    return Job(request._replace(member=member, offloads=settings.offload), (*names, *factors))
