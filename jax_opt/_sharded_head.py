@@ -10,6 +10,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from jax_opt._backends import sharding
+from jax_opt._backends.twins import batched_as, differentiated_as
 
 _Axes = tuple[Any, ...]
 
@@ -108,17 +109,7 @@ def _on_automatic_axes(function: Callable[..., Any], arrays: Any, gives_gradient
     )
 
     # A partitioned call cannot be batched or differentiated, so the compiler shards those cases.
-    batchable = jax.custom_batching.custom_vmap(lambda *arrays: call(*arrays))
-
-    @batchable.def_vmap
-    def batched(size: int, is_batched: Any, *arrays: Any) -> Any:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-        results = jax.vmap(whole, axes, axis_size=size)(*arrays)
-        return results, jax.tree.map(lambda _: True, results)
-
-    differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
-    differentiable.defjvp(functools.partial(jax.jvp, whole))
-    return differentiable(*arrays)
+    return differentiated_as(whole, batched_as(whole, call))(*arrays)
 
 
 def on_shards(function: Callable[..., Any], arrays: Sequence[Any], gives_gradients: bool) -> Any:

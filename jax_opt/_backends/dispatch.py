@@ -13,6 +13,7 @@ from jax_opt._backends import sharding
 from jax_opt._backends.backend import Backend
 from jax_opt._backends.per_shard import per_shard
 from jax_opt._backends.selection import Selection
+from jax_opt._backends.twins import batched_as, differentiated_as
 from jax_opt._backends.xla import Xla
 from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.operands import Operands, Results, values_of
@@ -25,28 +26,18 @@ def _with_plain_twin(
     kernel, plain = functools.partial(call_on, backend), functools.partial(call_on, Xla())
     if backend.platform is None:
         return plain
-    batchable = jax.custom_batching.sequential_vmap(kernel)
-    if selection.automatic:
-        # A loop over a batch would gather it if it is sharded, so XLA takes that too.
-        @batchable.def_vmap
-        def batched(size: int, is_batched: Any, *args: Any) -> Any:
-            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
-            results = jax.vmap(plain, axes, axis_size=size)(*args)
-            return results, jax.tree.map(lambda _: True, results)
+    if not selection.automatic:
+        return differentiated_as(plain, batched_as(None, kernel))
+    # A loop over a batch would gather it if it is sharded, so XLA takes a batch too.
+    platforms = {backend.platform: batched_as(plain, kernel)}
 
-    platforms = {backend.platform: batchable}
-
-    @jax.custom_jvp
     def call(*args: Any) -> Any:
-        if not selection.automatic:
-            return batchable(*args)
         if not sharding.is_simple(args):
             return plain(*args)
         # Tracing cannot see that arrays are committed to another platform than the default.
         return lax.platform_dependent(*args, default=plain, **platforms)
 
-    call.defjvp(functools.partial(jax.jvp, plain))
-    return call
+    return differentiated_as(plain, call)
 
 
 def _run_on(

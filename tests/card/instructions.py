@@ -181,6 +181,13 @@ def _compare(warp, target, x, y, *, test, unordered, type):
         warp.write(target, np.where(has_nan, bool(unordered), getattr(x, f"__{test}__")(y)))
 
 
+@_instruction(r"setp\.eq\.(?P<type>bf16|f16)x2")
+def _compare_pairs(warp, targets, x, y, *, type):
+    x, y = (warp.read(z, _U32).view(type).reshape(-1, 2) for z in (x, y))
+    for target, equal in zip(targets.split("|"), (x == y).T, strict=True):
+        warp.write(target, equal)
+
+
 @_instruction(rf"selp\.(?P<type>{_ANY})")
 def _select(warp, target, x, y, condition, *, type):
     chosen = np.where(warp.read(condition, _PREDICATE), warp.read(x, type), warp.read(y, type))

@@ -212,7 +212,7 @@ def test_a_nan_in_an_int8_gradient_can_be_zeroed():
 def test_each_replay_of_a_graph_packs_with_new_noise(card):
     _optimizer = SRSGD([p := weight()], grad_dtype="int8", backend="triton")
     p.backward(addend := torch.randn_like(p))  # the warm-up
-    replay, seen = captured_and_run(lambda: p.grad.zero_().add_(addend)), []
+    replay, seen = captured_and_run(lambda: p.grad.packed.assign(addend)), []
     for _ in range(16):
         replay()
         seen.append(p.grad.float())

@@ -211,7 +211,7 @@ def test_clipping_finds_the_true_norm_and_raises_if_it_would_have_acted(foreach)
         nn.utils.clip_grad_norm_(early.parameters(), norms[0] / 2, foreach=foreach)
     with pytest.raises(RuntimeError, match="too late to apply"):
         nn.utils.clip_grad_value_(early.parameters(), 1.0, foreach=foreach)
-    with pytest.raises(RuntimeError, match="too late to take any norm"):
+    with pytest.raises(RuntimeError, match="too late to take any norm but the Euclidean"):
         nn.utils.clip_grad_norm_(early.parameters(), 1e9, torch.inf, foreach=foreach)
     assert copy.deepcopy(early).embed.weight.grad is None
     optimizer.step()

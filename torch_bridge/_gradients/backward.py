@@ -39,9 +39,7 @@ class SteppingInBackward:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._sums = optimizer, optimizer._sums
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._ready_sums: dict[
-            ParameterSum, Any
-        ] = {}  # each with the stream that makes its gradient
+        self._ready_sums: dict[ParameterSum, Any] = {}  # each with its gradient's stream
         self._ready_elements = self._enough = 0
         self._stepped: dict[ParameterSum, Any] = {}  # each with what stands in for its gradient
         self._used: Any = None  # the rates and settings of this step's first launch

@@ -55,4 +55,5 @@ class SpentGradient(GradientStandIn):
             return cls(args[0], args[0].known_norm)
         if not any(type(x) is cls for x in jax.tree.leaves((args, kwargs))):  # from a mixed list
             return function(*args, **kwargs)
-        refuse(f"apply {function.overloadpacket.__name__} to it")
+        name = function.overloadpacket.__name__
+        refuse("take any norm but the Euclidean" if "norm" in name else f"apply {name} to it")

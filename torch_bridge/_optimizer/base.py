@@ -31,7 +31,7 @@ from torch_bridge._state.settings import (
     plain,
 )
 from torch_bridge._step import checks
-from torch_bridge._step.changes import CHANGED, Active, ChangeDetector
+from torch_bridge._step.changes import CHANGED, Active, ChangeDetector, PlainGuards
 from torch_bridge._step.interrupts import DeferredInterrupt
 from torch_bridge._step.jobs import Job, rule_job
 from torch_bridge._step.plan import Plan, PlannedStep, active_params
@@ -267,7 +267,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 detector.tensors(one)
                 return job
         job = self._job(position, *place, grad)
-        detector = ChangeDetector(one._replace(states=[self.state[param]]), [job.moments + job.own])
+        one = one._replace(states=[self.state[param]])
+        detector = ChangeDetector(one, [job.moments + job.own], guards=PlainGuards)
         self._jobs[position] = (place, outline), detector, job
         return job
 

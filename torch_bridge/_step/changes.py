@@ -26,8 +26,9 @@ CHANGED = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, Overfl
 the change, or gives a proper error."""
 
 
-class _SlowGuards:
-    """Takes the place of torch's private `TensorGuards`, should a release of torch lack those."""
+class PlainGuards:
+    """Slower than torch's private `TensorGuards`, which a release may lack. Unlike those, these do
+    not take a change of mode, such as autocast, for a change of the tensors."""
 
     def __init__(self, *tensors: torch.Tensor, **_: Any) -> None:
         self._facts = self._facts_of(tensors)
@@ -46,7 +47,7 @@ class _SlowGuards:
 try:
     from torch._C._dynamo.guards import TensorGuards
 except ImportError:
-    TensorGuards = _SlowGuards  # type: ignore[assignment, misc]
+    TensorGuards = PlainGuards  # type: ignore[assignment, misc]
 
 
 class Active(NamedTuple):
@@ -62,7 +63,11 @@ class ChangeDetector:
     """Notices changes in tensors that have just been checked, without keeping any of them alive."""
 
     def __init__(
-        self, active: Active, names: Sequence[Sequence[str]], counts: bool = False
+        self,
+        active: Active,
+        names: Sequence[Sequence[str]],
+        counts: bool = False,
+        guards: Any = TensorGuards,
     ) -> None:
         """`names` has, for each parameter, the keys in its state of the tensors to watch. With
         `counts`, "step" is such a tensor too."""
@@ -77,7 +82,6 @@ class ChangeDetector:
         grads, kept = flat[: self._rows], flat[self._kept]
         self._addresses = tuple(map(_ADDRESS, flat))
         self._kept_addresses = self._addresses[self._kept]
-        guards: Any = TensorGuards  # its stub lacks the arguments
         self._guards = guards(*flat, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._grad_bytes = [grad.nbytes for grad in grads]
         self._is_dense = all(map(_tensors.is_addressable, grads))
