@@ -9,11 +9,11 @@ import torch
 
 from kernels_pallas.elementwise.indexing import Gaps, is_huge, shard_gaps, strides
 
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def is_sharded(tensor: Any) -> bool:
-    if type(tensor) in _PLAIN:
+    if type(tensor) in PLAIN:
         return False
     # The module is slow to import, and there can be no DTensor until someone has.
     module = sys.modules.get("torch.distributed.tensor")
@@ -21,7 +21,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor.to_local() if type(tensor) not in _PLAIN and is_sharded(tensor) else tensor
+    return tensor.to_local() if type(tensor) not in PLAIN and is_sharded(tensor) else tensor
 
 
 def with_local(tensor: Any, shard: torch.Tensor) -> torch.Tensor:

@@ -22,14 +22,13 @@ from torch_bridge._step import checks
 _SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 64, 2**16, 2**24
 
 
-def _norms(shards: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The packed ones go round torch's dispatcher, which would cost more than their kernel."""
+def _norms(shards: list[torch.Tensor]) -> list[tuple[Any, int]]:
+    """Each one's norm to a power, and that power. The packed ones go round torch's dispatcher,
+    which would cost more than their kernel."""
     forms = list(map(packed_form, shards))
     plain = [shard for shard, form in zip(shards, forms, strict=True) if not form]
-    squares = [form.squares() for form in forms if form]
     of_plain = iter(torch._foreach_norm(plain) if plain else ())
-    of_packed = iter(torch._foreach_sqrt(squares) if squares else ())
-    return [next(of_packed if form else of_plain) for form in forms]
+    return [(form.squares(), 2) if form else (next(of_plain), 1) for form in forms]
 
 
 class SteppingInBackward:
@@ -109,11 +108,11 @@ class SteppingInBackward:
         ]
 
     def _ready(self, own: ParameterSum) -> None:
+        if own in self._stepped:
+            raise RuntimeError(ANOTHER_GRADIENT)
+        if self._accumulating or own in self._ready_sums:
+            return
         with self._lock:
-            if own in self._stepped:
-                raise RuntimeError(ANOTHER_GRADIENT)
-            if self._accumulating or own in self._ready_sums:
-                return
             if self._used is None:
                 self._begin_step()
             if not self._ready_sums:
@@ -145,7 +144,7 @@ class SteppingInBackward:
             self._optimizer._take_step([own.position for own in ready])
             norms = _norms([dtensor.local(param.grad) for param in params])
             for own, norm in zip(ready, norms, strict=True):
-                spent = SpentGradient(dtensor.local(own.param), norm)
+                spent = SpentGradient(dtensor.local(own.param), *norm)
                 self._stepped[own] = own.param.grad = dtensor.with_local(own.param.grad, spent)
 
     def _mark_changed(self, params: list[torch.Tensor]) -> None:

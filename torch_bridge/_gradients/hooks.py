@@ -31,28 +31,30 @@ def when_freed(owner: object, function: Callable[..., Any], *args: Any) -> Calla
     return finalizer
 
 
-@torch.compiler.disable
-def _tell(watchers: "Watchers") -> None:
-    for reference in watchers.references:
-        reference().after_pass()  # type: ignore[union-attr]
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, for a function that runs for each parameter in each pass. That
+    wrapper would double its time, and this private call keeps the compiler out at no cost."""
+    try:
+        skip, frames = torch._dynamo.types.FrameAction.SKIP, torch._dynamo.eval_frame
+        frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(function)
+    return function
 
 
+@uncompiled
 def _count_pass(param: Any) -> None:
     if is_compiling():  # as by compiled autograd, which traces hooks
-        _count_pass_uncompiled(param)
+        _count_pass_untraced(param)
         return
     watchers = param._halfstep_watchers
     watchers.passes += 1
     if watchers.passes >= watchers.first_told:
-        _tell(watchers)
+        for reference in watchers.references:
+            reference().after_pass()
 
 
-_hook = _count_pass_uncompiled = torch.compiler.disable(_count_pass)
-# The hook runs for each parameter in each pass, and that wrapper doubles its time. This private
-# call keeps the compiler out of it at no cost.
-with contextlib.suppress(AttributeError):
-    torch._dynamo.eval_frame.skip_code(_count_pass.__code__)
-    _hook = _count_pass
+_count_pass_untraced = torch.compiler.disable(_count_pass)
 
 
 class Watchers:
@@ -67,7 +69,7 @@ class Watchers:
         with contextlib.ExitStack() as stack:
             if not param.requires_grad:
                 stack.callback(param.requires_grad_().requires_grad_, False)
-            self.hook = param.register_post_accumulate_grad_hook(_hook)
+            self.hook = param.register_post_accumulate_grad_hook(_count_pass)
         # After a swap, torch adds hooks to a list that autograd no longer reads. This mends that.
         param._post_accumulate_grad_hooks = getattr(param, "_post_accumulate_grad_hooks", None)
         when_freed(self, _watch_again, self.references, self.hook)

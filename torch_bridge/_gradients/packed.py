@@ -21,14 +21,9 @@ def _add(grad: Any, addend: Any, alpha: Any = 1) -> Any:
     would go through `__torch_function__`."""
     if not (grad.packed and type(addend) is torch.Tensor and addend.layout == torch.strided):
         return NotImplemented
-    codes = grad.packed.codes
-    if (addend.shape, addend.device, addend.dtype) != (
-        codes.shape,
-        codes.device,
-        grad._whole_dtype,
-    ):
+    if (addend.shape, addend.device, addend.dtype) != grad._facts:
         return NotImplemented
-    grad.packed.add(addend, float(alpha))
+    grad.packed.packer.add(grad.packed, addend, float(alpha))
     return grad
 
 
@@ -82,7 +77,7 @@ class PackedGradient(GradientStandIn):
         device: torch.device,
     ) -> None:
         self._whole, self._whole_dtype, self._steps = whole, whole_dtype, steps
-        self.packed = None if steps else whole
+        self.packed, self._facts = None if steps else whole, (like.shape, device, like.dtype)
 
     @classmethod
     def of(cls, whole: Packed, like: torch.Tensor) -> "PackedGradient":
@@ -137,7 +132,7 @@ class PackedGradient(GradientStandIn):
             return view(found, step)
         return [view(x, step, lambda parts, i=i: parts[i]) for i, x in enumerate(found)]
 
-    def squares(self) -> torch.Tensor | None:
+    def squares(self) -> float | torch.Tensor | None:
         return self.packed.squares() if self.packed else None
 
     @classmethod

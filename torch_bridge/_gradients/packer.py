@@ -32,23 +32,22 @@ class GradientPacker:
     ) -> None:
         """Takes a parameter whose gradient is still plain."""
         grad: Any = param.grad
-        shard = dtensor.local(grad)
-        # A gradient that is part of a graph, sparse, or still to be summed over ranks is left
-        # alone.
-        is_usual = shard.layout == torch.strided and not shard.requires_grad
-        if not is_usual or dtensor.distribution(grad) != dtensor.distribution(param):
+        is_sharded = (shard := dtensor.local(grad)) is not grad
+        if shard.layout != torch.strided or shard.requires_grad:  # sparse, or part of a graph
             return
+        if is_sharded and dtensor.distribution(grad) != dtensor.distribution(param):
+            return  # it is still to be summed over ranks
         facts = grad_dtype, position, backend, shard.shape, shard.dtype, shard.device
         if facts != self._made_for:
             format = format_for(grad_dtype, param)
             self._packer = Packer(format, backend, position, param) if format else None
             self._made_for = facts
-        if dtensor.is_sharded(grad) and shard.is_cpu:
+        if is_sharded and shard.is_cpu:
             streams.wait_for([(grad, streams.maker_of(grad))])
         if self._packer:
             shard = shard.contiguous()
-            (packed := self._packer.zeros(shard, seed)).add(shard)
+            self._packer.add(packed := self._packer.zeros(shard, seed), shard)
             param.grad = dtensor.with_local(grad, PackedGradient.of(packed, shard))
-        elif dtensor.is_sharded(grad) and shard.untyped_storage().nbytes() > shard.nbytes:
+        elif is_sharded and shard.untyped_storage().nbytes() > shard.nbytes:
             # FSDP2 gives a layer's gradients one buffer, which a small one would keep alive.
             param.grad = dtensor.with_local(grad, shard.clone())

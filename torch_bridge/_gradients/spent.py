@@ -37,22 +37,24 @@ def _add(*_: Any, **__: Any) -> NoReturn:
 class SpentGradient(GradientStandIn):
     operations = GradientStandIn.operations | {"mul_": _scale, "div_": _scale, "add_": _add}
 
-    def __init__(self, like: torch.Tensor, norm: torch.Tensor) -> None:
-        self.known_norm = norm
+    def __init__(self, like: torch.Tensor, norm: Any, power: int) -> None:
+        """Takes the norm to the `power` in which it was found, as converting costs a launch."""
+        self._known = norm, power
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"SpentGradient(shape={tuple(self.shape)}, norm={self.known_norm})"
+        return f"SpentGradient(shape={tuple(self.shape)}, norm={self.norm()})"
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the model has no gradient."""
 
-    def squares(self) -> torch.Tensor:
-        return self.known_norm.to(torch.promote_types(self.dtype, torch.float32)).square()
+    def squares(self) -> float | torch.Tensor:
+        (norm, power), wide = self._known, torch.promote_types(self.dtype, torch.float32)
+        return norm if power == 2 else norm.to(wide).square()
 
     @classmethod
     def otherwise(cls, function: Any, args: Any, kwargs: Any) -> Any:
         if is_alias(function, args):
-            return cls(args[0], args[0].known_norm)
+            return cls(args[0], *args[0]._known)
         if not any(type(x) is cls for x in jax.tree.leaves((args, kwargs))):  # from a mixed list
             return function(*args, **kwargs)
         name = function.overloadpacket.__name__

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
+from torch_bridge._gradients.hooks import uncompiled
+
 _SINGLE_FORMS = {"norm": "linalg_vector_norm", "powsum": "linalg__powsum"}
 
 
@@ -25,6 +27,8 @@ def _sum_of_squares(
     is_euclidean = ord == 2 and not keepdim and len(dim or grad.shape) == grad.ndim
     if not is_euclidean or "out" in options or (squares := grad.squares()) is None:
         return NotImplemented
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    squares = torch.as_tensor(squares, dtype=wide, device=grad.device)
     return finish(squares).to(options.get("dtype") or grad.dtype)
 
 
@@ -43,7 +47,7 @@ class GradientStandIn(torch.Tensor):
             cls, like.shape, like.stride(), dtype=like.dtype, device=device or like.device
         )
 
-    def squares(self) -> torch.Tensor | None:
+    def squares(self) -> float | torch.Tensor | None:
         """The sum of the gradient's squares, in at least float32, if it is at hand."""
         raise NotImplementedError
 
@@ -80,7 +84,7 @@ class GradientStandIn(torch.Tensor):
             return function(*args, **kwargs or {})
 
     @classmethod
-    @torch.compiler.disable  # which would otherwise compile these frames, and drop the launches
+    @uncompiled  # since compiling these frames would drop the launches
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if "_foreach_" in name:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from torch_bridge._distributed import ddp, dtensor, fsdp
 from torch_bridge._gradients import hooks, streams
+from torch_bridge._gradients.packed import PackedGradient
 from torch_bridge._gradients.packer import GradientPacker
 from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.launch import Launcher
@@ -164,6 +165,12 @@ class ParameterSum(_Sum):
             self.param.grad, self._aside = self._aside, None
 
     def after_pass(self) -> None:
+        if type(self.param.grad) is not PackedGradient:  # which has done its own adding
+            self._add_and_pack()
+        if (handle := self.sums.optimizer._in_backward) is not None and self.param.grad is not None:
+            handle._ready(self)
+
+    def _add_and_pack(self) -> None:
         param = self.param
         if self._aside is not None:
             streams.wait_for([(param.grad, streams.maker_of(param.grad))])
@@ -171,14 +178,10 @@ class ParameterSum(_Sum):
             self._put_back()
         if not self.gathered:
             super().after_pass()
-        if param.grad is None:
+        if param.grad is None or packed_form(dtensor.local(param.grad)):
             return
-        if not packed_form(dtensor.local(param.grad)) and hooks.is_latest(self):
-            grad_dtype = self.sums.packs(self.group, param)
-            if grad_dtype:
-                self._packer.pack(param, grad_dtype, self.position, *self.noise())
-        if (handle := self.sums.optimizer._in_backward) is not None:
-            handle._ready(self)
+        if hooks.is_latest(self) and (grad_dtype := self.sums.packs(self.group, param)):
+            self._packer.pack(param, grad_dtype, self.position, *self.noise())
 
 
 class _GatheredSum(_Sum):

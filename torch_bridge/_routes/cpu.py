@@ -66,14 +66,20 @@ class Cpu(Route):
         groups, count = 1 + max(x.group for x in members), len(work.body.hyperparameters) + 1
         numbers: Any = (ctypes.c_float * (groups * count))()
         seeds: Any = (ctypes.c_uint32 * (groups * 2))()
-        args = kernel, table.values.ctypes.data, numbers, seeds, len(table.rows), table.gap_count
+        arrays = table.values.ctypes.data, ctypes.addressof(numbers), ctypes.addressof(seeds)
+        args = kernel, *arrays, len(table.rows), table.gap_count
+        copied: object = None
+        is_small = sum(x.size for x in members) <= 2**16  # the kernel would use one thread anyway
 
         def launch(step: StepValues, tensors: Tensors) -> None:
+            nonlocal copied
             table.refresh(step, tensors)
-            for group, values in enumerate(step.groups[:groups]):
-                seeds[2 * group : 2 * group + 2] = values[:2]
-                numbers[group * count : (group + 1) * count] = values[2:]
-            threads = _threads()
+            if step.groups != copied:  # the micro-batches of one sum all have the same
+                for group, values in enumerate(step.groups[:groups]):
+                    seeds[2 * group : 2 * group + 2] = values[:2]
+                    numbers[group * count : (group + 1) * count] = values[2:]
+                copied = step.groups
+            threads = 1 if is_small else _threads()
             # A signal's handler runs as the call returns, before any line that comes after it.
             step.written.update(table.rows)
             if step_at(*args, threads):
@@ -100,11 +106,11 @@ class Cpu(Route):
         count, (adder, last) = len(grads.rows), decoding
         table = np.array([grads.sizes, grads.rows, last], np.int64)
         copy_addresses = copier([*grads.rows, *grads.scale_rows], table[1:])
-        sum_at = cpu_kernel.runtime().halfstep_sum_squares_at
+        sum_at, address = cpu_kernel.runtime().halfstep_sum_squares_at, table.ctypes.data
 
         def sum_squares(unit: Number, tensors: Tensors) -> float:
             copy_addresses(tensors.addresses)
-            return sum_at(adder, float(unit), table.ctypes.data, count, _threads())
+            return sum_at(adder, float(unit), address, count, _threads())
 
         return sum_squares
 

@@ -22,6 +22,7 @@ from torch_bridge._routes.route import (
     DeviceValues,
     Gradients,
     Launch,
+    Number,
     StepValues,
     SumSquares,
     Tensors,
@@ -53,8 +54,8 @@ class Packer:
         codes = like.new_empty(like.shape, dtype=_tensors.torch_dtype(self.format.codecs[0].dtype))
         return Packed(self, codes, like.new_zeros(like.numel() // GROUP, dtype=_SCALES), seed, [0])
 
-    def add(self, packed: "Packed", addend: torch.Tensor, alpha: float) -> None:
-        _, codes, scales, seed, counts = packed
+    def add(self, packed: "Packed", addend: torch.Tensor, alpha: float = 1.0) -> None:
+        (_, codes, scales, seed, counts), addend = packed, _tensors.addressable(addend)
         # The addend also stands in for the weight, which the rule does not read.
         if (launches := self._additions.get(addend.dtype)) is None:
             body = Step(SUM_RULE, decays=False, format=self.format)
@@ -66,16 +67,19 @@ class Packer:
             counts = [self._captured_additions.add_(1).data_ptr()]
             live = DeviceValues(counts_are_addresses=True)
         numbers = seed % 2**32, seed >> 32, rate, decay, kept, alpha
+        at = addend.data_ptr()
+        tensors = Tensors(
+            [addend, addend, codes, scales], (at, at, codes.data_ptr(), scales.data_ptr())
+        )
         for launch in launches:
-            tensors = Tensors.located([addend, addend, codes, scales])
             launch(StepValues([numbers], counts, set(), live), tensors)
+        packed.additions[0] += 1
 
-    def squares(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    def squares(self, codes: torch.Tensor, scales: torch.Tensor) -> Number:
         if self._squares is None:
             grads = Gradients([0], [codes.numel()], [codes.dtype], codes.device, self.format, [1])
             self._squares = selection.prepare_squares(self.backend, grads, np.dtype(np.float32))
-        total = self._squares(1.0, Tensors.located([codes, scales]))
-        return torch.as_tensor(total, dtype=torch.float32, device=codes.device)
+        return self._squares(1.0, Tensors.located([codes, scales]))
 
 
 class Packed(NamedTuple):
@@ -87,15 +91,11 @@ class Packed(NamedTuple):
     seed: int
     additions: list[int]  # one number, which gives each addition its own noise
 
-    def add(self, addend: torch.Tensor, alpha: float = 1.0) -> None:
-        self.packer.add(self, _tensors.addressable(addend), alpha)
-        self.additions[0] += 1
-
     def assign(self, values: torch.Tensor) -> None:
         self.scales.zero_()
-        self.add(values)
+        self.packer.add(self, values)
 
-    def squares(self) -> torch.Tensor:
+    def squares(self) -> Number:
         return self.packer.squares(self.codes, self.scales)
 
     def decoded(self, dtype: torch.dtype) -> torch.Tensor:
@@ -113,7 +113,7 @@ class Packed(NamedTuple):
 
 def packed_form(shard: Any) -> Packed | None:
     """What stands behind a `PackedGradient`. None for any other tensor."""
-    return None if type(shard) is torch.Tensor else getattr(shard, "packed", None)
+    return None if type(shard) in dtensor.PLAIN else getattr(shard, "packed", None)
 
 
 def in_slot(shard: Any) -> tuple[Any, Format | None]:

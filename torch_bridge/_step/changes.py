@@ -76,6 +76,7 @@ class ChangeDetector:
         self._owners, self._names = [row for row, _ in entries], [key for _, key in entries]
         self._rows = len(names)
         self._is_wrapped = any(type(grad) is not _Tensor for grad in active.grads)
+        self._is_sharded = any(map(dtensor.is_sharded, active.grads))
         flat, self._distributions = self.gather(active)
         scales = len(scale_rows(list(map(dtensor.local, active.grads))))
         self._kept, self._has_no_scales = slice(self._rows, len(flat) - scales), not scales
@@ -95,9 +96,9 @@ class ChangeDetector:
         _, grads, params, states = active
         owners = map(states.__getitem__, self._owners)
         flat = [*grads, *params, *map(operator.getitem, owners, self._names)]
-        if self._is_wrapped:
+        if self._is_sharded:
             return with_codes(list(map(dtensor.local, flat))), list(map(dtensor.distribution, flat))
-        return flat, []
+        return with_codes(flat) if self._is_wrapped else flat, []
 
     def _have_their_memory(self, grads: list[torch.Tensor]) -> bool:
         if not self._is_dense or any(map(_Tensor.storage_offset, grads)):

@@ -34,7 +34,6 @@ from torch_bridge._step.norm import Norm
 _STEP = operator.itemgetter("step")
 _ADDRESS = torch.Tensor.data_ptr
 _GRAD = operator.attrgetter("grad")
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def active_params(
@@ -45,7 +44,7 @@ def active_params(
     params: list[Any] = []
     for group in groups:
         params += group["params"]
-    may_differ = needs_whole and subset is None and not _PLAIN.issuperset(map(type, params))
+    may_differ = needs_whole and subset is None and not dtensor.PLAIN.issuperset(map(type, params))
     if may_differ and (position := owners.disputed_gradient(params)) is not None:
         index, number = places_of(groups)[position]
         raise ValueError(
@@ -57,10 +56,10 @@ def active_params(
     if subset is not None:
         positions, params = subset, [params[position] for position in subset]
     grads = list(map(_GRAD, params))
-    if not _PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
+    if not dtensor.PLAIN.issuperset(map(type, grads)):  # some are missing, sharded or packed
         rows = [row for row, grad in enumerate(grads) if grad is not None]
         positions, params, grads = ([x[row] for row in rows] for x in (positions, params, grads))
-        if not _PLAIN.issuperset(map(type, grads)):
+        if not dtensor.PLAIN.issuperset(map(type, grads)):
             grads = list(map(checks.settled, grads, params))
     return Active(positions, grads, params, list(map(state.get, params)))
 
