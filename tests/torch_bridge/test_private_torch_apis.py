@@ -6,18 +6,17 @@ own features if they move. This is the whole list:
 - torch's optimizers: `_step_supports_amp_scaling`, the calling frames of `GradScaler` and
   `ZeroRedundancyOptimizer`, and, while a handle of `step_in_backward` lives, wrappers around
   `GradScaler.scale` and `Optimizer.add_param_group`.
-- torch's tensors: `TorchDispatchMode`, `_schema`, `_make_wrapper_subclass`,
-  `_disabled_torch_function_impl`, `DisableTorchFunctionSubclass`,
-  `_has_compatible_shallow_copy_type`, `_amp_foreach_non_finite_check_and_unscale_`, `_pytree`,
-  `_version`, `_post_accumulate_grad_hooks`, `_foreach_norm`, `_foreach_sqrt`, `_foreach_copy_`,
-  `_assert_async`, `TensorGuards`, `queue_callback`, `_current_autograd_node`, `skip_code`,
-  `_forward_hooks` and `GOMP_parallel`.
+- torch's tensors: `TorchDispatchMode`, `_schema`, `_make_wrapper_subclass`, `_to_copy`,
+  `DisableTorchFunctionSubclass`, `_has_compatible_shallow_copy_type`,
+  `_amp_foreach_non_finite_check_and_unscale_`, `_version`, `_post_accumulate_grad_hooks`,
+  `_foreach_norm`, `_foreach_copy_`, `_assert_async`, `TensorGuards`, `queue_callback`,
+  `_current_autograd_node`, `set_code_exec_strategy`, `_forward_hooks` and `GOMP_parallel`.
 - `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened`,
   `split_factor`, `_c10d_functional.wait_tensor`, a DTensor's constructor and `_spec`, and FSDP2's
-  `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_groups`, their records of parameters, and
-  `_partial_reduce_output`.
-- Hugging Face: `_accelerate_step_called`, `_keep_in_fp32_modules`, `_loss_function` and
-  `_load_from_checkpoint`.
+  `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_group(s)`, their records of parameters,
+  and `_partial_reduce_output`.
+- Hugging Face: `_accelerate_step_called`, `_attn_implementation`, `_keep_in_fp32_modules`,
+  `_keep_in_fp32_modules_strict`, `_loss_function` and `_load_from_checkpoint`.
 - JAX and optax: `DotAlgorithm._convert_to_hlo_attr`, and the local variables of optax's calling
   frames.
 - Python: `_signal`.
