@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -45,8 +46,9 @@ def _selections() -> dict[str, Selection]:
         usual.compiler: usual,
         "blocks of 2048": dataclasses.replace(usual, block=2048),
         "a launch a leaf": dataclasses.replace(usual, leaves=1),
-        "triton": dataclasses.replace(usual, compiler="triton"),
     }
+    if importlib.util.find_spec("jax.experimental.pallas.triton"):
+        launchers["triton"] = dataclasses.replace(usual, compiler="triton")
     pallas = {name: Selection((Pallas(each), Xla())) for name, each in launchers.items()}
     return {"xla": ONLY_XLA, **pallas}
 

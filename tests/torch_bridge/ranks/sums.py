@@ -134,7 +134,7 @@ def test_under_tensor_parallelism(mesh):
 def test_a_shard_that_is_not_on_its_meshs_device_stays_what_it_is(mesh):
     """As under FSDP2's CPU offload, where the mesh is of GPUs."""
     whole = distribute_tensor(torch.zeros(4, 4), mesh, [Shard(0)])
-    spent = SpentGradient(whole.to_local(), torch.ones(()))
+    spent = SpentGradient(whole.to_local(), torch.ones(()), 1)
     with mock.patch.object(type(mesh), "device_type", "cuda"):
         wrapped = dtensor.with_local(whole, spent)
     assert (wrapped.device.type, type(wrapped.to_local())) == ("cpu", SpentGradient)

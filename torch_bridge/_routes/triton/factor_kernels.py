@@ -19,7 +19,6 @@ from torch_bridge._routes.triton.kernels import (
 )
 
 TILE_HEIGHT, TILE_WIDTH = map(tl.constexpr, layout.SUM_TILE)
-ROWS_AT_ONCE = tl.constexpr(8)
 FIELDS = tl.constexpr(len(layout.SumFields._fields))  # `layout.FactorFields` has as many
 
 
@@ -47,6 +46,8 @@ def _sum_tile(square: tl.constexpr, inputs, sizes, corner, targets, TYPE, ALIGNE
     height, width = sizes
     first_row, top, left = corner
     of_rows, of_columns = targets
+    # Each unaligned element has an address and a mask of its own, and more would spill.
+    ROWS_AT_ONCE: tl.constexpr = 8 if ALIGNED else 4
     if ALIGNED:
         width = width // 16 * 16  # which tells the compiler that rows are aligned
     # The last axis is one group of codes.
