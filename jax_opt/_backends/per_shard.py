@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
-    CompoundFactor,
     SdyShardingRule,
     custom_partitioning,
 )
@@ -25,7 +24,6 @@ from kernels_pallas.elementwise.body import Body
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import Key, starting_at
 from kernels_pallas.elementwise.operands import Operands, Results
-from kernels_pallas.formats.coded import GROUP
 
 
 def _origin(shard: Sequence[int], whole: Sequence[int], spec: Any) -> Index:
@@ -105,15 +103,11 @@ def per_shard(
 
     call = custom_partitioning(lambda scalars, keys, leaves: run(scalars, keys, leaves))
     axes = []
-    sizes: dict[str, Any] = {}
     for row, leaf in enumerate(leaves):
         names = [f"leaf{row}axis{i}" for i in range(leaf.source.ndim)]
-        of_scales = of_elements = ArrayMapping(*names)
-        if leaf.scales and leaf.scales[0].shape[-1] > 1:
-            of_elements = ArrayMapping(*names[:-1], CompoundFactor(names[-1], f"group{row}"))
-            sizes[f"group{row}"] = GROUP
-        elif leaf.scales:  # a factor of size 1 is not allowed in a compound one
-            of_scales = ArrayMapping(*names[:-1], f"group{row}")
+        # Were the scales' last axis tied to the elements', shards that cut a group would give it a
+        # part of a mesh's axis, which JAX cannot read back.
+        of_elements, of_scales = ArrayMapping(*names), ArrayMapping(*names[:-1], f"groups{row}")
         axes.append(leaf.like(of_elements if span == 1 else of_scales for span in leaf.spans))
     shared = ArrayMapping("scalar"), ArrayMapping("leaf", "word")
     call.def_partition(
@@ -122,7 +116,6 @@ def per_shard(
         sharding_rule=SdyShardingRule(
             (*shared, *(x for each in axes for x in each.flat)),
             tuple(x for each in axes for x in each.kept.flat),
-            **sizes,
         ),
     )
     return call(scalars, keys, list(leaves))

@@ -20,7 +20,7 @@ from jax_opt._core.arguments import seed_words
 from jax_opt._core.callers import OuterUpdate, outer_update
 from jax_opt._core.flow import Flow, mark, try_to_trace
 from jax_opt._core.leaves import is_narrow
-from jax_opt._core.pending import Output, PendingStep, intercepted_by, widen
+from jax_opt._core.pending import Output, PendingStep, intercepted_by, is_optimizer_state, widen
 from jax_opt._core.stepping import add_stochastically
 from kernels_pallas.elementwise.operands import Operands
 
@@ -92,6 +92,28 @@ def _check_multi_steps(state: Any) -> None:
         )
 
 
+def _check_foreign_state(state: Any) -> None:
+    """optax's own links keep their averages in the weights' dtype, and round them to nearest."""
+
+    def is_leaf(node: Any) -> bool:
+        return is_optimizer_state(node) or isinstance(node, optax.MultiStepsState)
+
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=is_leaf):
+        if isinstance(node, optax.MultiStepsState):  # whose short sum starts anew at each step
+            _check_foreign_state(node.inner_opt_state)
+        elif is_narrow(node) and node.ndim:
+            name = f"state{jax.tree_util.keystr(path)}"
+            raise _refusal(f"another link keeps {name} in {node.dtype}, where it stalls")
+
+
+def check_directions_are_rounded(pending: PendingStep) -> None:
+    """For a link that gives directions and rounds no weight, outside `jax_opt.step`."""
+    if any(map(is_narrow, pending.leaves.arrays)) and (outer := outer_update()):
+        nodes = jax.tree.leaves(outer.state, is_leaf=is_optimizer_state)
+        if sum(map(is_optimizer_state, nodes)) < 2:
+            raise _refusal("scale_by_psgd_kron rounds no weight, and no later link does either")
+
+
 def _undone(distance: jax.Array, factor: jax.Array, offset: jax.Array) -> jax.Array:
     """The finite x for which factor * x + offset is the distance."""
     is_lost, largest = factor == 0, float(jnp.finfo(distance.dtype).max)
@@ -107,6 +129,7 @@ def update_for_apply_updates(pending: PendingStep) -> tuple[list[jax.Array], Any
     if not (outer and any(map(is_narrow, weights))):
         return pending.take(Output.UPDATE)
     keys, (scaled, is_in_branch) = _keys(pending), _scaled_keys(outer)
+    _check_foreign_state(outer.state)
     if not (rows := [row for row, key in enumerate(keys) if key in scaled]):
         return pending.take(Output.UPDATE)
     outputs = [Output.EXACT_UPDATE if key in scaled else Output.UPDATE for key in keys]

@@ -116,7 +116,7 @@ class Leaves:
         self._name, self._grads_name = names
         self._grads_cure = f"Pass {self._grads_name} for these same parameters."
         entries, self._treedef = jax.tree.flatten_with_path(params, is_leaf=_is_masked)
-        self._params = params
+        self.params = params
         self.node_paths, self.nodes = [path for path, _ in entries], [leaf for _, leaf in entries]
         trained = list(map(is_trainable, self.nodes))
         if grads is not ...:
@@ -196,7 +196,7 @@ class Leaves:
         """
         flat, _ = flatten_state(state)
         paths = self.paths
-        if isinstance(self._params, optax.LookaheadParams):  # its state is of the fast weights
+        if isinstance(self.params, optax.LookaheadParams):  # its state is of the fast weights
             paths = [path[1:] if path[0].name == "fast" else path for path in paths]
         return {
             i: row
@@ -216,13 +216,13 @@ class Leaves:
     def holding(self, name: str, buffer: Any) -> "Leaves":
         """The leaves that have a moment in this field of the state, whether or not they have a
         gradient now."""
-        return Leaves(self._params, buffer, (self._name, f"state.{name}"))
+        return Leaves(self.params, buffer, (self._name, f"state.{name}"))
 
     def choose(self, spec: Any, name: str, is_choice: Callable[[Any], bool]) -> list[Any]:
         """A value for each parameter, from a tree that may be a prefix, or a function for one."""
         # A tree can itself be callable, as an Equinox model is.
         if all(callable(leaf) for leaf in jax.tree.leaves(spec)) and callable(spec):
-            spec = spec(jax.tree.map(_as_array_or_none, self._params))
+            spec = spec(jax.tree.map(_as_array_or_none, self.params))
         treedef: Any
         values, treedef = jax.tree.flatten(
             spec, is_leaf=lambda x: x is None or _is_masked(x) or is_choice(x)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jax_opt._core.arguments import SharedOptions
-from jax_opt._core.later_links import update_for_apply_updates
+from jax_opt._core.later_links import check_directions_are_rounded, update_for_apply_updates
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import INTERCEPTOR, Advance, Output, PendingStep
 
@@ -27,6 +27,8 @@ class Update:
         if self._moves_weights:
             results, state = (INTERCEPTOR.get() or update_for_apply_updates)(pending)
         else:
+            if not INTERCEPTOR.get():
+                check_directions_are_rounded(pending)
             results, state = pending.take(Output.UPDATE)
         return pending.leaves.as_updates(results), state
 

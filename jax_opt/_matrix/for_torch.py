@@ -67,7 +67,8 @@ def _of_layers(
         return finish(block), new
 
     layers, grads = jax.tree.map(
-        lambda x: layering.to_layers(x, 0, layering.count), (loop.decoded(momentum), grad)
+        lambda x: layering.to_layers(x.reshape(layering.shape), 0, layering.count),
+        (loop.decoded(momentum), grad),
     )
     found, new = loop.over_first_axis(of_layer, layers, grads, own, keys)
     return layering.from_view(layering.from_layers(found)), new

@@ -24,6 +24,7 @@ from jax_opt._core.leaves import Leaves
 from jax_opt._matrix.layers import is_axes, layer_axes_of
 from jax_opt._matrix.optimizer import Auxiliary, matrix_optimizer
 from jax_opt._muon.method import PRECONDITIONINGS, Matrices, Muon, coefficients_for, plan_matrices
+from jax_opt._muon.roles import hidden_matrices
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.adam import NO_EPS_ROOT, Adam
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
@@ -95,6 +96,7 @@ def sr_muon(
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: ArrayLike | None = None,
     stacked: Mask = None,
+    by_role: bool = False,
     state_dtype: DTypeLike | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -126,6 +128,9 @@ def sr_muon(
         sqrt(max(1, outputs / inputs)).
       stacked: as in `psgd_kron`, the axes that count layers or experts. "leading" is all but the
         last two. `muon_weight_dimension_numbers` and its default then apply to one layer.
+      by_role: sorts a Linen, NNX or Equinox model by its names and shapes, in place of those two.
+        Embeddings, heads, routers, depthwise kernels and vectors take AdamW. Other matrices take
+        Muon, and each scanned layer or expert by itself.
       state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
 
     Example:
@@ -137,8 +142,13 @@ def sr_muon(
     own_dtypes = tuple(("mu_dtype", name, mu_dtype) for name in ("momentum", "mu"))
     options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
     adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    for name, flag in {"nesterov": nesterov, "adaptive": adaptive}.items():
+    for name, flag in {"nesterov": nesterov, "adaptive": adaptive, "by_role": by_role}.items():
         check_flag(name, flag)
+    if by_role and not (stacked is None and muon_weight_dimension_numbers is None):
+        raise ValueError(
+            "by_role=True finds each leaf's axes itself; leave out stacked and "
+            "muon_weight_dimension_numbers, or leave out by_role"
+        )
     if preconditioning not in PRECONDITIONINGS:
         raise ValueError(
             f"preconditioning must be one of {PRECONDITIONINGS}, got {preconditioning!r}"
@@ -174,6 +184,10 @@ def sr_muon(
         if (given := muon_weight_dimension_numbers) is not None:
             name = "muon_weight_dimension_numbers"
             chosen = leaves.choose(given, name, lambda x: isinstance(x, _Axes))
+        if by_role:
+            found = hidden_matrices(leaves)
+            layers = [x.layers if x else () for x in found]
+            chosen = [x and _Axes(x.inputs, x.outputs) for x in found]
         return [
             None if axes is None else _plan(name, p, axes, layer_axes, consistent_rms is not None)
             for (name, p, _), axes, layer_axes in zip(each, chosen, layers, strict=True)

@@ -134,7 +134,7 @@ def scale_by_psgd_kron(
     """The momentum and preconditioner of `psgd_kron` alone, with the same arguments.
 
     It returns clip(P(m)) in the gradients' dtype and rounds no weight. For 16-bit weights,
-    wrap the chain in `with_stochastic_rounding`.
+    step with `jax_opt.step`, or wrap the chain in `with_stochastic_rounding`.
 
     Example:
       >>> import jax_opt, optax

@@ -146,3 +146,16 @@ def test_whole_experts_stay_on_their_devices(make, shape, axis_type):
     ] == [True] * 3
     expected = two_steps(tx, whole, whole)[0][0]
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), got, expected)
+
+
+@pytest.mark.parametrize("weight", [jax.P("data"), jax.P("data", "model")], ids=str)
+def test_int8_steps_where_automatic_shards_would_cut_a_group(weight):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model"))
+    tx, x = jax_opt.sr_adamw(1e-3, state_dtype="int8"), normal(0, (96, 128), "bfloat16")
+    step = jax.jit(lambda params, state, grads: jax_opt.step(tx, grads, state, params))
+    params, grads = (
+        jax.device_put(x, jax.NamedSharding(mesh, spec))
+        for spec in (weight, jax.P("data", "model"))
+    )
+    got = step(*step(params, jax.jit(tx.init)(params), grads), grads)
+    assert_same_bits(jax.device_get(got), step(*step(x, tx.init(x), x), x))

@@ -111,6 +111,29 @@ def test_so_are_lookahead_a_float16_norm_and_a_sum_that_keeps_an_inf():
         movement(optax.MultiSteps(jax_opt.sr_adam(1e-3, skip_nonfinite=True), 2), "float16")
 
 
+@pytest.mark.parametrize(
+    ("links", "reason"),
+    [
+        ((optax.scale_by_adam(), jax_opt.sr_sgd(1e-4)), "where it stalls"),
+        ((optax.trace(0.999), jax_opt.sr_sgd(1e-6)), "where it stalls"),
+        ((jax_opt.scale_by_psgd_kron(), optax.scale_by_learning_rate(3e-4)), "rounds no weight"),
+    ],
+)
+def test_a_link_that_would_lose_steps_is_refused_and_step_is_the_cure(links, reason):
+    tx = optax.chain(*links)
+    for wrapped in (tx, optax.MultiSteps(tx, 2)):
+        with pytest.raises(ValueError, match=rf"{reason}.*jax_opt\.step"):
+            movement(wrapped, "bfloat16")
+    end, _ = repeat(tx, ONES, START, 500)
+    moved = [1.5 - float(x.mean(dtype="float32")) for x in end.values()]
+    assert moved == pytest.approx(movement(tx, "float32"), rel=0.05)
+
+
+def test_directions_may_go_to_an_optimizer_of_halfsteps():
+    tx = optax.chain(jax_opt.scale_by_psgd_kron(), jax_opt.sr_sgd(3e-4))
+    assert movement(tx, "bfloat16") == pytest.approx(movement(tx, "float32"), rel=0.05)
+
+
 def test_in_flaxs_train_state():
     state = TrainState.create(apply_fn=None, params=START, tx=SCALING["schedule"](jax_opt.sr_adam))
     state = jax.lax.fori_loop(0, 500, lambda _, x: x.apply_gradients(grads=ONES), state)
