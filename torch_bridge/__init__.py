@@ -16,6 +16,7 @@ from torch_bridge._average import get_ema_multi_avg_fn
 from torch_bridge._cast import cast_model
 from torch_bridge._convert import load_optax_state, to_optax_state
 from torch_bridge._describe import describe
+from torch_bridge._export import to_torch_state_dict
 from torch_bridge._in_backward import step_in_backward
 from torch_bridge._lion import SRLion
 from torch_bridge._matmul import reduced_precision_reduction
@@ -46,5 +47,6 @@ __all__ = [
     "stochastic_round",
     "stochastic_rounding",
     "to_optax_state",
+    "to_torch_state_dict",
     "with_stochastic_rounding",
 ]

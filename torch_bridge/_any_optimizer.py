@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -9,56 +10,59 @@ from typing import Any, TypeVar
 import torch
 
 from jax_opt._for_torch import arguments
+from torch_bridge import _foreign_steps as foreign
 from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._optimizer.wrappers import unwrapped
-from torch_bridge._rounding_mode import RoundingMode
+from torch_bridge._rounding_mode import DitheringMode, RoundingMode
+from torch_bridge._state.layout import places_of
 from torch_bridge._state.settings import plain
+from torch_bridge._step.interrupts import DeferredInterrupt
 
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
 # Each group holds these, so that checkpoints do. The bare optimizer takes no notice of them.
 _SEED, _STEPS = "halfstep_seed", "halfstep_steps"
 
-# Besides `step`, schedule-free optimizers move the weights in these.
-_SWITCHES = ("train", "eval")
+# Schedule-free optimizers move the weights in these, and the second undoes the first.
+_SWITCHES = ("eval", "train")
+# Trainers' own wrappers only pass a step on.
+_TRAINERS = ("accelerate", "lightning", "pytorch_lightning", "deepspeed")
 
 
-def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
-    return "_halfstep_seed" in vars(optimizer)
-
-
-def check_range(optimizer_cls: type, params: Any) -> None:
-    is_float16 = (param.requires_grad and param.dtype == torch.float16 for param in params)
-    if not issubclass(optimizer_cls, torch.optim.SGD) and any(is_float16):
-        raise ValueError(
-            f"{optimizer_cls.__name__} has float16 parameters, and state of that dtype would lose "
-            "the squares of small gradients; cast the model to bfloat16, or use SRAdamW"
-        )
+def is_wrapped(optimizer: Any) -> bool:
+    return "_halfstep_seed" in getattr(optimizer, "__dict__", ())
 
 
 def _ready(optimizer: Any) -> None:
     groups = optimizer.param_groups
-    check_range(type(optimizer), (param for group in groups for param in group["params"]))
+    foreign.check_range(type(optimizer), (param for group in groups for param in group["params"]))
     for group in groups:
         group.setdefault(_SEED, optimizer._halfstep_seed)
         group.setdefault(_STEPS, 0)
     optimizer._sums.follow()
 
 
-def _mode(optimizer: Any, method: str) -> RoundingMode:
-    _ready(optimizer)
+def _mode(optimizer: Any, *words: int, kind: Any = RoundingMode) -> Any:
     first = optimizer.param_groups[0]
-    return RoundingMode(first[_SEED], 2 + ("step", *_SWITCHES).index(method), first[_STEPS])
+    mode = kind(first[_SEED], *words, first[_STEPS])
+    mode.takes_custom_operations = True
+    return mode
 
 
-def _unrounded(mode: RoundingMode, closure: Callable[[], Any]) -> Any:
+def _enter(stack: contextlib.ExitStack, mode: RoundingMode) -> None:
+    """Nothing can be compiled inside a mode, and a step that demands it would raise."""
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    stack.enter_context(mode)
+
+
+def _unrounded(stack: contextlib.ExitStack, mode: RoundingMode, closure: Callable[[], Any]) -> Any:
     """Leaves the mode altogether, since a compiled model would run uncompiled inside one."""
-    mode.__exit__(None, None, None)
+    stack.close()
     try:
         return closure()
     finally:
-        mode.__enter__()
+        _enter(stack, mode)
 
 
 @contextlib.contextmanager
@@ -75,19 +79,65 @@ def _one_tensor_at_a_time(groups: list[dict[str, Any]]) -> Iterator[None]:
             group["foreach"] = value
 
 
-def _step(optimizer: Any, bare: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-    mode, groups = _mode(optimizer, "step"), optimizer.param_groups
-    given = [] if closure is None else [functools.partial(_unrounded, mode, closure)]
-    with mode, _one_tensor_at_a_time(groups):
-        loss = bare(*given, *args, **kwargs)
-    optimizer._sums.end_step()
-    for group in groups:
-        group[_STEPS] += 1
-    return loss
+def _run(
+    optimizer: Any, mode: RoundingMode, step: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    stack = contextlib.ExitStack()
+
+    def unrounded(x: Any) -> Any:
+        return functools.partial(_unrounded, stack, mode, x) if callable(x) else x
+
+    groups, writes = optimizer.param_groups, optimizer._halfstep_writes
+    waiting = writes.waiting(groups) if writes else []
+    optimizer._halfstep_is_stepping = True
+    try:
+        with stack, _one_tensor_at_a_time(groups):
+            _enter(stack, mode)
+            result = step(*map(unrounded, args), **{k: unrounded(x) for k, x in kwargs.items()})
+    finally:
+        optimizer._halfstep_is_stepping = False
+    if waiting:
+        writes.check(optimizer, waiting, mode.written)
+    return result
+
+
+def _step(optimizer: Any, bare: Any, *args: Any, **kwargs: Any) -> Any:
+    """Serves `step`, and parts of a step that the user calls, such as SAM's `first_step`."""
+    if optimizer._halfstep_is_stepping:
+        return bare(*args, **kwargs)
+    _ready(optimizer)
+    if optimizer._in_backward is not None:
+        optimizer._in_backward._finish_step()
+    has_closure = any(map(callable, [*args, *kwargs.values()]))
+    with contextlib.nullcontext() if has_closure else DeferredInterrupt():
+        result = _run(optimizer, _mode(optimizer, 2), bare, *args, **kwargs)
+        optimizer._sums.end_step()
+        for group in optimizer.param_groups:
+            group[_STEPS] += 1
+    return result
+
+
+def _take_step(optimizer: Any, positions: list[int]) -> None:
+    """Steps the parameters at these positions, for `step_in_backward`."""
+    _ready(optimizer)
+    groups, lists = optimizer.param_groups, [[] for _ in optimizer.param_groups]  # type: ignore[var-annotated]
+    for number, index in map(places_of(groups).__getitem__, positions):
+        lists[number].append(groups[number]["params"][index])
+    with foreign.with_params(optimizer, lists):
+        _run(optimizer, _mode(optimizer, 4, positions[0]), foreign.bare_step(optimizer))
+
+
+def _zero_grad(optimizer: Any, bare: Any, *args: Any, **kwargs: Any) -> Any:
+    if optimizer._in_backward is not None:
+        optimizer._in_backward._drop_step()
+    return bare(*args, **kwargs)
 
 
 def _switch(optimizer: Any, bare: Any) -> Any:
-    with _mode(optimizer, bare.__name__):
+    _ready(optimizer)
+    mode = _mode(optimizer, 3, kind=DitheringMode)
+    mode.undoes = bare.__name__ == _SWITCHES[1]
+    with mode, DeferredInterrupt():
         return bare()
 
 
@@ -113,6 +163,7 @@ def _load(optimizer: Any, bare: Any, state_dict: dict[str, Any]) -> None:
 def _add_param_group(optimizer: Any, bare: Any, param_group: dict[str, Any]) -> None:
     bare(param_group)
     _ready(optimizer)
+    optimizer._sums.avoid_used_noise(optimizer.param_groups[-1])
 
 
 def _replace(optimizer: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -132,25 +183,43 @@ def _replace(optimizer: Any, name: str, replacement: Callable[..., Any]) -> None
 
 def _rebuilt(cls: Any, state: dict[str, Any], seed: int) -> Any:
     """Pickles name this function."""
-    (optimizer := cls.__new__(cls)).__setstate__(state)
+    optimizer = cls.__new__(cls)
+    getattr(optimizer, "__setstate__", vars(optimizer).update)(state)
     return _wrap(optimizer, seed)
 
 
 def _reduce(optimizer: Any, protocol: int) -> tuple[Any, ...]:
-    return _rebuilt, (type(optimizer), optimizer.__getstate__(), optimizer._halfstep_seed)
+    state = {
+        k: x for k, x in optimizer.__getstate__().items() if k not in optimizer._halfstep_added
+    }
+    return _rebuilt, (type(optimizer), state, optimizer._halfstep_seed)
 
 
 def _wrap(optimizer: Any, seed: int) -> Any:
-    optimizer._halfstep_seed, optimizer._in_backward = seed, None
-    optimizer._sums = GradientSums(optimizer)
+    own = vars(optimizer).keys() - {"step"}  # which a scheduler may have replaced
+    # halfstep's optimizers do write through pointers, and round as they do.
+    holds_ours = any(isinstance(x, HalfstepOptimizer) for x in vars(optimizer).values())
+    vars(optimizer).update(
+        _halfstep_seed=seed,
+        _halfstep_is_stepping=False,
+        _halfstep_writes=None if holds_ours else foreign.UnseenWrites(),
+        _in_backward=None,
+        _sums=GradientSums(optimizer),
+        _take_step=types.MethodType(_take_step, optimizer),
+        __reduce_ex__=types.MethodType(_reduce, optimizer),
+    )
     _ready(optimizer)
-    _replace(optimizer, "step", _step)
-    _replace(optimizer, "load_state_dict", _load)
-    _replace(optimizer, "add_param_group", _add_param_group)
-    for name in _SWITCHES:
+    steps = (x for x in dir(type(optimizer)) if re.fullmatch(r"([a-z]+_)?step", x))
+    replacements: dict[str, Any] = dict.fromkeys(steps, _step) | dict.fromkeys(_SWITCHES, _switch)
+    replacements |= {
+        "load_state_dict": _load,
+        "add_param_group": _add_param_group,
+        "zero_grad": _zero_grad,
+    }
+    for name, replacement in replacements.items():
         if callable(getattr(optimizer, name, None)):
-            _replace(optimizer, name, _switch)
-    optimizer.__reduce_ex__ = types.MethodType(_reduce, optimizer)
+            _replace(optimizer, name, replacement)
+    optimizer._halfstep_added = vars(optimizer).keys() - own | {"_halfstep_added"}
     return optimizer
 
 
@@ -160,7 +229,8 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
     Its step then runs inside `stochastic_rounding`, but a closure does not. It stays an instance of
     its own class, and its checkpoints also load into the bare optimizer. Replicas stay identical,
     and a run resumes bit for bit. halfstep's own optimizers are several times faster, and are
-    returned as they are.
+    returned as they are. It may be an optimizer around another, such as SAM. One that writes with
+    kernels of its own, past torch's operations, raises at its first step.
 
     Args:
       optimizer: it is changed in place, and returned. Only SGD may have float16 parameters.
@@ -174,22 +244,28 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
       >>> model(torch.ones(4, dtype=torch.bfloat16)).sum().backward()
       >>> optimizer.step()
     """
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    needed = "step", "state", "param_groups"
+    if isinstance(optimizer, type) or not all(hasattr(optimizer, name) for name in needed):
         raise TypeError(
-            f"optimizer must be an instance of torch.optim.Optimizer, got {optimizer!r}"
+            "optimizer must be an instance of torch.optim.Optimizer, or a wrapper of one, got "
+            f"{optimizer!r}"
         )
     arguments.seed_words(seed := plain(seed))
-    if (inner := unwrapped(optimizer)) is not optimizer:
+    is_trainers = any(x.__module__.startswith(_TRAINERS) for x in type(optimizer).__mro__)
+    if is_trainers and (inner := unwrapped(optimizer)) is not optimizer:
         with_stochastic_rounding(inner, seed=seed)
         return optimizer
     if isinstance(optimizer, HalfstepOptimizer):
         return optimizer
     groups = optimizer.param_groups
-    check_range(type(optimizer), (param for group in groups for param in group["params"]))
+    foreign.check_range(type(optimizer), (param for group in groups for param in group["params"]))
     if any(group.get("differentiable") for group in groups):
         raise ValueError(
             "differentiable=True is not supported with stochastic rounding; leave it out"
         )
     for group in groups:
         group[_SEED] = seed
-    return optimizer if is_wrapped(optimizer) else _wrap(optimizer, seed)
+    wrapped: Any = optimizer if is_wrapped(optimizer) else _wrap(optimizer, seed)
+    for group in groups:
+        wrapped._sums.avoid_used_noise(group)
+    return wrapped

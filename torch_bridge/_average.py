@@ -1,6 +1,5 @@
 """An exponential moving average of 16-bit weights."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,23 +14,17 @@ from torch_bridge._routes.launch import Job, Launcher
 from torch_bridge._state.settings import plain
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
+from torch_bridge._tensors import times_repeated
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
 _STRIDE = 0x9E3779B1
 _TOWARD = Step(Sgd("l2"))
 
-# For each average, by its storage and its place there: the last count that it was given, and how
-# often that has been repeated. It is not kept in the function, which callers may make anew.
-_repeats: weakref.WeakKeyDictionary[Any, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
-
 
 def _noise_count(shard: torch.Tensor, count: int) -> int:
     """torch's own function ignores the count, so callers may pass None or one that is fixed."""
-    known = _repeats.setdefault(shard.untyped_storage(), {})
-    last, repeats = known.get(offset := int(shard.storage_offset()), (None, 0))
-    known[offset] = count, repeats + 1 if count == last else 0
-    return (count + _STRIDE * known[offset][1]) % 2**31
+    return (count + _STRIDE * times_repeated(shard, -1, count)) % 2**31
 
 
 def _check_pair(name: str, average: torch.Tensor, weight: torch.Tensor) -> None:

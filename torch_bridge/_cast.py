@@ -1,6 +1,7 @@
 """Casts a model's weights to 16 bits, and leaves what 16 bits would spoil."""
 
 import collections
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 _WEIGHT_LIKE = re.compile(r"^(weight|pos_weight|bias|(weight)?_[uv])$|mask")
 _FREQUENCIES = re.compile(r"(^|_)(inv_freq|freqs)$")
 _ROUTER = re.compile(r"gate|rout|expert|balanc|correction", re.IGNORECASE)
+_FOURIER = re.compile(r"Fourier|Sinusoid")
 _ROTARY = re.compile(r"cos|sin|rope|rot|freq")
 _PRODUCTS = (
     nn.functional.scaled_dot_product_attention,
@@ -139,9 +141,15 @@ def _float32_paths(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
 
 def _is_constant(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
     """Whether a parameter is really a buffer: a frozen vector that a router keeps for its
-    balancing, or whose values lie so close together that 16 bits would blur them."""
+    balancing, or whose values lie so close together that 16 bits would blur them; or frozen
+    frequencies, whose small errors become large ones in a phase."""
     is_built_in = any(x.__module__.startswith("torch.") for x in type(module).__mro__[:-2])
-    if tensor.requires_grad or tensor.ndim > 1 or is_built_in or name.endswith("weight"):
+    if tensor.requires_grad or is_built_in:
+        return False
+    calls = getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_names", ())
+    if _FOURIER.search(type(module).__name__) or {"sin", "cos"} <= set(calls):
+        return tensor.ndim <= 2 and "mask" not in name
+    if tensor.ndim > 1 or name.endswith("weight"):
         return False
     if _ROUTER.search(f"{type(module).__name__} {name}"):
         return True

@@ -182,7 +182,8 @@ def _remarks(optimizer: Any) -> Iterator[str]:
 
 def describe(optimizer: torch.optim.Optimizer) -> str:
     """A short report on an optimizer: its bytes a parameter, each group's algorithm, formats and
-    route, and any parameters that a setting does not reach, with the reason.
+    route, any parameters that a setting does not reach, with the reason, and any whose role is
+    a guess.
 
     It changes nothing and counts no frozen parameter. To plan a run before allocating it, build the
     model on the `meta` device.
@@ -222,4 +223,7 @@ def describe(optimizer: torch.optim.Optimizer) -> str:
     if by_reason:
         rows = [[*_counted(same), reason] for reason, same in by_reason.items()]
         lines += "", *_table([["tensors", "parameters", "not reached by"], *rows])
+    if (sorting := getattr(optimizer, "_sorting", None)) and sorting.guessed:
+        heading = "role", "guessed from its name or shape; overrides= changes it"
+        lines += "", *_table([heading, *((role, x) for x, role in sorting.guessed.items())])
     return "\n".join(lines)

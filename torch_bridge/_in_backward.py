@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_bridge._any_optimizer import is_wrapped
+from torch_bridge._foreign_steps import check_steps_each_alone
 from torch_bridge._gradients.backward import SteppingInBackward
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._optimizer.matrix import MatrixOptimizer
@@ -18,7 +20,8 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
     so `clip_grad_norm_` returns the true norm, and raises if it would have clipped.
 
     Args:
-      optimizer: any of halfstep's but `OptaxOptimizer`.
+      optimizer: any of halfstep's but `OptaxOptimizer`; or one from `with_stochastic_rounding` that
+        steps each parameter by itself, whose noise is then not an ordinary step's.
 
     Returns:
       A handle. Run all micro-batches but the last inside `handle.accumulating()`, and call
@@ -35,9 +38,12 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
       >>> optimizer.step()
     """
     inner = unwrapped(optimizer)
-    if not isinstance(inner, ElementwiseOptimizer | MatrixOptimizer):
+    if is_wrapped(inner):
+        check_steps_each_alone(inner)
+    elif not isinstance(inner, ElementwiseOptimizer | MatrixOptimizer):
         raise TypeError(
-            f"optimizer must be our SGD, Adam, Lion, Muon or PSGD, got {type(inner).__name__}"
+            "optimizer must be our SGD, Adam, Lion, Muon or PSGD, or another library's that has "
+            f"been given to with_stochastic_rounding; got {type(inner).__name__}"
         )
     if getattr(optimizer, "scaler", None) is not None:
         raise ValueError(

@@ -1,7 +1,8 @@
 """Muon with stochastic rounding, and AdamW for the parameters that are not matrices."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -15,7 +16,7 @@ from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.momentum import Momentum
 from torch_bridge._optimizer import roles
 from torch_bridge._optimizer.elementwise import checked_hyper
-from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
+from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype, planned_shape
 from torch_bridge._state import counterpart
 from torch_bridge._state.layout import Group, State
 from torch_bridge._state.settings import (
@@ -51,8 +52,10 @@ class SRMuon(MatrixOptimizer):
     `"use_muon": False`, by that group's "lr", "betas", "eps" and "weight_decay".
 
     Args:
-      params: parameters, groups or a model. A model's trained parameters are sorted into groups,
-        and its embeddings and head are given to AdamW.
+      params: parameters, groups or a model. A model's parameters are sorted into groups by role.
+        Its embeddings, head and routers are given to AdamW, and its vectors are not decayed.
+      overrides: for a model, from `fnmatch` patterns of its parameters' names to settings for
+        their group, or a "role": `{"*qkv_proj*": {"split": 3}, "out.*": {"role": "head"}}`.
       stacked: for parameters of three or more axes, those that count experts, each of which is
         treated alone: True for the first, an axis, several, or "leading" for all but the last two.
         With False the parameter is a kernel, which is the matrix of its first axis by all others.
@@ -84,8 +87,17 @@ class SRMuon(MatrixOptimizer):
         "ns_steps",
         "adjust_lr_fn",
     )
-    _plan_names = ("adjust_lr_fn", "use_muon", "stacked", "split", "transposed", "factored")
+    _plan_names = (
+        "adjust_lr_fn",
+        "use_muon",
+        "stacked",
+        "split",
+        "transposed",
+        "unflatten",
+        "factored",
+    )
     _has_counterpart = True
+    _settings_of_vectors: ClassVar[Group] = {"weight_decay": 0.0}
 
     def __init__(
         self,
@@ -99,6 +111,7 @@ class SRMuon(MatrixOptimizer):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        overrides: Mapping[str, Any] | None = None,
         stacked: bool | int | str | tuple[int, ...] | None = None,
         split: int | tuple[int, ...] | None = None,
         adam_lr: float | None = None,
@@ -135,7 +148,7 @@ class SRMuon(MatrixOptimizer):
         if role.kind not in (roles.MATRICES, roles.KERNELS, roles.EXPERTS):
             return {"use_muon": False}
         stacked = {} if role.kind == roles.MATRICES else {"stacked": role.kind == roles.EXPERTS}
-        return stacked | ({"transposed": True} if role.is_transposed else {})
+        return stacked | role.packing() | ({"transposed": True} if role.is_transposed else {})
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""
@@ -191,9 +204,9 @@ class SRMuon(MatrixOptimizer):
         return self._adamw_reader.read({**group, "betas": betas, "eps": eps}), ratio
 
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> muon.Matrices:
-        shape, stacked = tuple(param.shape), setting(group, "stacked")
-        layer_axes = layers.layer_axes_of(name, shape, stacked) if param.ndim > 2 else ()
-        if len(inputs := [axis for axis in range(param.ndim) if axis not in layer_axes]) < 2:
+        shape, stacked = planned_shape(group, param, name), setting(group, "stacked")
+        layer_axes = layers.layer_axes_of(name, shape, stacked) if len(shape) > 2 else ()
+        if len(inputs := [axis for axis in range(len(shape)) if axis not in layer_axes]) < 2:
             raise ValueError(
                 f"stacked={stacked!r} leaves no matrices in {name}, of shape {shape}; name "
                 "fewer axes"

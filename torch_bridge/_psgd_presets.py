@@ -1,5 +1,8 @@
 """The public PSGD classes."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -12,7 +15,7 @@ from jax_opt._for_torch import (
 )
 from kernels_pallas.rules.momentum import MOMENTUM_RULE
 from torch_bridge._optimizer import roles
-from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype
+from torch_bridge._optimizer.matrix import MatrixOptimizer, arithmetic_dtype, planned_shape
 from torch_bridge._state.layout import Group
 from torch_bridge._state.settings import Settings, constructor_arguments, setting
 
@@ -42,12 +45,12 @@ class PSGDKron(MatrixOptimizer):
     "leading" for all but the last two.
 
     Given a model in place of `params`, it makes a group for each role, as `SRMuon` does, and sets
-    `stacked` for the experts.
+    `stacked` for the experts. `overrides` is as in `SRMuon` too.
     """
 
     _kind = "PSGDKron"
     _setting_names = (*_SHARED, "relative_damping", "precond_interval", "precond_ramp_steps")
-    _plan_names = ("stacked", "max_dense_size", "max_dense_skew")
+    _plan_names = ("stacked", "unflatten", "max_dense_size", "max_dense_skew")
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class PSGDKron(MatrixOptimizer):
         max_dense_size: int | None = None,
         max_dense_skew: float | None = None,
         stacked: bool | int | str | tuple[int, ...] = False,
+        overrides: Mapping[str, Any] | None = None,
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
@@ -83,12 +87,12 @@ class PSGDKron(MatrixOptimizer):
 
     @staticmethod
     def _settings_of_role(role: roles.Role) -> Group:
-        return {"stacked": True} if role.kind == roles.EXPERTS else {}
+        return {"stacked": True, **role.packing()} if role.kind == roles.EXPERTS else {}
 
     def _plan(
         self, group: Group, param: torch.Tensor, name: str = "a parameter"
     ) -> psgd_plans.Factoring:
-        shape, stacked = tuple(param.shape), setting(group, "stacked")
+        shape, stacked = planned_shape(group, param, name), setting(group, "stacked")
         layer_axes, by_expert = (
             layers.layer_axes_of(name, shape, stacked),
             layers.is_leading(stacked),

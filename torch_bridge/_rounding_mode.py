@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ import torch
 from jax_opt._for_torch import arguments
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
+from torch_bridge._gradients.stand_in import GradientStandIn
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.launch import Launcher
 from torch_bridge._routes.packing import elements_at_once
 from torch_bridge._state.settings import plain
+from torch_bridge._tensors import times_repeated
 
 try:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,6 +44,7 @@ _EXACT = frozenset(
     "abs clamp clamp_max clamp_min clone eq ge gt isfinite isinf isnan le lt masked_fill "  # noqa: SIM905
     "nan_to_num ne neg nextafter sign where zero".split()
 )
+_MOVES = re.compile(r"c10d|^fsdp|^symm_mem")  # the operations of collectives
 _SALT = 0xA0761D6478BD642F
 
 _launchers: dict[int, Launcher] = collections.defaultdict(Launcher)  # by thread
@@ -48,13 +52,29 @@ _entries = itertools.count(1)
 
 
 class _Operation(NamedTuple):
-    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes
     is_pointwise: bool
     is_over_lists: bool  # as are the `foreach` and `fused` forms
 
 
 @functools.cache
-def _arithmetic(func: Any) -> _Operation | None:
+def _written(func: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that it writes."""
+    pairs = enumerate(func._schema.arguments)
+    return tuple((i, x.name) for i, x in pairs if x.alias_info and x.alias_info.is_write)
+
+
+def _outputs(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(func)]
+
+
+def address_of(tensor: torch.Tensor) -> int | None:
+    """That of its storage. None for a tensor that has none of its own."""
+    has_storage = _is_plain(shard := dtensor.local(tensor)) and shard.layout == torch.strided
+    return shard.untyped_storage().data_ptr() if has_storage else None
+
+
+@functools.cache
+def _arithmetic(func: Any, takes_custom: bool) -> _Operation | None:
     """None for whatever only moves, views, makes or draws values."""
     name = func.overloadpacket.__name__
     is_pointwise = torch.Tag.pointwise in func.tags
@@ -62,11 +82,12 @@ def _arithmetic(func: Any) -> _Operation | None:
     computes = is_pointwise or is_over_lists or name.rstrip("_") in _SUMS
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     is_exact = name.removeprefix("_foreach_").rstrip("_") in _EXACT
-    if func.namespace != "aten" or not computes or is_random or is_exact:
+    if func.namespace != "aten":
+        is_ours_to_round = takes_custom and func._schema.is_mutable and not _MOVES.search(str(func))
+        return _Operation(False, False) if is_ours_to_round else None
+    if not computes or is_random or is_exact:
         return None
-    pairs = enumerate(func._schema.arguments)
-    written = tuple((i, x.name) for i, x in pairs if x.alias_info and x.alias_info.is_write)
-    return _Operation(written, is_pointwise, is_over_lists)
+    return _Operation(is_pointwise, is_over_lists)
 
 
 def _is_narrow(x: Any) -> bool:
@@ -98,6 +119,11 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 
 class RoundingMode(TorchDispatchMode):
+    """`written` has the address of each storage that an operation has written to."""
+
+    takes_custom_operations = False  # those of other libraries that write to their arguments
+    may_repeat = False  # whether the same seed may come again for the same tensors
+
     def __init__(self, seed: int, *words: int) -> None:
         """`words` tell this block from others of the same seed."""
         if TorchDispatchMode is object:
@@ -105,10 +131,18 @@ class RoundingMode(TorchDispatchMode):
         super().__init__()
         self._seed = functools.reduce(lambda x, word: (x + word + 1) * _SALT % 2**64, words, seed)
         self._count = 0
+        self.written: set[int | None] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
+        if not all(
+            _is_plain(x) or dtensor.is_sharded(x) or isinstance(x, GradientStandIn) for x in tensors
+        ):
+            return NotImplemented  # The subclass goes first, and its own operations come here.
+        self.written.update(
+            map(address_of, filter(torch.is_tensor, _flat(_outputs(func, args, kwargs))))
+        )
         # A sparse gradient may be added to a dense weight, but no sparse tensor is rounded.
         is_sparse = any(
             x.layout != torch.strided for x in tensors[: 1 if func._schema.is_mutable else None]
@@ -119,7 +153,7 @@ class RoundingMode(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        operation = _arithmetic(func)
+        operation = _arithmetic(func, self.takes_custom_operations)
         with torch.no_grad():
             if operation and any(map(_is_narrow, tensors)):
                 run = self._over_lists if operation.is_over_lists else self._run
@@ -127,9 +161,8 @@ class RoundingMode(TorchDispatchMode):
             if func is _aten.copy_.default and _narrows(args[1], args[0].dtype):
                 return self._copy(*args[:2])
             if func is _aten._to_copy.default and _narrows(args[0], kwargs.get("dtype")):
-                return self._rounded(
-                    func(*args, **kwargs | {"dtype": torch.float32}), kwargs["dtype"]
-                )
+                # It is rounded where it is, since a copy to another device may arrive late.
+                return func(self._rounded(args[0].float(), kwargs["dtype"]), **kwargs)
         return func(*args, **kwargs)
 
     def _write(self, target: Any, values: Any, place: Place | None = None) -> None:
@@ -138,11 +171,18 @@ class RoundingMode(TorchDispatchMode):
             place = Place(()) if _is_partial(target) else dtensor.locate(target)
             self._count += 1
         shard = dtensor.local(target)
-        # The target keeps its old values to the last, so that an interrupt cannot leave it at zero.
-        rounded = torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)
-        launcher = _launchers[threading.get_ident()]
-        launcher.add("auto", dtensor.local(values), rounded, self._seed, self._count, place)
-        shard.copy_(rounded)
+        # The target keeps its old values to the last, so that an interrupt cannot spoil it.
+        shard.copy_(self._round(dtensor.local(values), shard, place))
+
+    def _round(self, values: torch.Tensor, old: torch.Tensor, place: Place) -> torch.Tensor:
+        """The noise depends on the source's first bits, so the source is what lies beyond the
+        nearest value. Then different updates of one weight get different noise from one seed."""
+        rounded = values.to(old.dtype, memory_format=torch.contiguous_format, copy=True)
+        beyond = rounded.float().neg_().add_(values).nan_to_num_(0.0, 0.0, 0.0)
+        repeats = times_repeated(old, self._count, self._seed) if self.may_repeat else 0
+        seed, launcher = (self._seed + repeats * _SALT) % 2**64, _launchers[threading.get_ident()]
+        launcher.add("auto", beyond, rounded, seed, self._count, place)
+        return rounded
 
     def _rounded(self, values: Any, dtype: torch.dtype) -> Any:
         if not (isinstance(values, torch.Tensor) and values.dtype == torch.float32):
@@ -157,12 +197,14 @@ class RoundingMode(TorchDispatchMode):
         return target
 
     def _run(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
-        outputs = [args[i] if i < len(args) else kwargs.get(name) for i, name in operation.written]
+        outputs = _outputs(func, args, kwargs)
         tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
         targets, dtype = list(filter(_is_narrow, _flat(outputs))), _result_dtype(tensors)
         # Widening a DTensor of partial sums may complete them, and they could not be written back.
         is_partial = any(map(_is_partial, targets))
-        if is_partial or (not outputs and "dtype" not in kwargs and dtype not in NARROW):
+        # A dtype that comes by position, as `out_dtype` does, holds for these operands alone.
+        has_own_dtype = any(isinstance(x, torch.dtype) for x in args)
+        if is_partial or has_own_dtype or not (outputs or "dtype" in kwargs or dtype in NARROW):
             return func(*args, **kwargs)
         if operation.is_pointwise and len(outputs) == len(targets) <= 1:
             like = targets[0] if targets else max(tensors, key=torch.Tensor.numel)
@@ -220,7 +262,23 @@ class RoundingMode(TorchDispatchMode):
             results += (
                 self._run(func, operation, own, kwargs) if has_narrow else func(*own, **kwargs)
             ) or []
-        return None if operation.written else results
+        return None if _written(func) else results
+
+
+class DitheringMode(RoundingMode):
+    """Rounds to nearest after adding noise, which a second block can take away again. If that
+    undoes the first one's arithmetic, the old values come back wherever 16 bits can tell them."""
+
+    undoes = False
+
+    def _round(self, values: torch.Tensor, old: torch.Tensor, place: Place) -> torch.Tensor:
+        seed = (self._seed + (self._count * _SALT + place.origin) * _SALT) % 2**64
+        generator = torch.Generator(values.device).manual_seed(seed >> 32)
+        noise = torch.rand(values.shape, generator=generator, device=values.device).sub_(0.5)
+        # The noise spans one step of the grid on which the first block's result lies.
+        bits = (old.float() if self.undoes else values).view(torch.int32)
+        steps = (bits & 0x7F800000).view(torch.float32).nan_to_num_(0.0, 0.0, 0.0)
+        return values.addcmul(noise, steps, value=torch.finfo(old.dtype).eps * (-1) ** self.undoes)
 
 
 def _narrows(source: Any, dtype: Any) -> bool:
@@ -269,7 +327,8 @@ def stochastic_rounding(seed: int | None = None) -> Iterator[None]:
 
     Args:
       seed: of the noise. With None, each block has new noise, which is the same in every process
-        that has entered as many blocks. To resume bit for bit, pass the number of the step.
+        that has entered as many blocks. To resume bit for bit, pass the number of the step. A
+        tensor that is changed in place under the same seed again gets new noise.
 
     Example:
       >>> import torch, torch_bridge
@@ -280,5 +339,7 @@ def stochastic_rounding(seed: int | None = None) -> Iterator[None]:
       '1.0010'
     """
     arguments.seed_words(0 if seed is None else (seed := plain(seed)))
-    with RoundingMode(0, 0, next(_entries)) if seed is None else RoundingMode(seed, 1):
+    mode = RoundingMode(0, 0, next(_entries)) if seed is None else RoundingMode(seed, 1)
+    mode.may_repeat = seed is not None
+    with mode:
         yield

@@ -1,6 +1,7 @@
 """Dtypes in both frameworks, and what a tensor must be before its address is used."""
 
 import functools
+import weakref
 from typing import Any
 
 import jax.numpy as jnp
@@ -83,3 +84,15 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return not tensor.is_contiguous() and any(
         n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
+
+
+_repeats: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, int]]] = weakref.WeakKeyDictionary()
+
+
+def times_repeated(tensor: torch.Tensor, purpose: int, value: int) -> int:
+    """How often in a row this has already been called with the same arguments. Noise that is drawn
+    from a value which the caller never changes would stall a tensor, unless this is mixed in."""
+    known = _repeats.setdefault(tensor.untyped_storage(), {})
+    last, repeats = known.get(key := (tensor.storage_offset(), purpose), (None, 0))
+    known[key] = value, repeats + 1 if value == last else 0
+    return known[key][1]

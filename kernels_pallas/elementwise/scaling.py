@@ -30,6 +30,11 @@ def norm_unit(limits: Limits, xp: Any = jnp) -> Any:
     return _HEADROOM / (limits.grad_scale * limits.max_grad_norm)
 
 
+def norm_of(squares: Any, max_grad_norm: Any) -> Any:
+    """The unscaled gradients' norm, from their squares in the unit of a finite limit."""
+    return squares**0.5 * (max_grad_norm / _HEADROOM)
+
+
 def grad_scaling(limits: Limits, skip_nonfinite: bool, squares: Any, xp: Any = jnp) -> GradScaling:
     divisor = limits.grad_scale
     if limits.max_grad_norm is not None:

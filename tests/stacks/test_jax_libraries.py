@@ -75,6 +75,35 @@ def test_equinox(tmp_path, name, filtered):
     assert end[0].dropout == model.dropout
 
 
+class LanguageModel(eqx.Module):
+    tokens: eqx.nn.Embedding
+    stem: eqx.nn.Conv1d
+    blocks: tuple
+    out: eqx.nn.Linear
+
+
+def test_muon_by_role_on_equinox():
+    nn, key = eqx.nn, jax.random.key(0)
+
+    @eqx.filter_vmap
+    def blocks(key):
+        return nn.LayerNorm(8), nn.MLP(8, 8, 32, 1, key=key), nn.MultiheadAttention(2, 8, key=key)
+
+    layers = nn.Conv1d(8, 8, 3, key=key), blocks(jax.random.split(key, 3))
+    model = LanguageModel(nn.Embedding(50, 8, key=key), *layers, nn.Linear(8, 50, key=key))
+    tx, grads = jax_opt.sr_muon(1.0, by_role=True), eqx.filter(model, eqx.is_array)
+    updates, state = tx.update(grads, tx.init(model), model)
+    taken = {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state.momentum)}
+    assert taken == {
+        ".stem.weight",
+        *(f".blocks[1].layers[{i}].weight" for i in range(2)),
+        *(f".blocks[2].{x}_proj.weight" for x in ("query", "key", "value", "output")),
+    }
+    # Outputs come first, so it is the widening layer whose update is scaled by the root of 4.
+    sizes = [jnp.linalg.norm(x.weight, 2, (1, 2)) for x in updates.blocks[1].layers]
+    assert jnp.stack(sizes).ravel().tolist() == pytest.approx([2.2] * 3 + [1.1] * 3, rel=0.1)
+
+
 def test_averaging_and_adopting_an_unfiltered_equinox_model():
     model = eqx.nn.MultiheadAttention(2, 4, dtype=jnp.bfloat16, key=jax.random.key(0))
     average = jax_opt.incremental_update(model, model, 0.001, jax.random.key(0))

@@ -107,10 +107,59 @@ def test_lora_gives_muon_the_adapters_and_nothing_frozen():
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
     optimizer = SRMuon(model := peft.get_peft_model(llama(tied=False), config))
     trained = {name for name, param in model.named_parameters() if param.requires_grad}
-    assert (
-        names_of_muon(model, optimizer) == {name for name in trained if "lora_" in name} < trained
-    )
-    assert sum(len(group["params"]) for group in optimizer.param_groups) == len(trained)
+    adapters = {name for name in trained if "lora_" in name}
+    assert names_of_muon(model, optimizer) & trained == adapters < trained
+    assert len(optimizer.state) == len(trained)
+
+
+def meta_model(family, **sizes):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "ending", "settings"),
+    [
+        ("phimoe", "router.weight", {"use_muon": False}),
+        ("llama4_text", "router.weight", {"use_muon": False}),
+        ("llama4_text", "experts.gate_up_proj", {"stacked": True, "transposed": True}),
+        ("llama4_text", "experts.down_proj", {"stacked": True, "transposed": True}),
+        ("mixtral", "experts.gate_up_proj", {"stacked": True, "transposed": None}),
+        ("qwen2_moe", "shared_expert_gate.weight", {"use_muon": False}),
+        ("mamba", "conv1d.weight", {"use_muon": False}),
+    ],
+)
+def test_routers_experts_and_depthwise_kernels(family, ending, settings):
+    groups = SRMuon(meta_model(family)).param_groups
+    (group,) = (x for x in groups if any(name.endswith(ending) for name in x["param_names"]))
+    assert {key: group.get(key) for key in settings} == settings
+
+
+def test_lora_on_experts_steps_each_expert_alone():
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(MODELS["qwen3_moe"](), config)
+    (layer,) = (x for x in model.modules() if hasattr(x, "lora_A"))
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+
+    def by_expert(a, b):
+        return [*a.reshape(4, 2, -1), *b.reshape(len(b), 2, 4).permute(2, 0, 1)]
+
+    a.grad, b.grad = torch.randn_like(a), torch.randn_like(b)
+    twins = [torch.nn.Parameter(x.detach().clone()) for x in by_expert(a, b)]
+    for twin, grad in zip(twins, by_expert(a.grad, b.grad), strict=True):
+        twin.grad = grad.clone()
+    SRMuon(model, 0.1).step()
+    SRMuon(twins, 0.1).step()
+    torch.testing.assert_close(by_expert(a, b), twins)
+
+
+def test_overrides_in_the_trainer(tmp_path):
+    trainer = trainer_for("gpt2", torch_bridge.cast_model(MODELS["gpt2"]()), tmp_path)
+    hf.configure(trainer, SRMuon, overrides={"*c_attn.weight": {"split": 3}})
+    trainer.train()
+    split = [x["param_names"] for x in trainer.optimizer.param_groups if x.get("split")]
+    assert split == [["transformer.h.0.attn.c_attn.weight"]]
 
 
 @pytest.mark.parametrize(("options", "expected"), [({}, [3, 3]), ({"stacked": False}, [])])

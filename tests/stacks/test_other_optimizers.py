@@ -14,6 +14,7 @@ import transformers
 import torch_bridge
 from tests.stacks.helpers import llama, run_recipe, weights_of
 from tests.stacks.test_trainer import assert_trains_and_resumes, trainer_for
+from tests.torch_bridge.helpers import parameters, train
 from tests.torch_bridge.test_any_optimizer import assert_moves_as_in_float32, assert_resumes
 from torch_bridge import hf
 
@@ -27,17 +28,36 @@ OPTIMIZERS = {
     "schedule-free, no foreach": functools.partial(
         schedulefree.AdamWScheduleFree, lr=4e-4, foreach=False
     ),
+    "schedule-free wrapper": lambda params: schedulefree.ScheduleFreeWrapper(
+        torch.optim.SGD(params, lr=1e-3)
+    ),
 }
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_moves_as_in_float32_where_rounding_to_nearest_stalls(name):
-    assert_moves_as_in_float32(OPTIMIZERS[name])
+    # Prodigy feeds the noise back into its rate, so one run's movement varies by 4%.
+    assert_moves_as_in_float32(OPTIMIZERS[name], seeds=8 if name == "Prodigy" else 1)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_resumes_bit_for_bit(name):
     assert_resumes(OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("name", [x for x in OPTIMIZERS if "schedule-free" in x])
+def test_evaluating_all_but_never_changes_a_weight(name):
+    optimizer = torch_bridge.with_stochastic_rounding(OPTIMIZERS[name](parameters([(256, 256)])))
+    optimizer.train()
+    start = (weight := optimizer.param_groups[0]["params"][0]).detach().float()
+    train(optimizer, [0] * 30)
+    before = weight.detach().float()
+    optimizer.eval()
+    assert (weight != before).any()
+    optimizer.train()
+    # Only a weight that evaluation takes to a coarser part of the grid cannot come back.
+    assert (weight != before).float().mean() < 0.005
+    assert (weight - before).norm() < 0.03 * (before - start).norm()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`hf.configure` with transformers' Trainer, TRL's trainers and PEFT."""
 
 import math
+import sys
 
 import optax
 import peft
@@ -161,9 +162,8 @@ def test_optim_args_are_used_or_refused(tmp_path):
 
 
 def test_another_choice_is_not_replaced_in_silence(tmp_path):
-    for optim in ("adafactor", "schedule_free_adamw"):
-        with pytest.raises(ValueError, match=f"no counterpart of optim='{optim}'"):
-            hf.configure(trainer_for(llama(BF16), tmp_path, optim=optim))
+    with pytest.raises(TypeError, match="grad_dtype is for halfstep's own"):
+        hf.configure(trainer_for(llama(BF16), tmp_path), transformers.Adafactor, grad_dtype="int8")
     with pytest.raises(ValueError, match="which make_tx never sees"):
         hf.configure(
             trainer_for(llama(BF16), tmp_path, weight_decay=0.1),
@@ -250,3 +250,85 @@ def test_trl(tmp_path, make):
         return arguments(tmp_path, cls, **SETTINGS, **options)
 
     assert_has_the_settings(assert_trains_and_resumes(lambda: make(args), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("optim", "name"), [("adafactor", "Adafactor"), ("schedule_free_adamw", "AdamWScheduleFree")]
+)
+def test_any_other_optim_is_the_trainers_own_with_stochastic_rounding(tmp_path, optim, name):
+    def make():
+        return trainer_for(llama(BF16), tmp_path, optim=optim, optim_args="r=0.5", warmup_steps=1)
+
+    ours, theirs = assert_trains_and_resumes(make, tmp_path).optimizer, make().create_optimizer()
+    assert type(ours.optimizer).__name__ == name
+    assert ours.defaults.items() >= {k: x for k, x in theirs.defaults.items() if k != "lr"}.items()
+    assert ours.param_groups[0]["halfstep_steps"] == 4
+
+
+def test_another_optimizer_steps_in_the_trainers_backward_pass(tmp_path):
+    options = {"optim": "adafactor", "max_grad_norm": 0, "gradient_accumulation_steps": 2}
+    early, late = (trainer_for(llama(BF16), tmp_path, **options) for _ in range(2))
+    hf.configure(early, step_in_backward=True)
+    hf.configure(late)
+    early.train()
+    late.train()
+    assert early.optimizer.optimizer._in_backward
+    assert logged(early, "loss") == pytest.approx(logged(late, "loss"), rel=2e-3)
+
+
+def test_a_checkpoint_goes_back_to_a_trainer_without_halfstep(tmp_path):
+    hf.configure(first := trainer_for(llama(BF16), tmp_path, max_steps=2))
+    first.train()
+    run_recipe("Going back to torch's optimizer", path=tmp_path / "checkpoint-2/optimizer.pt")
+    (second := trainer_for(llama(BF16), tmp_path)).train(str(tmp_path / "checkpoint-2"))
+    assert type(second.optimizer.optimizer) is torch.optim.AdamW
+    assert {int(state["step"]) for state in second.optimizer.state.values()} == {4}
+
+
+def test_an_older_transformers_is_refused(tmp_path, monkeypatch):
+    trainer = trainer_for(llama(BF16), tmp_path)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    for call in (lambda: hf.configure(trainer), lambda: hf.fuse_loss(trainer.model)):
+        with pytest.raises(ImportError, match=r"needs transformers 5\.\d+ or later"):
+            call()
+
+
+def flat(model):
+    return torch.cat([x.float().flatten() for x in weights_of(model)])
+
+
+def test_trls_average_of_the_reference_does_not_stall(tmp_path):
+    sync = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.01}
+    options = {"max_steps": 20, "learning_rate": 0.0, "save_strategy": "no", **sync}
+    hf.configure(trainer := dpo(lambda cls: arguments(tmp_path, cls, **options)))
+    for param in trainer.model.parameters():
+        param.detach().mul_(1.1)
+    start, distance = flat(trainer.ref_model), flat(trainer.model) - flat(trainer.ref_model)
+    trainer.train()
+    share = (flat(trainer.ref_model) - start) @ distance / (distance @ distance)
+    assert share == pytest.approx(1 - 0.99**20, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:halfstep saves no memory")
+@pytest.mark.parametrize("casts_first", [False, True])
+def test_the_reference_is_cast_as_the_model_is(tmp_path, casts_first):
+    trainer = dpo(lambda cls: arguments(tmp_path, cls, max_steps=1), None)
+    calls = [lambda: hf.configure(trainer), lambda: torch_bridge.cast_model(trainer.model)]
+    for call in calls[:: -1 if casts_first else 1]:
+        call()
+    trainer.train()
+    assert {p.dtype for p in trainer.ref_model.parameters()} == {BF16}
+    assert logged(trainer, "rewards/chosen") == [0]
+
+
+def test_merging_an_adapter_keeps_its_small_update():
+    model = torch_bridge.cast_model(peft.get_peft_model(llama(width=256), peft.LoraConfig()))
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
+    weight, update = (
+        layer.base_layer.weight,
+        layer.get_delta_weight("default").detach().float().flatten(),
+    )
+    before = weight.float()
+    run_recipe("Merging an adapter", model=model)
+    assert (weight - before).flatten() @ update / (update @ update) == pytest.approx(1, abs=0.05)

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.parallelism_config import ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
 
 import torch_bridge
 from tests.stacks.helpers import (
@@ -212,11 +214,40 @@ def check_small_gradients(folder):
         run(False, None, step_in_backward=True)
     assert_equal(*(run(True, are_packed, factored=True, step_in_backward=x) for x in (False, True)))
 
+    check_a_model_that_came_sharded(folder)
     accelerator, model = fresh_accelerator(), llama(BF16, width=64)
     optimizer = torch_bridge.SRAdamW(model.parameters(), grad_dtype="int8")
     model, optimizer = accelerator.prepare(model, optimizer)
     accelerator.backward(model(ROWS[:4], labels=ROWS[:4]).loss)
     are_packed(model)
+
+
+def check_a_model_that_came_sharded(folder):
+    def trainer(sizes, **settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        llama(BF16).save_pretrained(folder / "model")
+        dist.barrier()
+        how = {"distributed_config": DistributedConfig(**sizes)}
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", **how)
+        args = arguments(folder, ddp_backend="gloo", max_steps=2, save_strategy="no", **settings)
+        return transformers.Trainer(model, args, train_dataset=DATASET)
+
+    ends = []
+    for early in (False, True):
+        run = trainer({"fsdp_size": 2}, max_grad_norm=0)
+        torch_bridge.hf.configure(run, step_in_backward=early)
+        run.train()
+        ends.append(weights_of(run.model))
+    assert_equal(*ends)
+
+    # Accelerate allows tensor parallelism only where there is a GPU, though it runs on a CPU.
+    with mock.patch.object(ParallelismConfig, "_validate_accelerator"):
+        torch_bridge.hf.configure(run := trainer({"tp_size": 2}, max_grad_norm=0.01))
+    with mock.patch.object(torch.nn.utils, "clip_grads_with_norm_") as clip:
+        run.train()
+    clip.assert_not_called()
+    norm = float(run.optimizer.optimizer.grad_norm)
+    assert norm == pytest.approx(logged(run, "grad_norm")[-1], rel=1e-3)
 
 
 def check_fused_loss(folder):

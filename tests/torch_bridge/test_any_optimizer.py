@@ -57,11 +57,11 @@ def movement(make, dtype, wrap=lambda x: x, steps=60):
     return ((start - param.detach().float()) * slope).mean().item()
 
 
-def assert_moves_as_in_float32(make, stalls=True, **options):
+def assert_moves_as_in_float32(make, stalls=True, seeds=1, **options):
     expected = movement(make, torch.float32, **options)
-    assert movement(make, torch.bfloat16, with_stochastic_rounding, **options) == pytest.approx(
-        expected, rel=0.03
-    )
+    wraps = (functools.partial(with_stochastic_rounding, seed=seed) for seed in range(seeds))
+    total = sum(movement(make, torch.bfloat16, wrap, **options) for wrap in wraps)
+    assert total / seeds == pytest.approx(expected, rel=0.03)
     assert not stalls or movement(make, torch.bfloat16, **options) < 0.2 * expected
 
 
@@ -81,6 +81,7 @@ def assert_resumes(make):
     for optimizer in (second, bare):
         optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert_same_tensors(*(params_of(train(x, range(3, 30))) for x in (first, second)))
+    getattr(bare, "train", int)()
     assert all(param.isfinite().all() for param in params_of(train(bare, [3])))
 
 

@@ -184,3 +184,21 @@ def test_a_finite_mask_stays_finite(dtype, as_parameter):
     model.mask = nn.Parameter(mask, False) if as_parameter else nn.Buffer(mask)
     assert cast_model(model, dtype).mask.isinf().tolist() == [False, False, True, False]
     assert model.mask[0] == torch.finfo(dtype).min
+
+
+class TimeFeatures(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape), requires_grad=False)
+
+    def forward(self, t):
+        phases = t @ self.weight.view(1, -1)
+        return torch.cat([phases.sin(), phases.cos()], -1)
+
+
+@pytest.mark.parametrize("shape", [(16,), (1, 16)])
+def test_frozen_fourier_features_keep_their_phase(shape):
+    torch.manual_seed(0)
+    model, t = nn.Sequential(TimeFeatures(shape), nn.Linear(32, 8)), torch.tensor([[999.0], [997]])
+    expected = model(t)
+    torch.testing.assert_close(cast_model(model)(t).float(), expected, rtol=0, atol=0.02)

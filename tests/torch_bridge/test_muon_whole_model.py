@@ -243,10 +243,12 @@ def test_a_model_is_sorted_by_role(cls, tied):
         "embed.bias",
         "norm.weight",
         "norm.bias",
+        "frozen.bias",
         "experts.parametrizations.weight.original0",
     ]
     assert {name: group["role"] for name, group in groups.items()} == {
         "embed.weight": "matrices",
+        "frozen.weight": "matrices",
         "experts.parametrizations.weight.original1": "kernels",
         "up.weight": "kernels",
         "conv.stack": "experts",

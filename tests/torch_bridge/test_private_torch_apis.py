@@ -16,7 +16,8 @@ own features if they move. This is the whole list:
   `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_group(s)`, their records of parameters,
   and `_partial_reduce_output`.
 - Hugging Face: `_accelerate_step_called`, `_attn_implementation`, `_keep_in_fp32_modules`,
-  `_keep_in_fp32_modules_strict`, `_loss_function` and `_load_from_checkpoint`.
+  `_keep_in_fp32_modules_strict`, `_has_mixed_mesh_grads`, `_loss_function` and
+  `_load_from_checkpoint`.
 - JAX and optax: `DotAlgorithm._convert_to_hlo_attr`, and the local variables of optax's calling
   frames.
 - Python: `_signal`.

@@ -14,7 +14,7 @@ from torch_bridge._gradients.spent import ANOTHER_GRADIENT, SpentGradient, refus
 from torch_bridge._gradients.sums import ParameterSum
 from torch_bridge._routes import overlap
 from torch_bridge._routes.packing import packed_form
-from torch_bridge._state.settings import FOR_ALL_GROUPS
+from torch_bridge._state.settings import FOR_ALL_GROUPS, plain
 from torch_bridge._step import checks
 
 # Gradients are gathered until they make up this share of the model, within these bounds. That
@@ -26,8 +26,8 @@ def _norms(shards: list[torch.Tensor]) -> list[tuple[Any, int]]:
     """Each one's norm to a power, and that power. The packed ones go round torch's dispatcher,
     which would cost more than their kernel."""
     forms = list(map(packed_form, shards))
-    plain = [shard for shard, form in zip(shards, forms, strict=True) if not form]
-    of_plain = iter(torch._foreach_norm(plain) if plain else ())
+    others = [shard for shard, form in zip(shards, forms, strict=True) if not form]
+    of_plain = iter(torch._foreach_norm(others) if others else ())
     return [(form.squares(), 2) if form else (next(of_plain), 1) for form in forms]
 
 
@@ -84,7 +84,7 @@ class SteppingInBackward:
 
     def _refuse_global_options(self) -> None:
         for name in FOR_ALL_GROUPS:
-            if self._optimizer.param_groups[0][name]:
+            if self._optimizer.param_groups[0].get(name):
                 raise ValueError(
                     f"{name} needs every gradient before any weight moves, and step_in_backward "
                     "never has them all; to save the gradients' memory here, use grad_dtype='int8'"
@@ -99,12 +99,11 @@ class SteppingInBackward:
         return param.numel() * dtensor.replicas(param) // param.device_mesh.size()
 
     def _current_settings(self) -> list[Any]:
-        """A rate on a GPU is not read, which would make the host wait."""
-        groups, reader = self._optimizer.param_groups, self._optimizer._settings_reader
-        rates = (group["lr"] for group in groups)
-        known = [None if getattr(x, "is_cuda", False) else float(x) for x in rates]
+        """A tensor on a GPU is not read, which would make the host wait."""
+        names = getattr(self._optimizer, "defaults", ["lr"])
         return [
-            (rate, x.hyper, x.sign) for rate, x in zip(known, map(reader.read, groups), strict=True)
+            {x: plain(group.get(x)) for x in names if not getattr(group.get(x), "is_cuda", False)}
+            for group in self._optimizer.param_groups
         ]
 
     def _ready(self, own: ParameterSum) -> None:

@@ -61,10 +61,13 @@ class Watchers:
     """Those of one parameter, with the latest last. They are told of each pass from the
     `first_told` on, and set `passes` back themselves."""
 
-    def __init__(self, param: Any) -> None:
+    def __init__(self, param: Any, seeds: Any) -> None:
         self.references: list[weakref.ref[Any]] = []
         self.passes = self.first_told = 0
         self.param_id, self.kept_alive = id(param), None
+        self.seeds = (
+            seeds  # of its last step: the one that was asked for, and the one that was used
+        )
         # torch hooks no frozen tensor, but keeps the hook for when it is unfrozen.
         with contextlib.ExitStack() as stack:
             if not param.requires_grad:
@@ -103,10 +106,10 @@ def watch(watcher: Watcher) -> Watchers:
     """Makes it the latest watcher of its parameter."""
     watchers: Any = getattr(param := watcher.param, "_halfstep_watchers", None)
     # A copy of a parameter has its attributes, but not its hook.
-    if not (
-        isinstance(watchers, Watchers) and watchers.param_id == id(param) and watchers.references
-    ):
-        watchers = param._halfstep_watchers = Watchers(param)
+    is_own = isinstance(watchers, Watchers) and watchers.param_id == id(param)
+    if not (is_own and watchers.references):
+        seeds = watchers.seeds if is_own else (None, None)
+        watchers = param._halfstep_watchers = Watchers(param, seeds)
     others = [x for x in watchers.references if x() is not watcher]
     if len(others) == len(watchers.references):
         when_freed(watcher, _forget_the_dead, watchers.references, watchers.hook)

@@ -24,6 +24,7 @@ from torch_bridge._routes.devices import is_capturing
 from torch_bridge._routes.launch import Launcher
 from torch_bridge._routes.packing import packed_form
 from torch_bridge._state.layout import Group
+from torch_bridge._state.settings import plain
 
 LONG = 32
 """A bfloat16 sum of this many terms is still about ten times as exact as each of them is noisy."""
@@ -32,6 +33,11 @@ LONG = 32
 _MOST_REDUCTIONS = 251
 _SAMPLE = 1024  # elements
 _SALTS = 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7
+
+
+def _seed_key(group: Group) -> str:
+    """Another library's optimizer may have a "seed" of its own."""
+    return "halfstep_seed" if "halfstep_seed" in group else "seed"
 
 
 def _first_elements(values: torch.Tensor) -> torch.Tensor:
@@ -135,6 +141,7 @@ class ParameterSum(_Sum):
         self.sums, self._packer = weakref.proxy(sums), GradientPacker()
         self.group: Group = {}
         self.position = 0
+        self.given_seed: int | None = None
         self.gathered: _GatheredSum | None = None
         self._aside: torch.Tensor | None = None
         super().__init__(param)
@@ -260,7 +267,7 @@ class GradientSums:
             own.gathered = _GatheredSum(own, weight, group)
 
     def grad_dtype(self, group: Group) -> str | None:
-        return group.get("grad_dtype", self.optimizer.defaults.get("grad_dtype"))
+        return group.get("grad_dtype", getattr(self.optimizer, "defaults", {}).get("grad_dtype"))
 
     def packs(self, group: Group, param: torch.Tensor) -> str | None:
         """The format to pack this parameter's gradient in now, if any."""
@@ -277,12 +284,24 @@ class GradientSums:
         backend = group["backend"] if is_in_place else "auto"
         return backend, int(group["seed"]), self.steps if torch.is_tensor(steps) else int(steps)
 
+    def avoid_used_noise(self, group: Group) -> None:
+        """Gives a new group another seed if its own has already stepped these weights. Steps count
+        from zero again, so the same elements would always round up, and the others never."""
+        key = _seed_key(group)
+        sums = [self.by_id[id(param)] for param in group["params"] if id(param) in self.by_id]
+        given, pairs = plain(group[key]), {own.watchers.seeds for own in sums}
+        for own in sums:
+            own.given_seed = given
+        if used := [int(last) for asked, last in pairs if asked == given]:
+            group[key] = (sum(used) + 1) * _SALTS[0] % 2**63
+
     def end_step(self) -> None:
         """Starts every sum anew."""
         self.follow()
         has_handle, groups = self.optimizer._in_backward is not None, self.optimizer.param_groups
         # A short sum needs only to be counted, unless it is packed or stepped.
         first_told = {id(x): 0 if has_handle or self.grad_dtype(x) else LONG for x in groups}
+        seeds = {id(x): x[_seed_key(x)] for x in groups}
         if self._ddp_watch is not None and any(own.count for own in self.by_id.values()):
             self._ddp_watch.remove()  # since the model has run
         for own in self.by_id.values():
@@ -291,7 +310,7 @@ class GradientSums:
                 own.restart()
                 for each in filter(None, (own, own.gathered)):
                     hooks.watch(each)
-            watchers.passes = 0
+            watchers.passes, watchers.seeds = 0, (own.given_seed, seeds[id(own.group)])
             if len(watchers.references) == 1:
                 watchers.first_told = first_told[id(own.group)]
         self.steps += 1

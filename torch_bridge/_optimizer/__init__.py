@@ -3,7 +3,8 @@
 base         groups, state, checkpoints and the course of a step
 elementwise  the subclass for a rule
 matrix       the subclass for a method
-roles        sorts a model's parameters for those
+roles        what a model's parameters do in it, which `role_guesses` corrects
+role_groups  a method's groups for those roles
 scaling      the loss scale, clipping and skipping
 swaps        parameters that a trainer replaces
 wrappers     optimizers that a trainer wraps

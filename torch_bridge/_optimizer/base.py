@@ -6,7 +6,7 @@ import contextvars
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -18,7 +18,7 @@ from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer import scaling, swaps
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
-from torch_bridge._routes.route import Tensors
+from torch_bridge._routes.route import Number, Tensors
 from torch_bridge._state import checkpoint, counterpart, factoring, layout, recoding
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._state.settings import (
@@ -74,11 +74,24 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     # The ranks that share a method's work. It is of this process, so no checkpoint or copy has it.
     _process_group: Any = None
 
+    # Those of `checkpoint.REQUESTS` that the constructor or a group was given.
+    _passed: frozenset[str] = frozenset()
+    _norm: Callable[[], Number] | None = None
+
+    def __new__(cls, *_: Any, **options: Any) -> Self:
+        """Only here can an option that was passed as off be told from one that was left out."""
+        optimizer = super().__new__(cls)
+        optimizer._passed = frozenset(options.keys() & checkpoint.REQUESTS)
+        return optimizer
+
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {**defaults, **checkpoint.stamp(self._kind), "skipped_steps": 0}
         self._is_partition = scaling.is_built_by_zero()
         self._check_group(defaults)
         super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_passed": self._passed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -94,9 +107,13 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _layout(self, group: Group, param: torch.Tensor, name: str) -> Layout:
         return self._settings_for(group, param).layout(param, name)
 
+    @classmethod
+    def _new_reader(cls) -> SettingsReader:
+        return SettingsReader(cls._setting_names, cls._parse)
+
     @functools.cached_property
     def _settings_reader(self) -> SettingsReader:
-        return SettingsReader(self._setting_names, self._parse)
+        return self._new_reader()
 
     def _settings_for(self, group: Group, param: torch.Tensor) -> Settings:
         return self._settings_reader.read(group)
@@ -146,6 +163,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""
+        passed = param_group.keys() & checkpoint.REQUESTS if isinstance(param_group, dict) else ()
         super().add_param_group(param_group)
         group, group_index = self.param_groups[-1], len(self.param_groups) - 1
         try:
@@ -164,7 +182,9 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             if repr(group[name]) == repr(implied[name]):
                 del group[name]
         group["params"] = ParameterList(group["params"], self)
+        self._passed = self._passed.union(passed)
         self._sums.follow(group_index)
+        self._sums.avoid_used_noise(group)
 
     # State
 
@@ -364,6 +384,12 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         step = self._prepare(self._settings_reader.read_all(self.param_groups))
         return torch.as_tensor(step.squares(1 / loss_scale)).sqrt()
 
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The unscaled gradients' norm before clipping, as a float32 scalar, at the last step that
+        had a `max_grad_norm`. None if there has been no such step."""
+        return None if self._norm is None else torch.as_tensor(self._norm(), dtype=torch.float32)
+
     def _is_capturable(self) -> bool:
         return all(group.get("capturable") for group in self.param_groups)
 
@@ -378,7 +404,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         finally:
             self.state.update(strays)
         for key, state in saved["state"].items():
-            if isinstance(state, dict) and torch.is_tensor(state.get("step")):
+            if isinstance(state, dict) and (type(state), type(state.get("step", 0))) != (dict, int):
                 saved["state"][key] = {**state, "step": int(state["step"])}
         for group in saved["param_groups"]:
             group["skipped_steps"] = int(group["skipped_steps"])
@@ -393,7 +419,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         """Changes a loaded group's settings where its parameters' states say otherwise."""
 
     def _read_group(self, live: Group, saved: Group, states: list[State]) -> Group:
-        group = checkpoint.merged_group(self._kind, live, saved, self._is_counterpart(live, saved))
+        is_counterpart = self._is_counterpart(live, saved)
+        group = checkpoint.merged_group(self._kind, live, saved, is_counterpart, self._passed)
         self._reconcile(group, states)
         arguments.check_number("lr", rate := plain(group["lr"]), signed=True)
         self._check_group({**group, "lr": abs(rate)})
@@ -416,7 +443,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         # Accelerate loads an optimizer's own state back into it. A copy would double the memory.
         live = self.state.get(param, {})
         if all(saved[key] is live.get(key) for key in expected) and saved.keys() == live.keys():
-            return {**saved, "step": layout.step_count(name, saved)}
+            return type(live)(saved, step=layout.step_count(name, saved))
         return layout.own_copy(name, saved, expected, param, group["state_dtype"] is not None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -426,7 +453,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
         # torch would cast every buffer to its parameter's dtype, so it gets only the groups.
         def take_states(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            saved, groups = checkpoint.checked(self.param_groups, saved), []
+            saved, groups = checkpoint.checked(saved), []
+            checkpoint.check_counts(self.param_groups, saved)
             for number, theirs in enumerate(saved["param_groups"]):
                 own = [saved["state"].get(key) or {} for key in theirs["params"]]
                 group = self._read_group(self.param_groups[number], theirs, own)

@@ -1,6 +1,5 @@
 """The optimizers that are a rule: SGD, Adam and Lion."""
 
-import functools
 from typing import Any, ClassVar
 
 from jax_opt._for_torch import arguments
@@ -50,9 +49,9 @@ class ElementwiseOptimizer(HalfstepOptimizer):
         arguments.check_flag("offload", group["offload"])
         return Settings(group, hyper, rule, ("triton", "torch"))
 
-    @functools.cached_property
-    def _settings_reader(self) -> SettingsReader:
-        return SettingsReader((*self._setting_names, "offload", "capturable"), self._parse)
+    @classmethod
+    def _new_reader(cls) -> SettingsReader:
+        return SettingsReader((*cls._setting_names, "offload", "capturable"), cls._parse)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state."""

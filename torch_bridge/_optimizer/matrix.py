@@ -1,10 +1,11 @@
 """The optimizers that are a method: PSGD and Muon."""
 
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -16,14 +17,27 @@ from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor, owners
-from torch_bridge._optimizer import roles
+from torch_bridge._optimizer import role_groups, roles
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._routes import directions
-from torch_bridge._state import layout
+from torch_bridge._state import checkpoint, layout
 from torch_bridge._state.layout import Group, Layout, State
-from torch_bridge._state.settings import Rates, Settings
+from torch_bridge._state.settings import Rates, Settings, setting
 from torch_bridge._step.jobs import Job
 from torch_bridge._step.plan import PlannedStep
+
+
+def planned_shape(group: Group, param: torch.Tensor, name: str) -> tuple[int, ...]:
+    """The parameter's shape, with an axis cut in two if its group has "unflatten"."""
+    if (how := setting(group, "unflatten")) is None:
+        return tuple(param.shape)
+    try:
+        return tuple(torch.empty(param.shape, device="meta").unflatten(*how).shape)
+    except (TypeError, IndexError, RuntimeError) as error:
+        raise ValueError(
+            f"unflatten is {how!r} for {name}, of shape {tuple(param.shape)}; give an axis and "
+            "the sizes to cut it into, as for torch.unflatten"
+        ) from error
 
 
 def arithmetic_dtype(param: torch.Tensor) -> np.dtype:
@@ -36,7 +50,11 @@ class MatrixOptimizer(HalfstepOptimizer):
 
     _needs_shapes = True
     _plan_names: ClassVar[tuple[str, ...]]  # the settings that `_plan` reads
+    _settings_of_vectors: ClassVar[Group] = {}  # of a whole model's
     _has_met_replicas = False
+    _sorting: role_groups.Sorting | None = None
+    # The frozen parameters, with their names, for which a loaded checkpoint had no group.
+    _left_out: Mapping[torch.Tensor, str] = {}
     # By the id of its parameter: each gradient that a failed step has used, and its version then.
     _used: Mapping[int, tuple[weakref.ref[Any], int]] = {}
 
@@ -47,8 +65,55 @@ class MatrixOptimizer(HalfstepOptimizer):
                 "process_group must be None, or the group of the ranks that hold these same "
                 f"parameters and gradients, such as a DDP model's process_group; got {group!r}"
             )
-        super().__init__(roles.sorted_params(params, self._settings_of_role), defaults)
-        self._process_group = group
+        sorting = None
+        if isinstance(params, torch.nn.Module) or role_groups.trainers_model() is not None:
+            of_vectors = self._settings_of_vectors
+            params, sorting = role_groups.sort(params, self._settings_of_role, of_vectors, defaults)
+        if defaults.pop("overrides", None) is not None and not sorting:
+            raise TypeError("overrides goes by parameters' names; pass the model itself as params")
+        super().__init__(cast(ParamsT, params), defaults)
+        self._process_group, self._sorting = group, sorting
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_sorting": self._sorting}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group and creates its state. If the optimizer was given a model, the group may
+        have parameters of it that have taken no step, such as those that were frozen."""
+        if not (self._sorting and isinstance(param_group, dict)):
+            super().add_param_group(param_group)
+            return
+        with self._regrouped(role_groups.without(self, param_group)):
+            super().add_param_group(param_group)
+        self._sorting.unguessed.append(param_group.get("param_names", []))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in the other optimizers. If this one was given a model, each parameter takes the role
+        with which it was saved."""
+        groups = self.param_groups
+        if self._sorting and {"state", "param_groups"} <= state_dict.keys():
+            groups = role_groups.as_saved(self, checkpoint.checked(state_dict)["param_groups"])
+        left_out = role_groups.names_of(self.param_groups)
+        with self._regrouped(groups):
+            super().load_state_dict(state_dict)
+        for param in role_groups.names_of(self.param_groups):
+            left_out.pop(param, None)
+        self._left_out = {**self._left_out, **left_out}
+
+    @contextlib.contextmanager
+    def _regrouped(self, groups: list[Group]) -> Iterator[None]:
+        """Takes these groups, unless the block fails."""
+        before, self.param_groups = (self.param_groups, dict(self.state)), groups
+        try:
+            yield
+        except BaseException:
+            self.param_groups = before[0]
+            self.state.update(before[1])
+            raise
+        finally:
+            self._plans.clear()
+            self._jobs.clear()
+            self._sums.follow()
 
     def _plan(self, group: Group, param: torch.Tensor, name: str = "a parameter") -> Any:
         raise NotImplementedError
@@ -75,7 +140,8 @@ class MatrixOptimizer(HalfstepOptimizer):
         """Whether one rank must gather the parameter. None need if each has whole experts."""
         if not dtensor.is_sharded(param) or self._takes_adamw(group, param):
             return False
-        is_stack = 0 in self._plan(group, param).layering.layer_axes
+        layering = self._plan(group, param).layering
+        is_stack = 0 in layering.layer_axes and layering.shape == param.shape
         return not (is_stack and dtensor.cuts_only_first_axis(param))
 
     @functools.cached_property
@@ -116,18 +182,21 @@ class MatrixOptimizer(HalfstepOptimizer):
         keys = self._own_layout(group, param, name)
         if own := [dtensor.local(state[key]) for key in keys if key in state]:
             plan, settings = self._plan(group, param, name), self._settings_reader.read(group)
-            if not self._has_owner(group, param):
+            if dtensor.is_sharded(param) and not self._has_owner(group, param):
                 plan = directions.with_shape(plan, tuple(dtensor.local(param).shape))
             directions.initialise(settings.method, plan, settings.hyper, own)
+        # From a flattened checkpoint torch.distributed.checkpoint hands each rank only the keys
+        # that its state already has, and every rank holds a shard of what the owner needs.
+        state.update(dict.fromkeys(keys.keys() - state.keys()))
         return state
 
     def _in_format(self, group: Group, param: torch.Tensor, name: str, state: State) -> State:
         state = dict(state)
         for key, stored in self._own_layout(group, param, name).items():
-            if key in state and not stored.by_layer:
+            if state.get(key) is not None and not stored.by_layer:
                 layout.check_buffer(name, key, state[key], stored)
-                whole = dtensor.whole(state.pop(key))
-                state |= {key: whole} if self._keeps_factors(group, param) else {}
+                whole = dtensor.whole(state[key])
+                state[key] = whole if self._keeps_factors(group, param) else None
         return super()._in_format(group, param, name, state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,6 +234,8 @@ class MatrixOptimizer(HalfstepOptimizer):
         return job._replace(plan=plan, own=own, owner=self._owner(param) if has_owner else None)
 
     def _prepare(self, settings: list[Settings], subset: list[int] | None = None) -> PlannedStep:
+        if self._left_out:
+            role_groups.check_none_is_trained(self._left_out, self.param_groups)
         step = super()._prepare(settings, subset)
         if self._process_group is not None and not self._has_met_replicas:
             params = [param for group in self.param_groups for param in group["params"]]

@@ -1,37 +1,43 @@
-"""Sorts a model's parameters by what they do in it, which their shapes alone do not tell.
+"""Tells what each of a model's parameters does in it, which its shape alone does not.
 
-A role is read from the type of the module that holds the parameter, and from the accessors that
-transformers and timm give their models. Names play no part. What is not recognised is
-"other", and should get an elementwise step, which is right for any tensor.
+A role is first read from the type of the module that holds the parameter, and from the accessors
+that transformers and timm give their models. What is not recognised is "other", and should get an
+elementwise step, which is right for any tensor. `role_guesses` then corrects these roles.
+
+A checkpoint that has no parameters' names was saved with exactly the roles that this module gives.
+So they must not change: a new rule belongs among the guesses.
 """
 
 import contextlib
-import contextvars
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torch_bridge._state.layout import Group
-
 MATRICES, KERNELS, EXPERTS = "matrices", "kernels", "experts"
 EMBEDDINGS, HEAD, VECTORS, OTHER = "embeddings", "head", "vectors", "other"
-_KINDS = MATRICES, KERNELS, EXPERTS, EMBEDDINGS, HEAD, VECTORS, OTHER
+KINDS = MATRICES, KERNELS, EXPERTS, EMBEDDINGS, HEAD, VECTORS, OTHER
 
 _DENSE = nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED_CONVOLUTIONS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _NORMS = nn.LayerNorm, nn.RMSNorm
 
-_MODEL: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("model", default=None)
-
 
 class Role(NamedTuple):
     kind: str
     is_transposed: bool = False  # whether the axis of inputs comes before that of outputs
+    unflatten: Any = None  # for a matrix that holds experts side by side: an axis, and two sizes
+
+    def packing(self) -> dict[str, Any]:
+        """The settings that take such a matrix apart. The size that is given counts the experts."""
+        if self.unflatten is None:
+            return {}
+        axis, sizes = self.unflatten
+        return {"unflatten": self.unflatten, "stacked": axis + sizes.index(max(sizes))}
 
 
 def _role_in(module: nn.Module, param: torch.Tensor) -> Role:
@@ -77,7 +83,7 @@ def _head_of(model: nn.Module) -> Iterator[nn.Parameter]:
         yield from last.parameters()
 
 
-def _roles_in(model: nn.Module) -> dict[torch.Tensor, Role]:
+def roles_in(model: nn.Module) -> dict[torch.Tensor, Role]:
     """Each parameter's role. An embedding that is tied to the head counts as the head."""
     roles: dict[torch.Tensor, Role] = {}
     ends = {x: EMBEDDINGS for y in model.modules() for x in _accessed(y, "get_input_embeddings")}
@@ -90,48 +96,3 @@ def _roles_in(model: nn.Module) -> dict[torch.Tensor, Role]:
         if roles[param].kind != VECTORS:
             roles[param] = Role(kind)
     return roles
-
-
-def _split_groups(
-    model: nn.Module, groups: Iterable[Group], settings_of: Callable[[Role], Group]
-) -> list[Group]:
-    """The same groups, with each split where its parameters' roles need different settings."""
-    roles, split = _roles_in(model), []
-    for group in groups:
-        alike: dict[Any, list[torch.Tensor]] = {}
-        for param in group["params"]:
-            settings = settings_of(roles.get(param, Role(OTHER)))
-            alike.setdefault(tuple(settings.items()), []).append(param)
-        split += [{**dict(own), **group, "params": x} for own, x in alike.items()] or [group]
-    return split
-
-
-def _groups_by_role(model: nn.Module, settings_of: Callable[[Role], Group]) -> list[Group]:
-    """A group for each role that the model's trained parameters have, which its "role" names."""
-    trained = {"params": [param for param in model.parameters() if param.requires_grad]}
-    if not trained["params"]:
-        raise ValueError("the model has no parameter that requires a gradient; unfreeze some")
-    groups = _split_groups(model, [trained], lambda role: {"role": role.kind, **settings_of(role)})
-    return sorted(groups, key=lambda group: _KINDS.index(group["role"]))
-
-
-@contextlib.contextmanager
-def read_from(model: nn.Module | None) -> Iterator[None]:
-    """Optimizers that a trainer builds in this block, from groups of its own, know the model."""
-    token = _MODEL.set(model)
-    try:
-        yield
-    finally:
-        _MODEL.reset(token)
-
-
-def sorted_params(params: Any, settings_of: Callable[[Role], Group]) -> Any:
-    """An optimizer's first argument, sorted by role if the model is known."""
-    if isinstance(params, nn.Module):
-        return _groups_by_role(params, settings_of)
-    if (model := _MODEL.get()) is None:
-        return params
-    groups = list(params)
-    return _split_groups(
-        model, groups if isinstance(groups[0], dict) else [{"params": groups}], settings_of
-    )

@@ -1,15 +1,18 @@
 """Decides whether a step is taken, and by what its gradients are multiplied: the loss scale of a
 `GradScaler`, clipping, and skipping."""
 
+import functools
 import inspect
+import math
 import traceback
 from typing import Any
 
 import torch
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.scaling import GradScaling, Limits
+from kernels_pallas.elementwise.scaling import GradScaling, Limits, norm_of
 from torch_bridge._routes.devices import refuse_in_capture
+from torch_bridge._routes.route import Number
 from torch_bridge._state.layout import Group
 from torch_bridge._step.norm import find_scaling
 from torch_bridge._step.plan import PlannedStep
@@ -74,7 +77,18 @@ def _scaling_of(optimizer: Any, options: arguments.SharedOptions, step: PlannedS
     if found_inf is not None and step.plan.meshes:  # it may have seen only this rank's shards
         skips, found_inf = True, None
     limits = Limits(1.0 if scale is None else scale, options.max_grad_norm)
-    factor, active = find_scaling(limits, skips, step.plan.norm.dtype, step.squares)
+
+    def sum_squares(unit: Number) -> Number:
+        if limits.max_grad_norm == math.inf:  # whose own unit is zero
+            squares = step.squares(1 / limits.grad_scale)
+            optimizer._norm = functools.partial(pow, squares, 0.5)
+            return squares * 0
+        squares = step.squares(unit)
+        if limits.max_grad_norm is not None:  # the root is taken only if someone asks for it
+            optimizer._norm = functools.partial(norm_of, squares, limits.max_grad_norm)
+        return squares
+
+    factor, active = find_scaling(limits, skips, step.plan.norm.dtype, sum_squares)
     if found_inf is not None:
         is_finite = found_inf == 0
         if isinstance(is_finite, torch.Tensor) and isinstance(active, torch.Tensor):

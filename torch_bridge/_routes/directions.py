@@ -150,7 +150,8 @@ def compute(call: MethodCall, piece: Sequence[Inputs]) -> list[torch.Tensor]:
     layering = call.plan.layering
     # Layers that lie within a row could cut a group of codes in two.
     outer_axes = len(rows_shape(layering.shape)) - 1 if call.format else len(layering.shape)
-    can_cut = layering.layer_axes and layering.axis < outer_axes
+    has_its_shape = piece[0].momentum[0].shape == layering.shape
+    can_cut = layering.layer_axes and layering.axis < outer_axes and has_its_shape
     if can_cut and math.prod(layering.shape) > call.most_elements:
         return _by_layers(call, positions, stacked)
     return _run(call, positions, stacked)

@@ -4,7 +4,7 @@ Each group names the optimizer and the format's version: torch.distributed.check
 nothing but groups and states.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from torch_bridge._state import bitsandbytes
@@ -14,11 +14,11 @@ from torch_bridge._state.settings import FOR_ALL_GROUPS, plain
 FORMAT = 1
 STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
 
-# How a step is run belongs to this machine, not to the checkpoint.
-_LOCAL_KEYS = ("params", "backend", "capturable", "offload", "grad_dtype")
+# The parameters, and how a step is run, belong to this process and not to the checkpoint.
+_LOCAL_KEYS = ("params", "param_names", "backend", "capturable", "offload", "grad_dtype")
 
-# If one of these was asked for, the request holds against the checkpoint.
-_OFF_UNLESS_ASKED_FOR = ("state_dtype", "factored", *FOR_ALL_GROUPS)
+# If one of these was passed, on or off, that holds against the checkpoint.
+REQUESTS = ("state_dtype", "factored", *FOR_ALL_GROUPS)
 
 
 def stamp(kind: str) -> Group:
@@ -34,8 +34,8 @@ def _expect(name: str, value: Any, kind: Any, described: str) -> None:
         )
 
 
-def checked(groups: list[Group], saved: Any) -> dict[str, Any]:
-    """The checkpoint in torch's structure. Raises unless it has as many parameters as `groups`."""
+def checked(saved: Any) -> dict[str, Any]:
+    """The checkpoint in torch's structure."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
             "state_dict lacks 'state' or 'param_groups'; pass an optimizer's state_dict()"
@@ -52,16 +52,19 @@ def checked(groups: list[Group], saved: Any) -> dict[str, Any]:
             )
         for key in ("skipped_steps", STAMP_KEYS[1]) if STAMP_KEYS[0] in group else ():
             _expect(f"{key!r} of group {number}", plain(group.get(key)), int | float, "a number")
+    return bitsandbytes.as_torch_optim(saved)
+
+
+def check_counts(groups: list[Group], saved: dict[str, Any]) -> None:
     ours, theirs = ([len(g["params"]) for g in each] for each in (groups, saved["param_groups"]))
     if ours != theirs:
         raise ValueError(
             f"the checkpoint has groups of {theirs} parameters, and this optimizer of {ours}; "
             "build it with the groups that were saved"
         )
-    return bitsandbytes.as_torch_optim(saved)
 
 
-def _check_stamp(kind: str, saved: Group) -> None:
+def check_stamp(kind: str, saved: Group) -> None:
     saved_kind, version = (saved[key] for key in STAMP_KEYS)
     if version > FORMAT:
         raise ValueError(
@@ -73,15 +76,16 @@ def _check_stamp(kind: str, saved: Group) -> None:
         )
 
 
-def merged_group(kind: str, live: Group, saved: Group, is_counterpart: bool) -> Group:
+def merged_group(
+    kind: str, live: Group, saved: Group, is_counterpart: bool, passed: Collection[str]
+) -> Group:
     """The settings that a group has once the saved one is loaded into it."""
     if STAMP_KEYS[0] in saved:
-        _check_stamp(kind, saved)
+        check_stamp(kind, saved)
     elif not is_counterpart:
         raise ValueError(
             f"the checkpoint is not from {kind} or its counterpart in torch.optim; "
             "load it into the optimizer that saved it"
         )
-    stored = {key: value for key, value in saved.items() if key not in _LOCAL_KEYS}
-    requests = {key: live[key] for key in _OFF_UNLESS_ASKED_FOR if live.get(key)}
-    return {**live, **stored, **requests, **stamp(kind)}
+    kept = {*_LOCAL_KEYS, *(key for key in REQUESTS if key in passed or live.get(key))}
+    return live | {key: value for key, value in saved.items() if key not in kept} | stamp(kind)

@@ -88,7 +88,7 @@ def torch_state_dict(
     groups, states = [], {}
     for group in saved["param_groups"]:
         groups.append({k: v for k, v in group.items() if k not in _NOT_IN_TORCH})
-        rule = reader.read(group).rule
+        rule = reader.read({"offload": False, "capturable": False} | group).rule
         for key in group["params"]:
             # torch.optim has no state for a parameter before its first step.
             if (state := saved["state"].get(key)) and state["step"]:

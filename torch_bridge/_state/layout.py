@@ -33,6 +33,7 @@ class BufferLayout(NamedTuple):
     on_host: bool = False
     is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
     is_minimum: bool = False  # whether a narrower dtype is widened to `dtype` at the next step
+    is_exact: bool = False  # whether any other dtype is cast to `dtype`, which kernels assume
     by_layer: bool = False  # whether its first axis is the parameter's, and is sharded as that is
 
 
@@ -51,6 +52,7 @@ def plain_layout(
             x.follows_parameter,
             on_host,
             is_minimum=x.wants_float32 and dtype is None,
+            is_exact=not x.follows_parameter,
         )
         for x in buffers
     }
@@ -144,8 +146,24 @@ def _allocate(stored: BufferLayout, param: torch.Tensor, dtype: torch.dtype) -> 
     )
 
 
+class _OffloadedState(State):
+    """Lightning moves each tensor of a loaded state to the GPU, where they need not all fit."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        is_buffer = key != "step" and isinstance(value, torch.Tensor)
+        super().__setitem__(key, value.to(_HOST) if is_buffer else value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _held(state: State, layout: Layout) -> State:
+    return _OffloadedState(state) if any(x.on_host for x in layout.values()) else state
+
+
 def zeros(layout: Layout, param: torch.Tensor) -> State:
-    return {"step": 0, **{key: _allocate(x, param, x.dtype).zero_() for key, x in layout.items()}}
+    buffers = {key: _allocate(x, param, x.dtype).zero_() for key, x in layout.items()}
+    return _held({"step": 0, **buffers}, layout)
 
 
 def is_count(step: Any, param: torch.Tensor) -> bool:
@@ -182,7 +200,8 @@ def _may_differ(found: torch.Tensor, stored: BufferLayout) -> bool:
 def _kept_dtype(found: torch.Tensor, stored: BufferLayout) -> torch.dtype:
     """A buffer that has taken steps keeps its dtype, unless that is known to spoil them."""
     is_too_narrow = stored.is_minimum and found.itemsize < stored.dtype.itemsize
-    return found.dtype if _may_differ(found, stored) and not is_too_narrow else stored.dtype
+    is_kept = _may_differ(found, stored) and not (is_too_narrow or stored.is_exact)
+    return found.dtype if is_kept else stored.dtype
 
 
 def is_moment(key: str, layout: Layout) -> bool:
@@ -258,10 +277,11 @@ def own_copy(
         if (stored := layout.get(key)) is None:
             result[key] = value.detach().to(param.device, copy=True)
             continue
-        dtype = stored.dtype if casts and stored.follows_parameter else value.dtype
+        is_cast = stored.is_exact or (casts and stored.follows_parameter)
+        dtype = stored.dtype if is_cast else value.dtype
         dtype = _kept_dtype(value, stored) if widens and not casts else dtype
         result[key] = _allocate(stored, param, dtype)
         placed = dtensor.placed_like(value.detach(), result[key])
         with torch.no_grad():
             dtensor.local(result[key]).copy_(dtensor.local(placed))
-    return result
+    return _held(result, layout)

@@ -77,7 +77,10 @@ def _find_sharded(by_rank: _Pieces) -> _Found:
         if owner == rank:
             whole = [x._replace(momentum=take(x.momentum), grad=take(x.grad)) for x in piece]
             found, *changed = directions.compute(call, whole)
-            changes = _changes(call, whole, changed)
+            found, changes = (
+                found.view(-1, *piece[0].momentum[0].shape),
+                _changes(call, whole, changed),
+            )
         wholes += found.unbind() if owner == rank else [None] * len(piece)
         shards += [(owner, torch.empty_like(x.momentum[0], dtype=call.dtype)) for x in piece]
     owners.scatter(wholes, shards)

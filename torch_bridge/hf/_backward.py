@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
+from torch_bridge._distributed import dtensor
 from torch_bridge._in_backward import step_in_backward
-from torch_bridge._optimizer.base import HalfstepOptimizer
 
 
 def uses_ddp(trainer: Any) -> bool:
     accelerator = trainer.accelerator
     has_ranks = accelerator.multi_device or accelerator.distributed_type == "MULTI_CPU"
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    is_sharded = is_sharded or any(map(dtensor.is_sharded, trainer.model.parameters()))
     return has_ranks and accelerator.parallelism_config is None and not is_sharded
 
 
@@ -46,7 +47,7 @@ def set_up_ranks(trainer: Any, frees_gradients: bool) -> None:
 
 
 def micro_batch(
-    trainer: Any, model: Any, optimizer: HalfstepOptimizer, steps_in_backward: bool
+    trainer: Any, model: Any, optimizer: Any, steps_in_backward: bool
 ) -> contextlib.AbstractContextManager[None]:
     """The context for one call of `training_step`."""
     # A gradient becomes a view of DDP's bucket only in a pass that synchronises. Averaging the

@@ -11,13 +11,15 @@ import torch
 
 from torch_bridge._adam import SRAdamW
 from torch_bridge._lion import SRLion
-from torch_bridge._optimizer import roles
+from torch_bridge._optimizer import role_groups
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._psgd_presets import PSGDKron
 from torch_bridge._sgd import SRSGD
+from torch_bridge._state.settings import SHARED_OPTIONS
 from torch_bridge.hf._backward import uses_ddp
 
 _COUNTERPARTS = {"adamw": SRAdamW, "lion": SRLion, "sgd": SRSGD}
+_ONLY_OURS = {*SHARED_OPTIONS, "grad_dtype", "factored", "offload", "overrides"}
 # The Trainer's names for one algorithm differ in who implements it, and in the bits of its state.
 _OPTIM = re.compile(
     r"(?:paged_)?([a-z]+)(?:_(?:torch|bnb|apex|anyprecision|xla|npu|fused|\d+bit))*"
@@ -63,10 +65,11 @@ class Choice(NamedTuple):
 
     optimizer_cls: type[torch.optim.Optimizer]
     options: dict[str, Any]
+    is_trainers_own: bool = False  # if so, `options` has all that the Trainer would give it
 
     @classmethod
     def of(cls, trainer: Any, optimizer_cls: Any, options: dict[str, Any]) -> "Choice":
-        """Without a class, it is the counterpart of the one that the Trainer was told to use."""
+        """Without a class, it is the one that the Trainer was told to use, or its counterpart."""
         is_repeated = "create_optimizer" in vars(trainer)
         if trainer.optimizer_cls_and_kwargs and not is_repeated:
             theirs, kwargs = trainer.optimizer_cls_and_kwargs
@@ -79,10 +82,14 @@ class Choice(NamedTuple):
         if optimizer_cls is None:
             known = _OPTIM.fullmatch(optim := _name_of_optim(trainer.args))
             if not (optimizer_cls := _COUNTERPARTS.get(known[1] if known else "")):
-                raise ValueError(
-                    f"halfstep has no counterpart of optim={optim!r}; leave that out, or name the "
-                    "optimizer to take its place, as in configure(trainer, transformers.Adafactor)"
-                )
+                theirs, kwargs = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+                is_plain = kwargs.keys().isdisjoint({"params", "model", "optimizer_dict"})
+                if not (is_plain and issubclass(theirs, torch.optim.Optimizer)):
+                    raise ValueError(
+                        f"optim={optim!r} makes groups of its own; build that optimizer yourself, "
+                        "and give with_stochastic_rounding of it to the Trainer as `optimizers`"
+                    )
+                return cls(theirs, kwargs | options, True)
         if not (
             isinstance(optimizer_cls, type) and issubclass(optimizer_cls, torch.optim.Optimizer)
         ):
@@ -97,13 +104,14 @@ class Choice(NamedTuple):
         return self.given(args).get("max_grad_norm", limit if limit > 0 else None)
 
     def given(self, args: Any) -> dict[str, Any]:
-        return _optim_args(args.optim_args) | self.options
+        return ({} if self.is_trainers_own else _optim_args(args.optim_args)) | self.options
 
     def sorting(self, trainer: Any) -> contextlib.AbstractContextManager[None]:
         """The context in which Muon or PSGD splits the Trainer's groups by role. PSGD needs roles
         only for `stacked`."""
-        is_told = issubclass(self.optimizer_cls, PSGDKron) and "stacked" in self.given(trainer.args)
-        return roles.read_from(None if is_told else trainer.model)
+        given = self.given(trainer.args).keys() & {"stacked", "overrides"}
+        is_told = issubclass(self.optimizer_cls, PSGDKron) and given == {"stacked"}
+        return role_groups.read_from(None if is_told else trainer.model)
 
     def settings(self, trainer: Any) -> dict[str, Any]:
         args = trainer.args
@@ -131,5 +139,11 @@ class Choice(NamedTuple):
             }
             if re.search(r"_[48]bit", _name_of_optim(args)):
                 offered["state_dtype"] = "int8"
-        taken = {name: value for name, value in offered.items() if name in defaults}
+        elif ours := self.given(args).keys() & _ONLY_OURS - defaults.keys():
+            raise TypeError(
+                f"{', '.join(sorted(ours))} is for halfstep's own optimizers, and "
+                f"{self.optimizer_cls.__name__} is not one; leave it out, or use SRAdamW, which "
+                "with factored=True is about as small as Adafactor"
+            )
+        taken = {k: x for k, x in offered.items() if k in defaults and not self.is_trainers_own}
         return taken | self.given(args)

@@ -9,6 +9,7 @@ import torch
 
 from torch_bridge.hf._head import HeadPass
 from torch_bridge.hf._logits import Logits, LogitShaping, refuse
+from torch_bridge.hf._version import check_transformers
 
 
 @contextlib.contextmanager
@@ -80,6 +81,7 @@ def causal_lm_in(model: Any) -> Any:
     """The model of transformers inside any wrappers, such as PEFT's or DDP's."""
     import transformers
 
+    check_transformers()
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     inner: Any = next((x for x in modules if isinstance(x, transformers.PreTrainedModel)), None)
     if inner is None or inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:

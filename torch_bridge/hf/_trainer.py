@@ -11,13 +11,15 @@ import torch
 
 from jax_opt._for_torch import arguments
 from torch_bridge import _in_backward
-from torch_bridge._any_optimizer import check_range, with_stochastic_rounding
+from torch_bridge._any_optimizer import is_wrapped, with_stochastic_rounding
 from torch_bridge._cast import accept_wide_inputs
+from torch_bridge._foreign_steps import check_range
 from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
 from torch_bridge._optimizer.wrappers import unwrapped
-from torch_bridge.hf import _backward, _deepspeed, _resume
+from torch_bridge.hf import _backward, _deepspeed, _reference, _resume
 from torch_bridge.hf._choice import Choice
 from torch_bridge.hf._fused_loss import for_the_loss_alone
+from torch_bridge.hf._version import check_transformers
 
 # GradScaler's own 2**16 overflows a float16 model's first several steps.
 _FIRST_LOSS_SCALE = 2.0**10
@@ -50,8 +52,9 @@ def _ours(optimizer: Any) -> HalfstepOptimizer | None:
 
 
 def _training_step(trainer: Any, in_backward: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
-    optimizer = _ours(trainer.optimizer)
-    context = optimizer and _backward.micro_batch(trainer, model, optimizer, in_backward)
+    optimizer, context = unwrapped(trainer.optimizer), None
+    if _ours(optimizer) or is_wrapped(optimizer):
+        context = _backward.micro_batch(trainer, model, optimizer, in_backward)
     with context or contextlib.nullcontext(), for_the_loss_alone(trainer):
         return type(trainer).training_step(trainer, model, *args, **kwargs)
 
@@ -69,6 +72,8 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
     """The Trainer's own method makes the groups."""
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
+    _reference.cast_like_the_model(trainer)  # in case the model was cast after `configure`
+    _reference.round_averages(trainer)
     dtypes = {param.dtype for param in _trained(trainer.model).values()}
     if torch.float16 in dtypes and accelerator.scaler is None:
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, _FIRST_LOSS_SCALE)
@@ -85,6 +90,10 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
             f"{type(trainer).__name__}.create_optimizer made an optimizer of its own; have it "
             "build the one in self.optimizer_cls_and_kwargs"
         )
+    elif accelerator.is_fsdp2:
+        # Its checkpoints have names anyway, and one that lacks a key of a group cannot be loaded.
+        for group in trainer.optimizer.param_groups:
+            group.pop("param_names", None)
     return result
 
 
@@ -127,7 +136,7 @@ def _prepare(accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
 
 
 def _check(trainer: Any, choice: Choice, step_in_backward: bool) -> None:
-    if "weight_decay" in choice.given(trainer.args):
+    if "weight_decay" in choice.given(trainer.args) and not choice.is_trainers_own:
         raise TypeError(
             "the Trainer's groups would override weight_decay; set it in the training arguments"
         )
@@ -142,9 +151,11 @@ def _check(trainer: Any, choice: Choice, step_in_backward: bool) -> None:
         raise ValueError("FSDP1 hides each weight's shape; set fsdp_config={'version': 2}")
     # Any fault in the options shows now, and not once the data has been loaded.
     group = {"params": [torch.zeros(1, 1)], "weight_decay": trainer.args.weight_decay}
-    optimizer = choice.optimizer_cls([group], **choice.settings(trainer))
+    with choice.sorting(trainer):
+        optimizer = choice.optimizer_cls([group], **choice.settings(trainer))
     if not isinstance(optimizer, HalfstepOptimizer):
         check_range(choice.optimizer_cls, trainer.model.parameters())
+        with_stochastic_rounding(optimizer)
     arguments.check_flag("step_in_backward", step_in_backward)
     if step_in_backward:
         _backward.check_can_step_in_backward(trainer, choice.max_grad_norm(trainer.args))
@@ -164,7 +175,8 @@ def configure(
     and an `optim` with 8 or 4 bits gives int8 state. The logged `grad_norm` is that of the unscaled
     gradients before clipping. float16 weights get a loss scale, and a step that overflows pauses
     the schedule. Under FSDP2 the weights stay in 16 bits. Under DDP the gradients are held
-    only in its buckets, and the ranks share the work of Muon and PSGD.
+    only in its buckets, and the ranks share the work of Muon and PSGD. A reference model is cast as
+    the model is, and `sync_ref_model` rounds it stochastically.
 
     `SRMuon` is given the hidden matrices, with updates of AdamW's size so that `learning_rate`
     keeps its meaning, and steps the rest as AdamW. It and `PSGDKron` treat each expert alone.
@@ -172,7 +184,8 @@ def configure(
     Args:
       trainer: one that has not started to train, and has been given no optimizer.
       optimizer_cls: one of halfstep's, or any other of torch, which gets
-        `with_stochastic_rounding`. By default the counterpart of `optim`, usually `SRAdamW`.
+        `with_stochastic_rounding`. By default the counterpart of `optim`, usually `SRAdamW`, or
+        else the Trainer's own optimizer for it.
       step_in_backward: whether to step each parameter during the last micro-batch's backward pass,
         and free its gradient. It cannot clip, so it needs `max_grad_norm=0`.
       **options: the optimizer's further arguments, such as `grad_dtype="int8"`. They override the
@@ -180,6 +193,7 @@ def configure(
     """
     if not (hasattr(trainer, "create_optimizer") and hasattr(trainer, "accelerator")):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
+    check_transformers()
     _check(trainer, choice := Choice.of(trainer, optimizer_cls, options), step_in_backward)
     if all(param.itemsize > 2 for param in _trained(trainer.model).values()):
         warnings.warn(
@@ -188,6 +202,10 @@ def configure(
             stacklevel=2,
         )
     accept_wide_inputs(trainer.model)
+    _reference.cast_like_the_model(trainer)
+    if issubclass(choice.optimizer_cls, HalfstepOptimizer) and not step_in_backward:
+        # With gradients on several meshes the Trainer would clip by itself, before the step does.
+        trainer._has_mixed_mesh_grads = lambda model: False
     accelerator = trainer.accelerator
     trainer.optimizer_cls_and_kwargs = choice.optimizer_cls, choice.settings(trainer)
     trainer._load_from_checkpoint = functools.partial(_resume.load_from_checkpoint, trainer)

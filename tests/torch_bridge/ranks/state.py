@@ -1,11 +1,12 @@
 """Sharded state, on any number of ranks. Two ranks save checkpoints, and the others resume them."""
 
+import copy
 import functools
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
     Replicate,
@@ -125,3 +126,34 @@ def test_save_or_resume(name, mesh, folder):
         x = torch.ones(widths[0], dtype=torch.bfloat16)
         expected = whole(x)
         assert torch.equal(sharded(x), expected)
+
+
+@pytest.mark.parametrize("name", ["adamw", "kron", "muon"])
+def test_a_flattened_checkpoint_resumes_bit_for_bit(name, mesh, folder):
+    def build():
+        return (sharded := fully_shard(model((8, 8, 8)), mesh=mesh)), MAKERS[name](
+            sharded.parameters() if name == "adamw" else sharded
+        )
+
+    flattened = {"options": StateDictOptions(flatten_optimizer_state_dict=True)}
+    first, second, path = build(), build(), f"{folder}/flattened {name} {mesh.size()}"
+    train_sharded(first[1], params_of(first[1]), range(2))
+    dcp.save(dict(zip("mo", get_state_dict(*first, **flattened), strict=True)), checkpoint_id=path)
+    state = dict(zip("mo", get_state_dict(*second, **flattened), strict=True))
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"], **flattened)
+    for _, optimizer in (first, second):
+        train_sharded(optimizer, params_of(optimizer), range(2, 4))
+    assert_same_tensors(*([p.full_tensor() for p in x.parameters()] for x, _ in (first, second)))
+
+
+@pytest.mark.parametrize("name", ["kron", "muon"])
+@pytest.mark.parametrize(("how", "axis"), [((0, (4, -1)), 0), ((1, (-1, 4)), 2)])
+def test_experts_side_by_side_in_a_sharded_matrix(name, how, axis, mesh):
+    plain = parameters([(24, 16)])
+    sharded = [distributed(copy.deepcopy(plain[0]), mesh, Shard(0))]
+    ours, whole = (
+        MAKERS[name]([{"params": x, "unflatten": how, "stacked": axis}]) for x in (sharded, plain)
+    )
+    train_sharded(ours, sharded, range(2))
+    assert_matches(name, sharded, params_of(train(whole, range(2))))
