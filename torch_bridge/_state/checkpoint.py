@@ -17,8 +17,9 @@ STAMP_KEYS = ("halfstep_optimizer", "halfstep_format")
 # The parameters, and how a step is run, belong to this process and not to the checkpoint.
 _LOCAL_KEYS = ("params", "param_names", "backend", "capturable", "offload", "grad_dtype")
 
-# If one of these was passed, on or off, that holds against the checkpoint.
-REQUESTS = ("state_dtype", "factored", *FOR_ALL_GROUPS)
+# If one of these was passed, on or off, that holds against the checkpoint. So does any
+# `state_dtype` but None, which asks for no particular one.
+REQUESTS = ("factored", *FOR_ALL_GROUPS)
 
 
 def stamp(kind: str) -> Group:
@@ -87,5 +88,5 @@ def merged_group(
             f"the checkpoint is not from {kind} or its counterpart in torch.optim; "
             "load it into the optimizer that saved it"
         )
-    kept = {*_LOCAL_KEYS, *(key for key in REQUESTS if key in passed or live.get(key))}
+    kept = {*_LOCAL_KEYS, *passed, *filter(live.get, (*REQUESTS, "state_dtype"))}
     return live | {key: value for key, value in saved.items() if key not in kept} | stamp(kind)
