@@ -88,17 +88,14 @@ def _run(
         return functools.partial(_unrounded, stack, mode, x) if callable(x) else x
 
     groups, writes = optimizer.param_groups, optimizer._halfstep_writes
-    waiting = writes.waiting(groups) if writes else []
+    watching = writes.watching(optimizer, mode.written) if writes else contextlib.nullcontext()
     optimizer._halfstep_is_stepping = True
     try:
-        with stack, _one_tensor_at_a_time(groups):
+        with watching, stack, _one_tensor_at_a_time(groups):
             _enter(stack, mode)
-            result = step(*map(unrounded, args), **{k: unrounded(x) for k, x in kwargs.items()})
+            return step(*map(unrounded, args), **{k: unrounded(x) for k, x in kwargs.items()})
     finally:
         optimizer._halfstep_is_stepping = False
-    if waiting:
-        writes.check(optimizer, waiting, mode.written)
-    return result
 
 
 def _step(optimizer: Any, bare: Any, *args: Any, **kwargs: Any) -> Any:
@@ -230,7 +227,7 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
     its own class, and its checkpoints also load into the bare optimizer. Replicas stay identical,
     and a run resumes bit for bit. halfstep's own optimizers are several times faster, and are
     returned as they are. It may be an optimizer around another, such as SAM. One that writes with
-    kernels of its own, past torch's operations, raises at its first step.
+    kernels of its own, past torch's operations, raises.
 
     Args:
       optimizer: it is changed in place, and returned. Only SGD may have float16 parameters.

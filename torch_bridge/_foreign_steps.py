@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from torch_bridge._distributed import dtensor
 from torch_bridge._rounding_mode import NARROW, address_of
 from torch_bridge._state.layout import Group
 
+_SAMPLE = 1024  # elements
 _PATIENCE = 32  # steps in which an optimizer that has no state may leave every weight alone
 
 
@@ -22,31 +24,41 @@ def check_range(optimizer_cls: type, params: Any) -> None:
         )
 
 
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    return dtensor.local(tensor).detach().flatten()[:_SAMPLE].float().nan_to_num().clone()
+
+
 class UnseenWrites:
-    """Notices an optimizer that writes through pointers, where no rounding can reach. Nothing shows
-    that before its first step."""
+    """Notices an optimizer that writes through pointers, where no rounding can reach: its state or
+    its weights change though none of torch's operations has written to them."""
 
     def __init__(self) -> None:
         self._seen: set[int] = set()  # the ids of the parameters that torch's operations step
         self._idle_steps = 0
 
-    def waiting(self, groups: Sequence[Group]) -> list[tuple[torch.Tensor, Any]]:
-        """The 16-bit parameters that have not been seen to take a step, with their addresses."""
-        params = (x for group in groups for x in group["params"] if id(x) not in self._seen)
-        return [(x, address_of(x)) for x in params if x.requires_grad and x.dtype in NARROW]
-
-    def check(self, optimizer: Any, waiting: list[Any], written: set[Any]) -> None:
-        has_unseen_state = False
-        for param, address in waiting:
-            state = optimizer.state.get(param, {})
-            buffers = [address_of(x) for x in state.values() if torch.is_tensor(x) and x.ndim]
-            if address in written or address != address_of(param):
-                self._seen.add(id(param))
-            elif param.grad is not None and buffers and written.isdisjoint(buffers):
-                has_unseen_state = True
+    @contextlib.contextmanager
+    def watching(self, optimizer: Any, written: set[Any]) -> Iterator[None]:
+        """The block takes a step, and adds the address of each storage that it writes."""
+        params = (x for group in optimizer.param_groups for x in group["params"])
+        params = (x for x in params if id(x) not in self._seen and x.requires_grad)
+        waiting = [(x, address_of(x)) for x in params if x.dtype in NARROW]
+        samples = [
+            (x, address_of(x), _sample(x))
+            for param, _ in waiting
+            if param.grad is not None or optimizer.state.get(param)
+            for x in (param, *optimizer.state.get(param, {}).values())
+            if torch.is_tensor(x) and x.ndim and address_of(x) and x.is_contiguous()
+        ]
+        yield
+        self._seen.update(id(x) for x, at in waiting if at in written or at != address_of(x))
+        untouched = (each for each in samples if each[1] == address_of(each[0]))
+        has_changed = any(
+            at not in written and not torch.equal(old, _sample(x)) for x, at, old in untouched
+        )
+        # Without state there may be no change to see, since that is just what rounding loses.
         has_gradients = any(param.grad is not None for param, _ in waiting)
         self._idle_steps += has_gradients and not (self._seen or optimizer.state)
-        if has_unseen_state or self._idle_steps >= _PATIENCE:
+        if has_changed or self._idle_steps >= _PATIENCE:
             raise RuntimeError(
                 f"{type(optimizer).__name__} does not write its weights with torch's operations, "
                 "so halfstep cannot round them, and small updates are lost. Choose its form "

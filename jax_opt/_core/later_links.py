@@ -108,9 +108,16 @@ def _check_foreign_state(state: Any) -> None:
 
 def check_directions_are_rounded(pending: PendingStep) -> None:
     """For a link that gives directions and rounds no weight, outside `jax_opt.step`."""
-    if any(map(is_narrow, pending.leaves.arrays)) and (outer := outer_update()):
-        nodes = jax.tree.leaves(outer.state, is_leaf=is_optimizer_state)
-        if sum(map(is_optimizer_state, nodes)) < 2:
+    pairs = zip(_keys(pending), pending.leaves.arrays, strict=True)
+    unrounded = {key for key, x in pairs if is_narrow(x)}
+
+    def note(optimizer: PendingStep) -> list[jax.Array]:
+        unrounded.difference_update(_keys(optimizer))
+        return optimizer.leaves.arrays
+
+    if unrounded and (outer := outer_update()):
+        try_to_trace(lambda: _repeat(outer, note))
+        if unrounded:
             raise _refusal("scale_by_psgd_kron rounds no weight, and no later link does either")
 
 

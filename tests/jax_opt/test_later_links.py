@@ -129,6 +129,13 @@ def test_a_link_that_would_lose_steps_is_refused_and_step_is_the_cure(links, rea
     assert moved == pytest.approx(movement(tx, "float32"), rel=0.05)
 
 
+def test_an_optimizer_in_another_branch_does_not_round_for_it():
+    directions = optax.chain(jax_opt.scale_by_psgd_kron(), optax.scale(-3e-4))
+    tx = optax.partition({0: directions, 1: jax_opt.sr_adam(3e-4)}, {"w": 0, "b": 1})
+    with pytest.raises(ValueError, match="rounds no weight"):
+        movement(tx, "bfloat16")
+
+
 def test_directions_may_go_to_an_optimizer_of_halfsteps():
     tx = optax.chain(jax_opt.scale_by_psgd_kron(), jax_opt.sr_sgd(3e-4))
     assert movement(tx, "bfloat16") == pytest.approx(movement(tx, "float32"), rel=0.05)

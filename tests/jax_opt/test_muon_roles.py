@@ -91,6 +91,23 @@ def test_nnx():
         assert_orthogonal(found["scanned/layers/1/kernel"])
 
 
+@pytest.mark.parametrize(
+    ("kernels", "matrices"),
+    [
+        ({"q_proj": (32, 2, 8), "o_proj": (2, 8, 32)}, {"q_proj": (32, 16), "o_proj": (16, 32)}),
+        ({"experts": (4, 4, 16, 8), "gate": (4, 16, 4)}, {"experts": (16, 16, 8)}),
+        ({"Conv_0": (5, 3, 3, 8, 8)}, {"Conv_0": (5, 72, 8)}),
+        ({"Dense_0": (16, 8), "Dense_1": (8, 3)}, {"Dense_0": (16, 8)}),
+    ],
+)
+def test_layouts(kernels, matrices):
+    found = stepped_by_muon({"net": {k: {"kernel": jnp.zeros(x)} for k, x in kernels.items()}})
+    assert found.keys() == {f"net/{name}/kernel" for name in matrices}
+    for name, shape in matrices.items():
+        scale = max(1, shape[-1] / shape[-2]) ** 0.5
+        assert_orthogonal(found[f"net/{name}/kernel"].reshape(shape), scale)
+
+
 def test_a_leaf_without_a_gradient_changes_no_role():
     params = {"embed": jnp.ones((9, 4)), "a": {"w": jnp.ones((4, 8))}, "b": {"w": jnp.ones((8, 4))}}
     new, _ = jax_opt.step(TX, {**params, "b": {"w": None}}, TX.init(params), params)

@@ -154,6 +154,16 @@ def test_lora_on_experts_steps_each_expert_alone():
     torch.testing.assert_close(by_expert(a, b), twins)
 
 
+@pytest.mark.parametrize("saves_more_groups", [False, True])
+def test_the_trainer_resumes_a_checkpoint_of_other_roles(tmp_path, saves_more_groups):
+    runs = [trainer_for("gpt2", torch_bridge.cast_model(MODELS["gpt2"]()), tmp_path) for _ in "ab"]
+    hf.configure(runs[saves_more_groups], SRMuon)
+    hf.configure(runs[not saves_more_groups], SRMuon, overrides={"*c_attn.weight": {"split": 3}})
+    runs[0].train()
+    runs[1].train(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(*(weights_of(x.model) for x in runs), rtol=0, atol=0)
+
+
 def test_overrides_in_the_trainer(tmp_path):
     trainer = trainer_for("gpt2", torch_bridge.cast_model(MODELS["gpt2"]()), tmp_path)
     hf.configure(trainer, SRMuon, overrides={"*c_attn.weight": {"split": 3}})

@@ -114,7 +114,7 @@ class Opaque(torch.optim.Optimizer):
         closure()
         for p in params_of(self):
             if self.has_state:
-                self.state[p].setdefault("moment", torch.zeros_like(p))
+                self.write(self.state[p].setdefault("moment", torch.zeros_like(p)), p.grad, 1.0)
             self.write(p.detach(), p.grad, 4e-4)
 
 
@@ -134,7 +134,24 @@ def test_a_step_that_compiles_itself_is_rounded():
 def test_writes_that_cannot_be_seen_are_refused(has_state):
     make = functools.partial(Opaque, write=through_a_pointer, has_state=has_state)
     with torch.device("cpu"), pytest.raises(RuntimeError, match="does not write its weights with"):
-        movement(make, torch.bfloat16, with_stochastic_rounding, steps=1 if has_state else 40)
+        movement(make, torch.bfloat16, with_stochastic_rounding, steps=2 if has_state else 40)
+
+
+class SlowToStart(torch.optim.SGD):
+    """As Prodigy is at a rate of zero: it makes state, and writes nothing."""
+
+    def step(self):
+        for p in params_of(self):
+            self.state[p]["last"] = p.grad * 2
+        if self.param_groups[0]["lr"]:
+            super().step()
+
+
+def test_an_optimizer_may_leave_its_weights_alone():
+    optimizer = train(with_stochastic_rounding(SlowToStart([p := weight()], 0.0)), range(40))
+    optimizer.param_groups[0]["lr"], p.grad = 1e-3, torch.ones_like(p)
+    optimizer.step()
+    assert moved(p) == pytest.approx(1e-3, rel=0.15)
 
 
 class SharpnessAware(torch.optim.Optimizer):

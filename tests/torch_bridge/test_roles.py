@@ -64,13 +64,13 @@ def test_routers_and_depthwise_kernels_take_adamw():
     model = named(
         depthwise=nn.Conv2d(8, 8, 3, groups=8, bias=False),
         gate=nn.Linear(8, 4, bias=False),
-        experts=named(gate=nn.Linear(8, 16, bias=False), down=nn.Linear(16, 8, bias=False)),
+        routed_experts=named(gate=nn.Linear(8, 16, bias=False), down=nn.Linear(16, 8, bias=False)),
     )
     assert roles_of(SRMuon(model)) == {
         "depthwise.weight": "other",
         "gate.weight": "other",
-        "experts.gate.weight": "matrices",
-        "experts.down.weight": "matrices",
+        "routed_experts.gate.weight": "matrices",
+        "routed_experts.down.weight": "matrices",
     }
 
 
@@ -160,11 +160,21 @@ def test_a_checkpoint_without_names_keeps_the_roles_of_its_release(cls):
     assert roles_of(optimizer)["classifier.weight"] == "matrices"
     step(optimizer, model, 2)
     torch.testing.assert_close(model.state_dict(), stored["next"], rtol=0, atol=2e-5)
+    model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
     with pytest.raises(ValueError, match=r"'embed\.weight' has a gradient.*add_param_group"):
         step(optimizer, model.requires_grad_(), 3)
     optimizer.add_param_group({"params": model.embed.parameters()})
     step(optimizer, model, 3)
     assert optimizer.state[model.embed.weight]["step"] == 1
+
+
+def test_what_a_checkpoints_groups_cannot_hold_is_refused():
+    saved = torch.load(DATA / "whole_model_torch_1.pt", weights_only=True)["SRMuon"]["saved"]
+    with pytest.raises(ValueError, match="freeze those that were frozen"):
+        SRMuon(mlp()).load_state_dict(saved)
+    optimizer = SRMuon(mlp(), overrides={"hidden.bias": {"state_dtype": "float16"}})
+    with pytest.raises(ValueError, match="differ in state_dtype"):
+        optimizer.load_state_dict(SRMuon(mlp()).state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

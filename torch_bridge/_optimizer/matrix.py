@@ -75,7 +75,7 @@ class MatrixOptimizer(HalfstepOptimizer):
         self._process_group, self._sorting = group, sorting
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sorting": self._sorting}
+        return {**super().__getstate__(), "_sorting": self._sorting, "_left_out": self._left_out}
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group and creates its state. If the optimizer was given a model, the group may

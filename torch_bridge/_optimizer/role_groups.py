@@ -18,6 +18,7 @@ from torch_bridge._state.layout import Group, is_unused
 from torch_bridge._tensors import TRAINABLE
 
 _ROLE_KEYS = ("role", "use_muon", "stacked", "split", "transposed", "unflatten")
+_NOT_LOADED = ("state_dtype", "grad_dtype", "factored", "backend")
 # torch.compile, activation checkpointing and DDP add these to names.
 _WRAPPERS = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.|^(_orig_mod\.)?module\.")
 _MODEL: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("model", default=None)
@@ -177,17 +178,30 @@ def as_saved(optimizer: Any, saved: list[Group]) -> list[Group]:
         x["params"] if all(isinstance(key, str) for key in x["params"]) else x.get("param_names")
         for x in saved
     ]
-    if None in lists:
+    is_ours = homes and all(STAMP_KEYS[0] in x for x in saved)
+    if is_ours and None in lists:
         lists = optimizer._sorting.unguessed
-    wanted = {name for names in lists for name in names}
-    fits = list(map(len, lists)) == [len(x["params"]) for x in saved] and wanted <= homes.keys()
-    loses = any(x.requires_grad and name not in wanted for name, (x, _) in homes.items())
-    if not (homes and fits and all(STAMP_KEYS[0] in x for x in saved)) or loses:
+        if list(map(len, lists)) != [len(x["params"]) for x in saved]:
+            raise ValueError(
+                "the checkpoint is of other trained parameters; freeze those that were frozen in "
+                "it before you build the optimizer, and unfreeze them after loading"
+            )
+    if not is_ours or not (wanted := {name for names in lists for name in names}) <= homes.keys():
         return live
+    if lost := [name for name, (x, _) in homes.items() if x.requires_grad and name not in wanted]:
+        raise ValueError(
+            f"parameter {lost[0]!r} is not in the checkpoint; freeze it until that is loaded"
+        )
     groups = []
     for names in lists:
-        home = homes[names[0]][1] if names else live[0]
-        plain = {key: x for key, x in home.items() if key not in _ROLE_KEYS}
+        sources = [homes[name][1] for name in names] or live[:1]
+        for key in _NOT_LOADED:
+            if len({repr(x.get(key)) for x in sources}) > 1:
+                raise ValueError(
+                    f"the checkpoint has one group for parameters that differ in {key} here, such "
+                    f"as {names[0]!r}; use the overrides that it was saved with"
+                )
+        plain = {key: x for key, x in sources[0].items() if key not in _ROLE_KEYS}
         groups.append(_with_params(optimizer, plain, {homes[x][0]: x for x in names}))
     return groups
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch_bridge._optimizer.roles import EXPERTS, HEAD, KERNELS, MATRICES, OTHER, Role
 
 _HEAD = re.compile(r"(.*_)?(head|classifier|logits|unembed)")
-_ROUTER = re.compile(r"router|gating|^(gate|wg)$", re.IGNORECASE)
+_EXPERTS = re.compile(r"[Ee]xperts|Mo[eEA]|MOE")
 _Guesses = Iterator[tuple[torch.Tensor, Role]]
 
 
@@ -42,13 +42,12 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
 def _routers(model: nn.Module) -> Iterator[nn.Module]:
     for parent in model.modules():
         children = dict(parent.named_children())
-        has_experts = any("expert" in x.lower() for x in (*children, type(parent).__name__))
-        has_experts |= bool(re.search(r"Mo[eEA]", type(parent).__name__))
+        has_experts = any(map(_EXPERTS.search, (*children, type(parent).__name__)))
         for name, child in children.items():
-            is_named = "rout" in name or (has_experts and _ROUTER.search(name))
             # A gated MLP may call its wide projection "gate" too.
-            is_gated_mlp = any(x.startswith(("up", "down")) for x in children)
-            if (is_named and not is_gated_mlp) or type(child).__name__.endswith("Router"):
+            is_wide = getattr(child, "out_features", 0) > getattr(child, "in_features", 0)
+            is_gate = has_experts and name in ("gate", "wg", "gating") and not is_wide
+            if is_gate or name.endswith("router") or type(child).__name__.endswith("Router"):
                 yield child
 
 

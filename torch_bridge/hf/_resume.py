@@ -29,3 +29,12 @@ def load_from_checkpoint(trainer: Any, folder: str, *args: Any, **kwargs: Any) -
     if hasattr(model, "from_pretrained") and saved - model.state_dict().keys():
         weights = type(model).from_pretrained(folder, dtype="auto").state_dict()
         model.load_state_dict({k: x for k, x in weights.items() if k not in saved}, strict=False)
+
+
+def fit_the_scheduler(trainer: Any, optimizer: Any) -> None:
+    """A checkpoint brings its own roles, and so perhaps another number of groups than the Trainer
+    built its scheduler for. That gives every group the same function."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    functions, count = getattr(scheduler, "lr_lambdas", []), len(optimizer.param_groups)
+    if functions and len(functions) != count:
+        scheduler.lr_lambdas = functions[:1] * count

@@ -90,7 +90,10 @@ def _create_optimizer(trainer: Any, choice: Choice, *args: Any, **kwargs: Any) -
             f"{type(trainer).__name__}.create_optimizer made an optimizer of its own; have it "
             "build the one in self.optimizer_cls_and_kwargs"
         )
-    elif accelerator.is_fsdp2:
+    elif not accelerator.is_fsdp2:
+        fit = functools.partial(_resume.fit_the_scheduler, trainer)
+        unwrapped(trainer.optimizer).register_load_state_dict_post_hook(fit)
+    else:
         # Its checkpoints have names anyway, and one that lacks a key of a group cannot be loaded.
         for group in trainer.optimizer.param_groups:
             group.pop("param_names", None)
