@@ -14,13 +14,19 @@ _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?);")
 _BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
 
 
+def target(card: str) -> GPUTarget:
+    """`card` is a name such as "sm_90" or "gfx942"."""
+    if card.startswith("gfx"):
+        return GPUTarget("hip", card, 64)
+    return GPUTarget("cuda", int(card[3:]), 32)
+
+
 def compiled(kernel: Any, card: str, long_indices: bool = False) -> dict[str, Any]:
-    """Each stage's code. `card` is a name such as "sm_90" or "gfx942"."""
-    is_amd = card.startswith("gfx")
-    target = GPUTarget("hip", card, 64) if is_amd else GPUTarget("cuda", int(card[3:]), 32)
+    """Each stage's code, for a kernel that takes a table."""
     signature = {name: "*i64" if name == "table" else "*fp64" for name in kernel.arg_names}
-    options = source.compiler_options(target.warp_size, is_amd, long_indices)
-    return triton.compile(triton.compiler.ASTSource(kernel, signature), target, options).asm
+    gpu = target(card)
+    options = source.compiler_options(gpu.warp_size, gpu.backend == "hip", long_indices)
+    return triton.compile(triton.compiler.ASTSource(kernel, signature), gpu, options).asm
 
 
 def _dump(cubin: bytes, option: str) -> str:

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy` against making the logits and casting them, forward and backward."""
+"""The linear losses against making the logits and casting them, forward and backward."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -40,11 +40,16 @@ def _plain_torch(hidden: Any, weight: Any, labels: Any, bias: Any, **options: fl
     return loss + options["z_loss"] * logits.logsumexp(-1).square().mean()
 
 
-def _in_jax(loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndarray) -> Contender:
-    def evaluate(floats: Any, labels: jax.Array) -> Any:
-        return loss(*floats[:2], labels, bias=floats[2])
+def _in_jax(
+    loss: Callable[..., Any], dtype: str, inputs: Any, labels: np.ndarray, teacher: Any = None
+) -> Contender:
+    """A `teacher` takes the place of the labels."""
 
-    args = optax.tree.cast(jax.device_put(inputs), dtype), jnp.asarray(labels)
+    def evaluate(floats: Any, targets: Any) -> Any:
+        return loss(*floats[:2], targets, bias=floats[2])
+
+    floats, teacher = optax.tree.cast(jax.device_put((inputs, teacher)), dtype)
+    args = floats, teacher or jnp.asarray(labels)
     compiled = jax.jit(jax.value_and_grad(evaluate)).lower(*args).compile()
     memory: Any = compiled.memory_analysis()
     peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -98,6 +103,49 @@ def _torch_losses(options: dict[str, float], with_gpu_peers: bool) -> dict[str, 
     return {_PLAIN: _plain_torch, **peers, "halfstep": torch_bridge.losses.linear_cross_entropy}
 
 
+def _divergence(loss: Callable[..., Any], teacher: Any, *head: Any, bias: None) -> Any:
+    return loss(*head[:2], *teacher).mean()
+
+
+def _plain_kl_jax(hidden: Any, weight: Any, *teacher: Any) -> Any:
+    student, target = (
+        jax.nn.log_softmax((x @ y.T).astype(jnp.float32)) for x, y in ((hidden, weight), teacher)
+    )
+    return optax.losses.kl_divergence_with_log_targets(student, target)
+
+
+def _plain_kl_torch(hidden: Any, weight: Any, *teacher: Any) -> Any:
+    from torch.nn import functional
+
+    student, target = ((x @ y.T).float().log_softmax(-1) for x, y in ((hidden, weight), teacher))
+    return functional.kl_div(student, target, reduction="none", log_target=True).sum(-1)
+
+
+def _distillation(head: Any, teacher: Any, labels: np.ndarray, torch_dtype: str) -> Iterator[Table]:
+    import torch
+
+    from torch_bridge.losses import linear_token_kl
+
+    def in_torch(loss: Any) -> Contender:
+        like: Any = {"device": torch_device(), "dtype": getattr(torch, torch_dtype)}
+        placed = [torch.tensor(x, **like) for x in teacher]
+        return _in_torch(partial(_divergence, loss, placed), torch_dtype, (*head, None), labels)
+
+    def in_jax(loss: Any) -> Contender:
+        def evaluate(hidden: Any, weight: Any, teacher: Any, bias: None) -> Any:
+            return loss(hidden, weight, *teacher).mean()
+
+        return _in_jax(evaluate, "bfloat16", (*head, None), labels, teacher)
+
+    for name, enter, plain, ours in [
+        (f"torch, {torch_dtype}", in_torch, _plain_kl_torch, linear_token_kl),
+        ("JAX, bfloat16", in_jax, _plain_kl_jax, jax_opt.losses.linear_token_kl),
+    ]:
+        makers = {_PLAIN: partial(enter, plain), "halfstep": partial(enter, ours)}
+        results = race(makers, rounds=3, spans=dict.fromkeys(makers, 1))
+        yield Table(f"KL from a teacher of twice the width, in {name}", rows(results, _PLAIN))
+
+
 def run(options: Options) -> Iterator[Table]:
     sizes = (8192, 2048, 128256) if on_gpu() else (4096, 256, 50257)
     tokens, width, classes = (8, 8, 600) if options.small else sizes
@@ -129,3 +177,8 @@ def run(options: Options) -> Iterator[Table]:
                 f"width {width}, {classes} classes",
                 rows(race(makers, rounds=3, spans=dict.fromkeys(makers, 1)), _PLAIN),
             )
+    teacher = [
+        scale * random.standard_normal((count, 2 * width), np.float32)
+        for scale, count in [(1, tokens), (0.05, classes)]
+    ]
+    yield from _distillation((hidden, weight), teacher, labels, torch_dtype)

@@ -7,11 +7,12 @@ from unittest import mock
 import torch
 
 from bench._contenders import torch_optimizer
-from bench._gpu_counts import Counts, as_on_a_gpu
+from bench._gpu_counts import Counter, Counts, as_on_a_gpu
 from bench._options import Options
 from bench._table import Row, Table
 from bench.matrix_memory import LLAMAS, llama
 from torch_bridge._routes import directions
+from torch_bridge.losses import linear_cross_entropy
 
 _INT8 = {"state_dtype": "int8"}
 # With this, PSGD fits at its first step, and then not before its tenth.
@@ -48,6 +49,30 @@ def count(name: str, sizes: tuple[Any, ...] = LLAMAS["Llama-1B"]) -> tuple[Count
     return counter.total, counter.sections.get("directions", Counts())
 
 
+LOSSES = [(8192, 4096, 152_064), (8192, 768, 50_257)]  # tokens, width and classes
+
+
+def count_loss(tokens: int, width: int, classes: int) -> Counts:
+    """Those of `linear_cross_entropy` in bf16, forward and backward. On the meta device each of its
+    kernels is one operation."""
+    like: Any = {"dtype": torch.bfloat16, "device": "meta", "requires_grad": True}
+    hidden, weight = (torch.empty(rows, width, **like) for rows in (tokens, classes))
+    labels = torch.empty(tokens, dtype=torch.long, device="meta")
+    with Counter() as counter:
+        torch.autograd.grad(linear_cross_entropy(hidden, weight, labels), (hidden, weight))
+    return counter.total
+
+
+def _loss_row(tokens: int, width: int, classes: int) -> Row:
+    counts = count_loss(tokens, width, classes)
+    return {
+        "name": f"{tokens} tokens, width {width}, {classes} classes",
+        "launches": float(counts.launches),
+        "bytes a logit beside the products": counts.bytes / (tokens * classes),
+        "TFLOP": counts.flop / 1e12,
+    }
+
+
 def _row(name: str, sizes: tuple[Any, ...]) -> Row:
     whole, part = count(name, sizes)
     row = {
@@ -65,3 +90,4 @@ def _row(name: str, sizes: tuple[Any, ...]) -> Row:
 def run(options: Options) -> Iterator[Table]:
     sizes = (64, 64, 64, 1, 64, True) if options.small else LLAMAS["Llama-1B"]
     yield Table("A whole step on Llama-1B's shapes, in bf16", [_row(x, sizes) for x in STEPS])
+    yield Table("linear_cross_entropy, forward and backward", [_loss_row(*x) for x in LOSSES])

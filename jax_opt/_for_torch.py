@@ -24,4 +24,5 @@ from jax_opt._psgd import _settings as psgd_settings
 from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import PSGDState
 from jax_opt._round import parse_formats, round_array
-from jax_opt._token_losses import LARGEST_SLOPE, classes_per_chunk
+from jax_opt._token_kl import LARGEST_LOG_RATIO
+from jax_opt._token_losses import LARGEST_SLOPE, LOWEST, classes_per_chunk

@@ -13,6 +13,7 @@ class Softmax(NamedTuple):
     softcap: float | None = None
     z_loss: float = 0.0
     temperature: float = 1.0
+    with_entropy: bool = False
 
 
 def _number(name: str, value: Any, may_be_zero: bool, most: float = math.inf) -> float:
@@ -28,12 +29,14 @@ def softmax(
     softcap: float | None = None,
     z_loss: float = 0.0,
     temperature: float = 1.0,
+    entropy: bool = False,
 ) -> Softmax:
     return Softmax(
         _number("label_smoothing", label_smoothing, True, most=1),
         None if softcap is None else _number("softcap, unless it is None,", softcap, False),
         _number("z_loss", z_loss, True),
         _number("temperature", temperature, False),
+        bool(entropy),
     )
 
 
@@ -57,16 +60,31 @@ def check_sequence(input_ids: Any, name: str = "input_ids") -> None:
         raise ValueError(f"{name} has no axis of positions; pass shape (..., length)")
 
 
-def check_head(hidden: Any, weight: Any, bias: Any) -> None:
+def check_head(hidden: Any, weight: Any, bias: Any, prefix: str = "") -> None:
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or not weight.shape[0]:
         raise ValueError(
-            f"weight has shape {tuple(weight.shape)}, but must be (vocabulary, {hidden.shape[-1]}) "
-            "to match hidden; transpose it if it is a Flax kernel"
+            f"{prefix}weight has shape {tuple(weight.shape)}, but must be (vocabulary, "
+            f"{hidden.shape[-1]}) to match {prefix}hidden; transpose it if it is a Flax kernel"
         )
     if bias is not None and tuple(bias.shape) != (weight.shape[0],):
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}, but must be ({weight.shape[0]},): one number "
             "for each row of weight"
+        )
+
+
+def check_teacher(hidden: Any, weight: Any, teacher_hidden: Any, teacher_weight: Any) -> None:
+    if not hidden.ndim or tuple(hidden.shape[:-1]) != tuple(teacher_hidden.shape[:-1]):
+        raise ValueError(
+            f"teacher_hidden has shape {tuple(teacher_hidden.shape)}, but hidden has shape "
+            f"{tuple(hidden.shape)}; they must match in all but their last axis"
+        )
+    check_head(hidden, weight, None)
+    check_head(teacher_hidden, teacher_weight, None, "teacher_")
+    if len(weight) != len(teacher_weight):
+        raise ValueError(
+            f"weight has {len(weight)} classes, and teacher_weight has {len(teacher_weight)}. The "
+            "models must share a tokenizer; if one head is only padded, slice both to its length."
         )
 
 

@@ -30,15 +30,17 @@ class Split(NamedTuple):
             jax.P(*(x or None for x in self.by_token_axis)),
             jax.P(self.classes or None),
         )
-        return _laid_out(arrays, tokens, classes, classes, tokens)
+        return _laid_out(arrays, tokens, classes, classes, (tokens, classes), tokens)
 
 
-def _laid_out(arrays: Sequence[Any], hidden: Any, weight: Any, bias: Any, others: Any) -> Any:
-    return hidden, weight, None if arrays[2] is None else bias, *[others] * (len(arrays) - 3)
+def _laid_out(arrays: Sequence[Any], *each: Any) -> Any:
+    """`each` has something for the first four of `on_shards`'s arrays, and then for all others."""
+    own = [None if x is None else y for x, y in zip(arrays[:4], each[:4], strict=True)]
+    return *own, *[each[4]] * (len(arrays) - 4)
 
 
-def _of_results(each: Sequence[Any], gives_gradients: bool) -> tuple[Any, ...]:
-    return tuple(each[:3]) if gives_gradients else (each[3],) * 3
+def _of_results(each: Sequence[Any], results: int | None) -> tuple[Any, ...]:
+    return tuple(each[:3]) if results is None else (each[4],) * results
 
 
 def _split(mesh: Any, hidden: Any, weight: Any) -> Split:
@@ -65,23 +67,23 @@ def _split(mesh: Any, hidden: Any, weight: Any) -> Split:
     )
 
 
-def _on_explicit_axes(function: Callable[..., Any], arrays: Any, gives_gradients: bool) -> Any:
+def _on_explicit_axes(function: Callable[..., Any], arrays: Any, results: int | None) -> Any:
     mesh = sharding.mesh_of(arrays)
     split = _split(mesh, *map(jax.typeof, arrays[:2]))
     specs = split.specs(arrays)
     placed = jax.tree.map(lambda x, to: jax.reshard(x, jax.NamedSharding(mesh, to)), arrays, specs)
-    results = jax.shard_map(
+    found = jax.shard_map(
         functools.partial(function, split),
         mesh=mesh,
         in_specs=specs,
-        out_specs=_of_results(specs, gives_gradients),
+        out_specs=_of_results(specs, results),
         # Not all axes, since a vmap may hold one.
         axis_names={*split.classes, *split.tokens} or set(mesh.explicit_axes),
     )(*placed)
-    return jax.tree.map(sharding.placed_like, results, _of_results(arrays, gives_gradients))
+    return jax.tree.map(sharding.placed_like, found, _of_results(arrays, results))
 
 
-def _on_automatic_axes(function: Callable[..., Any], arrays: Any, gives_gradients: bool) -> Any:
+def _on_automatic_axes(function: Callable[..., Any], arrays: Any, results: int | None) -> Any:
     """The shardings are known only when the program is compiled."""
 
     def whole(*arrays: Any) -> Any:
@@ -96,11 +98,12 @@ def _on_automatic_axes(function: Callable[..., Any], arrays: Any, gives_gradient
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return function(split, *arrays)
 
-        return mesh, local, _of_results(placed, gives_gradients), placed
+        return mesh, local, _of_results(placed, results), placed
 
-    tokens = " ".join(f"token{axis}" for axis in range(arrays[3].ndim))
-    names = _laid_out(arrays, f"{tokens} width", "class width", "class", tokens)
-    sides = names, _of_results(names, gives_gradients)
+    tokens = " ".join(f"token{axis}" for axis in range(arrays[4].ndim))
+    of_teacher = f"{tokens} teachers", "class teachers"
+    names = _laid_out(arrays, f"{tokens} width", "class width", "class", of_teacher, tokens)
+    sides = names, _of_results(names, results)
     call = custom_partitioning(whole)
     call.def_partition(
         partition,
@@ -112,15 +115,17 @@ def _on_automatic_axes(function: Callable[..., Any], arrays: Any, gives_gradient
     return differentiated_as(whole, batched_as(whole, call))(*arrays)
 
 
-def on_shards(function: Callable[..., Any], arrays: Sequence[Any], gives_gradients: bool) -> Any:
-    """Calls `function(split, hidden, weight, bias, *arrays with one value a token)`.
+def on_shards(function: Callable[..., Any], arrays: Sequence[Any], results: int | None) -> Any:
+    """Calls `function(split, hidden, weight, bias, teacher, *arrays with one value a token)`.
+    The teacher is None, or its hidden states and weight.
 
-    It returns the gradients of the first three, or else three arrays with one value a token.
+    It returns so many `results` with one value a token or, for None, the gradients of the first
+    three.
     """
     mesh, arrays = sharding.mesh_of(arrays), tuple(arrays)
     if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays)):
-        return _on_explicit_axes(function, arrays, gives_gradients)
+        return _on_explicit_axes(function, arrays, results)
     is_automatic = mesh.empty or mesh.are_all_axes_auto
-    if is_automatic and not sharding.is_local(arrays) and arrays[3].ndim and arrays[3].size:
-        return _on_automatic_axes(function, arrays, gives_gradients)
+    if is_automatic and not sharding.is_local(arrays) and arrays[4].ndim and arrays[4].size:
+        return _on_automatic_axes(function, arrays, results)
     return function(Split(), *arrays)

@@ -24,6 +24,7 @@ _FEWEST_CLASSES = 512  # narrower products are slow
 _CHUNK_BYTES = (
     640 * 2**20
 )  # elsewhere: a chunk's float32 logits and its part of the head's gradient
+LOWEST = -1000.0  # stands for a log-probability of -inf, since it too has an exp of 0
 _FEWEST_CHUNKS = 12  # so that a small loss saves as large a share of its memory as a big one
 
 
@@ -31,6 +32,7 @@ class Inputs(NamedTuple):
     hidden: jax.Array
     weight: jax.Array
     bias: Any  # or None
+    teacher: Any  # its hidden states and weight, or None
     labels: jax.Array
     counted: jax.Array
 
@@ -79,12 +81,12 @@ def from_logits(
     return jnp.where(counted, log_total - target + _z_loss(softmax, peak, log_total), 0)
 
 
-def _operand_dtype(inputs: Inputs) -> np.dtype:
+def operand_dtype(inputs: Inputs) -> np.dtype:
     dtypes = (jnp.bfloat16 if x.dtype.itemsize == 1 else x.dtype for x in inputs[:2])
     return jnp.promote_types(*dtypes)
 
 
-def _product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
+def product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
     def product_in(operands: np.dtype, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.matmul(
             a.astype(operands), b.astype(operands), preferred_element_type=compute_dtype(dtype)
@@ -95,16 +97,20 @@ def _product(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.platform_dependent(a, b, cpu=wide, default=narrow)
 
 
-def _flattened(split: Split, inputs: Inputs) -> Inputs:
+def flattened(split: Split, inputs: Inputs) -> Inputs:
     """One row a token, zeroed if it does not count. Labels count from this shard's first class."""
-    hidden, weight, bias, labels, counted = inputs
-    hidden = jnp.where(counted[..., None], hidden, jnp.zeros((), hidden.dtype))
+    hidden, weight, bias, teacher, labels, counted = inputs
+
+    def rows(x: jax.Array) -> jax.Array:
+        x = jnp.where(counted[..., None], x, jnp.zeros((), x.dtype))
+        return x.reshape(math.prod(labels.shape), x.shape[-1])
+
     labels = labels - (lax.axis_index(split.classes) * len(weight) if split.classes else 0)
-    rows = hidden.reshape(math.prod(labels.shape), hidden.shape[-1])
-    return Inputs(rows, weight, bias, labels.ravel(), counted.ravel())
+    teacher = teacher and (rows(teacher[0]), teacher[1])
+    return Inputs(rows(hidden), weight, bias, teacher, labels.ravel(), counted.ravel())
 
 
-def _over_chunks(visit: Callable[..., Any], carry: Any, softmax: Softmax, inputs: Inputs) -> Any:
+def over_chunks(visit: Callable[..., Any], carry: Any, softmax: Softmax, inputs: Inputs) -> Any:
     """Folds `visit(carry, first class, rows of weight, their logits)` over the vocabulary."""
     shape = len(inputs.hidden), len(inputs.weight), inputs.weight.shape[1]
     sizes = [min(classes_per_chunk(*shape, on_cpu), len(inputs.weight)) for on_cpu in (True, False)]
@@ -123,7 +129,7 @@ def _in_chunks_of(
 
     def visit_at(carry: Any, start: Any, size: int) -> Any:
         rows = lax.dynamic_slice_in_dim(inputs.weight, start, size)
-        logits = _product(inputs.hidden, rows.T, _operand_dtype(inputs))
+        logits = product(inputs.hidden, rows.T, operand_dtype(inputs))
         if inputs.bias is not None:
             logits += lax.dynamic_slice_in_dim(inputs.bias, start, size).astype(logits.dtype)[None]
         return visit(carry, start, rows, _capped(softmax, logits))
@@ -139,89 +145,130 @@ def _in_chunks_of(
     )
 
 
+def _rebased(old_peak: jax.Array, peak: jax.Array, total: jax.Array, moment: jax.Array) -> Any:
+    """The sums of exp(x) and of x exp(x), for x = logit - `peak` in place of `old_peak`."""
+    shift = jnp.maximum(old_peak - peak, LOWEST)
+    return total * jnp.exp(shift), (moment + shift * total) * jnp.exp(shift)
+
+
 def _summarise(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
-    """Each token's loss, its largest logit, and its sum of exp(logit - largest)."""
-    inputs, shape = _flattened(split, Inputs(*arrays)), Inputs(*arrays).labels.shape
+    """Each token's loss and entropy; then its largest logit, and with x = logit - largest, its sum
+    of exp(x) and its mean of x."""
+    inputs, shape = flattened(split, Inputs(*arrays)), Inputs(*arrays).labels.shape
 
     def visit(carry: Any, start: Any, rows: jax.Array, logits: jax.Array) -> Any:
-        peak, total, target = carry
-        new_peak, columns = jnp.maximum(peak, jnp.max(logits, 1)), start + jnp.arange(len(rows))
-        total = total * jnp.exp(peak - new_peak) + jnp.sum(jnp.exp(logits - new_peak[:, None]), 1)
+        old_peak, *sums, target = carry
+        peak, columns = jnp.maximum(old_peak, jnp.max(logits, 1)), start + jnp.arange(len(rows))
+        (total, moment), shifted = _rebased(old_peak, peak, *sums), logits - peak[:, None]
+        if softmax.with_entropy:
+            moment += jnp.sum(jnp.exp(shifted) * jnp.maximum(shifted, LOWEST), 1)
         target += _target_logit(logits, inputs.labels, columns, softmax.smoothing, classes)
-        return new_peak, total, target
+        return peak, total + jnp.sum(jnp.exp(shifted), 1), moment, target
 
-    zeros = jnp.zeros_like(inputs.labels, compute_dtype(_operand_dtype(inputs)))
-    start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros
-    peak, total, target = _over_chunks(visit, start, softmax, inputs)
+    zeros = jnp.zeros_like(inputs.labels, compute_dtype(operand_dtype(inputs)))
+    start = zeros + jnp.finfo(zeros.dtype).min, zeros, zeros, zeros
+    peak, total, moment, target = over_chunks(visit, start, softmax, inputs)
     if split.classes:
         own_peak, peak = peak, lax.pmax(lax.stop_gradient(peak), split.classes)
-        total, target = lax.psum((total * jnp.exp(own_peak - peak), target), split.classes)
+        own = *_rebased(own_peak, peak, total, moment), target
+        total, moment, target = lax.psum(own, split.classes)
     losses = peak - target + jnp.log(total) + _z_loss(softmax, peak, jnp.log(total))
-    return tuple(x.reshape(shape) for x in (jnp.where(inputs.counted, losses, 0), peak, total))
+    results = (jnp.where(inputs.counted, x, 0) for x in (losses, jnp.log(total) - moment / total))
+    return tuple(x.reshape(shape) for x in (*results, peak, total, moment / total))
 
 
-def _gradients(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
-    """The gradients, computed from the inputs and from each token's largest logit, sum and
-    cotangent."""
-    inputs = _flattened(split, Inputs(*arrays[:5]))
-    peak, total, cotangent = (x.reshape(-1, 1) for x in arrays[5:])
-    cotangent = jnp.where(inputs.counted[:, None], cotangent, 0) / softmax.temperature
-    # z_loss's gradient is a multiple of the softmax too.
-    gain = 1 + (softmax.z_loss and 2 * softmax.z_loss * (peak + jnp.log(total)))
-    largest = jnp.max(jnp.abs(cotangent) * jnp.maximum(jnp.abs(gain), 1), initial=0)
-    unit, dtype = jnp.maximum(largest / LARGEST_SLOPE, 1e-30), _operand_dtype(inputs)
+def head_gradients(
+    slopes_of: Callable[..., jax.Array],
+    sizes: jax.Array,
+    softmax: Softmax,
+    split: Split,
+    inputs: Inputs,
+) -> Any:
+    """The gradients of flat inputs. `slopes_of(first class, logits, unit)` gives that of some
+    logits in multiples of `unit`, and `sizes` bounds it in each row."""
+    unit = jnp.maximum(jnp.max(sizes, initial=0) / LARGEST_SLOPE, 1e-30)
+    dtype = operand_dtype(inputs)
 
     def written(whole: jax.Array, part: jax.Array, start: Any) -> jax.Array:
         part = lax.psum(part * unit, split.tokens).astype(whole.dtype)
         return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
     def visit(carry: Any, start: Any, rows: jax.Array, logits: jax.Array) -> Any:
-        hidden_grad, weight_grad, bias_grad = carry
-        is_label = inputs.labels[:, None] == start + jnp.arange(len(rows))[None]
-        target = is_label * (1 - softmax.smoothing) + softmax.smoothing / classes
-        slopes = (jnp.exp(logits - peak) / total * gain - target) * (cotangent / unit)
-        if softmax.softcap is not None:
-            slopes *= 1 - jnp.square(logits * (softmax.temperature / softmax.softcap))
+        (hidden_grad, weight_grad, bias_grad), slopes = carry, slopes_of(start, logits, unit)
+        if inputs.teacher:  # With no bias, a weight of -inf is the way to ban a class.
+            rows = jnp.where(jnp.isinf(rows), jnp.zeros((), rows.dtype), rows)
         return (
-            hidden_grad + _product(slopes, rows, dtype),
-            written(weight_grad, _product(slopes.T, inputs.hidden, dtype), start),
+            hidden_grad + product(slopes, rows, dtype),
+            written(weight_grad, product(slopes.T, inputs.hidden, dtype), start),
             None if bias_grad is None else written(bias_grad, jnp.sum(slopes, 0), start),
         )
 
-    zeros = jnp.zeros_like(inputs.hidden, peak.dtype), *jax.tree.map(jnp.zeros_like, inputs[1:3])
-    hidden_grad, *others = _over_chunks(visit, zeros, softmax, inputs)
-    hidden_grad = lax.psum(hidden_grad * unit, split.classes)
-    return hidden_grad.astype(inputs.hidden.dtype).reshape(arrays[0].shape), *others
+    zeros = jnp.zeros_like(inputs.hidden, sizes.dtype), *jax.tree.map(jnp.zeros_like, inputs[1:3])
+    hidden_grad, *others = over_chunks(visit, zeros, softmax, inputs)
+    return lax.psum(hidden_grad * unit, split.classes).astype(inputs.hidden.dtype), *others
+
+
+def _gradients(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> Any:
+    """From the inputs, the last three results of `_summarise`, and the cotangents of its first
+    two."""
+    inputs = flattened(split, Inputs(*arrays[:6]))
+    peak, total, mean, *cotangents = (x.reshape(-1, 1) for x in arrays[6:])
+    of_loss, of_entropy = (
+        jnp.where(inputs.counted[:, None], x, 0) / softmax.temperature for x in cotangents
+    )
+    # z_loss's gradient is a multiple of the softmax too.
+    gain = 1 + (softmax.z_loss and 2 * softmax.z_loss * (peak + jnp.log(total)))
+
+    def slopes_of(start: Any, logits: jax.Array, unit: jax.Array) -> jax.Array:
+        is_label = inputs.labels[:, None] == start + jnp.arange(logits.shape[1])[None]
+        target = is_label * (1 - softmax.smoothing) + softmax.smoothing / classes
+        probs = jnp.exp(logits - peak) / total
+        slopes = (probs * gain - target) * (of_loss / unit)
+        if softmax.with_entropy:
+            slopes += probs * (mean - jnp.maximum(logits - peak, LOWEST)) * (of_entropy / unit)
+        if softmax.softcap is not None:
+            slopes *= 1 - jnp.square(logits * (softmax.temperature / softmax.softcap))
+        return slopes
+
+    sizes = jnp.abs(of_loss) * jnp.maximum(jnp.abs(gain), 1)
+    sizes += jnp.abs(of_entropy) * math.log(classes)
+    hidden_grad, *others = head_gradients(slopes_of, sizes, softmax, split, inputs)
+    return hidden_grad.reshape(arrays[0].shape), *others
 
 
 def _forward(softmax: Softmax, inputs: Inputs) -> Any:
     summarise = functools.partial(_summarise, softmax, len(inputs.weight))
-    losses, *summary = on_shards(summarise, inputs, gives_gradients=False)
-    return losses, (inputs, summary)
+    losses, entropies, *summary = on_shards(summarise, inputs, results=5)
+    return (losses, entropies), (inputs, summary)
 
 
-def _backward(softmax: Softmax, saved: Any, cotangent: jax.Array) -> Any:
+def _backward(softmax: Softmax, saved: Any, cotangents: Any) -> Any:
     inputs, summary = saved
     gradients = functools.partial(_gradients, softmax, len(inputs.weight))
-    grads = on_shards(gradients, (*inputs, *summary, cotangent), gives_gradients=True)
-    return (Inputs._make((*grads, None, None)),)
+    grads = on_shards(gradients, (*inputs, *summary, *cotangents), results=None)
+    return (Inputs._make((*grads, None, None, None)),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _from_hidden(softmax: Softmax, inputs: Inputs) -> jax.Array:
+def _from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     return _forward(softmax, inputs)[0]
 
 
 _from_hidden.defvjp(_forward, _backward)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def from_hidden(softmax: Softmax, inputs: Inputs) -> jax.Array:
-    """The loss of a linear head, whose logits are only ever made a chunk of classes at a time."""
+def varying_alike(inputs: Inputs) -> Inputs:
+    """Inside shard_map, this sums the gradient of a replicated head over the devices."""
 
-    def varying_with_the_rest(x: jax.Array) -> jax.Array:
-        """Inside shard_map, this sums the gradient of a replicated head over the devices."""
+    def with_the_rest(x: jax.Array) -> jax.Array:
         missing = varying_axes(inputs) - varying_axes(x)
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
-    return _from_hidden(softmax, jax.tree.map(varying_with_the_rest, inputs))
+    return jax.tree.map(with_the_rest, inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    """The losses of a linear head, whose logits are only ever made a chunk of classes at a time,
+    and its entropies, which mean nothing unless they were asked for."""
+    return _from_hidden(softmax, varying_alike(inputs))

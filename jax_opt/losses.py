@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_opt import _loss_checks as _checks
-from jax_opt import _token_losses
+from jax_opt import _token_kl, _token_losses
 from kernels_pallas.formats import plain
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "cross_entropy",
     "divergent_span",
     "linear_cross_entropy",
+    "linear_token_kl",
     "linear_token_log_probs",
     "pairwise_reward_loss",
     "ppo_actor_loss",
@@ -103,13 +104,16 @@ def _linear_losses(
     labels: ArrayLike,
     ignore_index: int,
     reduction: str,
-) -> jax.Array:
+) -> Any:
     head = jnp.asarray(hidden), jnp.asarray(weight), None if bias is None else jnp.asarray(bias)
     labels = _as_labels("labels", labels, "hidden", head[0])
     _checks.check_head(*head)
 
     def token_losses(labels: jax.Array, counted: jax.Array) -> jax.Array:
-        return _token_losses.from_hidden(softmax, _token_losses.Inputs(*head, labels, counted))
+        both = _token_losses.from_hidden(
+            softmax, _token_losses.Inputs(*head, None, labels, counted)
+        )
+        return jnp.stack(both) if softmax.with_entropy else both[0]
 
     return _reduced(token_losses, labels, len(head[1]), ignore_index, reduction)
 
@@ -180,13 +184,43 @@ def linear_token_log_probs(
     bias: ArrayLike | None = None,
     softcap: float | None = None,
     temperature: float = 1.0,
-) -> jax.Array:
+    entropy: bool = False,
+) -> Any:
     """`token_log_probs` of `hidden @ weight.T + bias`, without ever holding all the logits.
 
-    The logits are capped as in `cross_entropy`, and then divided by `temperature`.
+    The logits are capped as in `cross_entropy`, and then divided by `temperature`. With `entropy`
+    it returns the log-probabilities and the entropy at each position, which is differentiable too,
+    and is 0 for a label of -100.
     """
-    softmax = _checks.softmax(softcap=softcap, temperature=temperature)
-    return -_linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+    softmax = _checks.softmax(softcap=softcap, temperature=temperature, entropy=entropy)
+    found = _linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+    return (-found[0], found[1]) if entropy else -found
+
+
+def linear_token_kl(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_weight: ArrayLike,
+    *,
+    temperature: float = 1.0,
+    reverse: bool = False,
+) -> jax.Array:
+    """Each token's KL(teacher || student), without ever holding either model's logits.
+
+    A token whose result you discard, as with `where`, may hold anything.
+
+    Args:
+      hidden, weight: the student's, as in `linear_cross_entropy`.
+      teacher_hidden, teacher_weight: the same tokens and classes, at any width. They get no
+        gradient.
+      temperature: divides both models' logits. The result is not multiplied by its square.
+      reverse: whether to give KL(student || teacher).
+    """
+    heads = tuple(map(jnp.asarray, (hidden, weight, teacher_hidden, teacher_weight)))
+    _checks.check_teacher(*heads)
+    softmax, teacher = _checks.softmax(temperature=temperature), jax.lax.stop_gradient(heads[2:])
+    return _token_kl.divergences(softmax, bool(reverse), heads[:2], teacher)
 
 
 def _masked_mean(

@@ -15,12 +15,20 @@ _NONE = np.full((2, 5), -100)
 _MASK = _SOME >= 0
 _A, _B, _C = _random.normal(size=(3, 2, 5))
 _BIAS = _random.normal(size=1100)
+_TEACHER = [_random.normal(size=s) for s in [(2, 5, 12), (1100, 12)]]
+_BANNED = np.arange(1100) < 600
 EVERY_OPTION = {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}
 
 
 def _spoiled(x):
     """With NaN in what is ignored."""
     return np.where(_MASK.reshape(2, 5, *[1] * (x.ndim - 2)), x, np.nan)
+
+
+def _banning(hidden, weight):
+    """A head whose first classes have logits of -inf."""
+    banned = _BANNED[:, None] & (np.arange(weight.shape[1]) == 0)
+    return [np.abs(hidden) + 0.1, np.where(banned, -np.inf, weight)]
 
 
 # name: (function, floating-point arguments, further arguments, options). A linear loss's third
@@ -79,6 +87,32 @@ CASES = {
         {"softcap": 8, "temperature": 0.7},
     ),
     "linear-hot": ("linear_token_log_probs", [_HIDDEN, _WEIGHT], [_SOME], {"temperature": 2}),
+    "entropy": (
+        "linear_token_log_probs",
+        [_spoiled(_HIDDEN), _WEIGHT, _BIAS],
+        [_SOME],
+        {"softcap": 8, "temperature": 0.7, "entropy": True},
+    ),
+    "entropy-banned-classes": (
+        "linear_token_log_probs",
+        [_HIDDEN, _WEIGHT, np.where(_BANNED, -np.inf, _BIAS)],
+        [600 + _LABELS % 500],
+        {"entropy": True},
+    ),
+    "kl": (
+        "linear_token_kl",
+        [_spoiled(_HIDDEN), _WEIGHT, _spoiled(_TEACHER[0]), _TEACHER[1]],
+        [_MASK],
+        {"temperature": 2},
+    ),
+    "kl-reverse": ("linear_token_kl", [_HIDDEN, _WEIGHT, *_TEACHER], [_MASK], {"reverse": True}),
+    "kl-teacher-bans": ("linear_token_kl", [_HIDDEN, _WEIGHT, *_banning(*_TEACHER)], [_MASK], {}),
+    "kl-both-ban": (
+        "linear_token_kl",
+        [*_banning(_HIDDEN, _WEIGHT), *_banning(*_TEACHER)],
+        [_MASK],
+        {"reverse": True},
+    ),
     "causal-capped": ("causal_lm_loss", [_LOGITS], [_SOME], {"softcap": 2.0, "z_loss": 1e-3}),
     "reward-per-pair": (
         "pairwise_reward_loss",
@@ -99,7 +133,7 @@ CASES = {
     "critic": ("ppo_critic_loss", [_A, _spoiled(_B), _C], [_MASK], {"clip": 0.5}),
 }
 ONE_OF_EACH = ["smoothed", "linear", "causal", "log-probs", "reward-masked", "actor", "critic"]
-ONE_OF_EACH += ["linear-every-option", "linear-log-probs"]
+ONE_OF_EACH += ["linear-every-option", "linear-log-probs", "entropy", "kl", "kl-reverse"]
 GRID = [(name, "bfloat16") for name in CASES] + [
     (name, dtype) for name in ONE_OF_EACH for dtype in DTYPES[1:]
 ]
@@ -115,6 +149,9 @@ BAD_CALLS = [
     ("causal_lm_loss", [_LOGITS, _LABELS], {"z_loss": -1}, "z_loss must be"),
     ("linear_cross_entropy", [_HIDDEN, _WEIGHT, _LABELS], {"bias": _A}, "bias has shape"),
     ("linear_token_log_probs", [_HIDDEN, _WEIGHT, _LABELS], {"temperature": 0}, "temperature must"),
+    ("linear_token_kl", [_HIDDEN, _WEIGHT, _HIDDEN, _WEIGHT[1:]], {}, "1100 classes.* 1099"),
+    ("linear_token_kl", [_HIDDEN, _WEIGHT, _HIDDEN[1:], _WEIGHT], {}, "teacher_hidden has shape"),
+    ("linear_token_kl", [_HIDDEN, _WEIGHT, _HIDDEN, _TEACHER[1]], {}, "teacher_weight has shape"),
     ("divergent_span", [_LABELS, _LABELS[:, 1:]], {"pad_id": 0}, "rejected_ids has shape"),
     ("divergent_span", [_LABELS, _LABELS], {"pad_id": None}, "pad_id is None"),
     ("ppo_actor_loss", [_A, _B, _C[:, 0], _MASK], {}, "advantages has shape"),
@@ -149,7 +186,13 @@ SPANS = np.array([[list(map(int, row)) for row in rows] for rows in SPANS]).swap
 def call(module, function, floats, others, options):
     if function.startswith("linear") and len(floats) == 3:
         floats, options = floats[:2], {**options, "bias": floats[2]}
-    return getattr(module, function)(*floats, *others, **options)
+    if module is reference:
+        return getattr(module, function)(*floats, *others, **options)
+    xp = module.jnp if hasattr(module, "jnp") else module.torch
+    if function == "linear_token_kl":  # which leaves masking to its caller
+        return xp.where(others[0], module.linear_token_kl(*floats, **options), 0)
+    result = getattr(module, function)(*floats, *others, **options)
+    return xp.stack(result) if options.get("entropy") else result
 
 
 def inputs(name, dtype):

@@ -5,13 +5,16 @@ whatever they hold.
 """
 
 import contextlib
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from jax_opt._for_torch import LARGEST_SLOPE, Softmax, classes_per_chunk
+from torch_bridge import _logit_chunks
+from torch_bridge._logit_chunks import Chunk
 from torch_bridge._matmul import reduced_precision_reduction
 
 
@@ -30,68 +33,74 @@ def wide_dtype(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
 
 
-def _spans(inputs: Tensor, weight: Tensor | None = None) -> list[slice]:
+def spans(inputs: Tensor, weight: Tensor | None = None) -> list[slice]:
     """The chunks of classes. Without a `weight`, the inputs are the logits."""
     classes, width = (inputs.shape[1], 0) if weight is None else weight.shape
     size = classes_per_chunk(len(inputs), classes, width, inputs.is_cpu)
     return [slice(start, min(start + size, classes)) for start in range(0, classes, size)]
 
 
-def _capped(softmax: Softmax, logits: Tensor) -> Tensor:
-    """The logits as the softmax sees them."""
-    if softmax.softcap is not None:
-        return (logits / softmax.softcap).tanh_().mul_(softmax.softcap / softmax.temperature)
-    return logits if softmax.temperature == 1 else logits / softmax.temperature
+def _scales(softmax: Softmax, temperatures: Tensor | None, labels: Tensor, dtype: Any) -> Tensor:
+    scales = torch.full_like(labels, 1 / softmax.temperature, dtype=dtype)
+    return scales if temperatures is None else scales / temperatures.to(dtype)
+
+
+def _chunk(
+    settings: tuple[Softmax, Vocabulary],
+    span: slice,
+    logits: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    scales: Tensor,
+) -> Chunk:
+    (smoothing, softcap, _, _, with_entropy), vocabulary = settings
+    own_bias, target = (
+        None if bias is None else bias[span],
+        (1 - smoothing, smoothing / vocabulary.size),
+    )
+    return Chunk(logits, own_bias, labels, span.start, scales, softcap, *target, with_entropy)
 
 
 def _summarise(
     softmax: Softmax,
     vocabulary: Vocabulary,
-    chunks: Iterable[tuple[slice, Tensor]],
-    labels: Tensor,
+    chunks: Iterable[Chunk],
+    scales: Tensor,
     counted: Tensor,
-    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss, its largest logit, and its sum of exp(logit - largest)."""
-    total = target = torch.zeros_like(labels, dtype=dtype)
-    peak, smoothing = total + torch.finfo(dtype).min, softmax.smoothing
-    for span, logits in chunks:
-        old_peak, peak = peak, torch.maximum(peak, logits.amax(1))
-        total = total * (old_peak - peak).exp() + (logits - peak[:, None]).exp_().sum(1)
-        column = labels.clamp(span.start, span.stop - 1)
-        picked = logits.gather(1, column[:, None] - span.start)[:, 0]
-        target = target + (1 - smoothing) * torch.where(column == labels, picked, 0)
-        if smoothing:  # 0 times a logit of -inf would be NaN
-            target = target + smoothing / vocabulary.size * logits.sum(1)
-        del logits  # before the next chunk is made
+    """Each row's loss and entropy, and the summary of all its logits."""
+    zeros = torch.zeros_like(scales)
+    summary = torch.stack([zeros + torch.finfo(zeros.dtype).min, zeros, zeros, zeros])
+    for chunk in chunks:
+        summary = _logit_chunks.summarise(*chunk, summary)
+        del chunk  # before the next one is made
     if vocabulary.groups:
-        own_peak, peak = peak, vocabulary.reduce_(peak.clone(), "MAX")
-        total, target = vocabulary.reduce_(torch.stack([total * (own_peak - peak).exp(), target]))
+        summary = _logit_chunks.rebased(summary, vocabulary.reduce_(summary[0].clone(), "MAX"))
+        vocabulary.reduce_(summary[1:])
+    peak, total, moment, target = summary
     losses = peak - target + total.log()
     if softmax.z_loss:
         losses = losses + softmax.z_loss * (peak + total.log()).square()
-    return torch.where(counted, losses, 0), peak, total
+    return losses.where(counted, 0), (total.log() - moment / total).where(counted, 0), summary
 
 
-def _gain(softmax: Softmax, peak: Tensor, total: Tensor) -> Tensor:
-    """The multiple of the softmax that the gradient holds. `z_loss` adds to it."""
-    if not softmax.z_loss:
-        return torch.ones_like(peak)
-    return 1 + 2 * softmax.z_loss * (peak + total.log())
-
-
-def _slopes(ctx: Any, span: slice, logits: Tensor, labels: Tensor, *summary: Tensor) -> Tensor:
-    """Each row's gradient in these columns, times the temperature. `logits` are capped."""
-    (peak, total), softmax = summary, ctx.softmax
-    column = labels.clamp(span.start, span.stop - 1)
-    at_label = (column == labels).to(logits.dtype) * (softmax.smoothing - 1)
-    slopes = (logits - peak[:, None]).exp_().div_((total / _gain(softmax, peak, total))[:, None])
-    if softmax.smoothing:
-        slopes -= softmax.smoothing / ctx.vocabulary.size
-    slopes = slopes.scatter_add(1, column[:, None] - span.start, at_label[:, None])
-    if softmax.softcap is not None:
-        slopes *= (logits * logits).mul_(-((softmax.temperature / softmax.softcap) ** 2)).add_(1)
-    return slopes
+def _terms(
+    ctx: Any, summary: Tensor, scales: Tensor, counted: Tensor, *cotangents: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The last three terms of each row's gradient, and a bound on that gradient."""
+    (softmax, vocabulary), (peak, total, moment, _) = ctx.settings, summary
+    of_loss, of_entropy = (torch.where(counted, x * scales, 0) for x in cotangents)
+    # z_loss's gradient is a multiple of the softmax too.
+    of_probs = (
+        of_loss * (1 + 2 * softmax.z_loss * (peak + total.log())) if softmax.z_loss else of_loss
+    )
+    sizes = torch.maximum(of_loss.abs(), of_probs.abs())
+    if softmax.with_entropy:
+        of_probs = of_probs + of_entropy * moment / total
+        sizes = sizes + of_entropy.abs() * math.log(vocabulary.size)
+    return torch.stack([of_probs / total, -of_entropy / total, of_loss]), sizes + torch.zeros_like(
+        total
+    )
 
 
 def _filled(whole: Tensor | None, like: Tensor, place: Any, part: Tensor) -> Tensor:
@@ -100,44 +109,48 @@ def _filled(whole: Tensor | None, like: Tensor, place: Any, part: Tensor) -> Ten
     The first part allocates it, so that under vmap it is batched if they are.
     """
     whole = part.new_empty(like.shape, dtype=like.dtype) if whole is None else whole
-    whole[place] = part.to(like.dtype)
+    whole[place].copy_(part)
     return whole
 
 
-class _TokenLosses(torch.autograd.Function):
-    """(softmax, vocabulary, *tensors) -> what `_summarise` returns. Saves its inputs as is."""
+class ChunkedLoss(torch.autograd.Function):
+    """(two settings, *tensors) -> (*results, a summary). It saves its inputs as they are."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.softmax, ctx.vocabulary = inputs[:2]
-        ctx.save_for_backward(*inputs[2:], *output[1:])
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.settings = inputs[:2]
+        ctx.save_for_backward(*inputs[2:], output[-1])
+        ctx.mark_non_differentiable(output[-1])
 
 
-class FromLogits(_TokenLosses):
+class FromLogits(ChunkedLoss):
     @staticmethod
     def forward(
         softmax: Softmax, vocabulary: Vocabulary, logits: Tensor, labels: Tensor, counted: Tensor
     ) -> Any:
-        dtype, spans = wide_dtype(logits), _spans(logits)
-        chunks = ((span, _capped(softmax, logits[:, span].to(dtype))) for span in spans)
-        return _summarise(softmax, vocabulary, chunks, labels, counted, dtype)
+        scales, settings = _scales(softmax, None, labels, wide_dtype(logits)), (softmax, vocabulary)
+        chunks = (_chunk(settings, x, logits[:, x], None, labels, scales) for x in spans(logits))
+        return _summarise(softmax, vocabulary, chunks, scales, counted)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, cotangent: Tensor, _peak: Any, _total: Any) -> Any:
-        logits, labels, counted, peak, total = ctx.saved_tensors
-        grad = None
-        for span in _spans(logits):
-            capped = _capped(ctx.softmax, logits[:, span].to(peak.dtype))
-            slopes = _slopes(ctx, span, capped, labels, peak, total) * cotangent[:, None]
-            grad = _filled(grad, logits, (..., span), torch.where(counted[:, None], slopes, 0))
+    def backward(ctx: Any, of_loss: Tensor, of_entropy: Tensor, _: Any) -> Any:
+        logits, labels, counted, summary = ctx.saved_tensors
+        scales, grad = _scales(ctx.settings[0], None, labels, summary.dtype), None
+        terms = torch.cat(
+            [summary[:1], _terms(ctx, summary, scales, counted, of_loss, of_entropy)[0]]
+        )
+        dtype = logits.dtype if logits.itemsize > 1 else summary.dtype
+        for span in spans(logits):
+            chunk = _chunk(ctx.settings, span, logits[:, span], None, labels, scales)
+            slopes = _logit_chunks.slopes(*chunk, terms, dtype)
+            grad = _filled(grad, logits, (..., span), slopes.where(counted[:, None], 0))
         return None, None, grad, None, None
 
 
-def _operands(hidden: Tensor, weight: Tensor, counted: Tensor) -> Tensor:
+def operands(hidden: Tensor, weight: Tensor, counted: Tensor | None) -> Tensor:
     """`hidden` without the rows that do not count, in the dtype for the products."""
     dtypes = [torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype for x in (hidden, weight)]
     dtype = torch.promote_types(*dtypes)
@@ -149,7 +162,7 @@ def _operands(hidden: Tensor, weight: Tensor, counted: Tensor) -> Tensor:
         and torch.cuda.get_device_capability(hidden.device)[0] < 8
     ):
         dtype = wide_dtype(hidden, weight)
-    return torch.where(counted[:, None], hidden.to(dtype), 0)
+    return hidden.to(dtype) if counted is None else hidden.to(dtype).where(counted[:, None], 0)
 
 
 def _float16_product(a: Tensor, b: Tensor) -> Tensor:
@@ -176,12 +189,48 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         return torch.mm(a, b, out_dtype=torch.float32) if a.dtype == torch.bfloat16 else a @ b
 
 
-def _logits(softmax: Softmax, x: Tensor, rows: Tensor, bias: Tensor | None, span: slice) -> Tensor:
-    logits = _product(x, rows.to(x.dtype).T)
-    return _capped(softmax, logits if bias is None else logits + bias[span].to(logits.dtype))
+def logits_of(x: Tensor, rows: Tensor) -> Tensor:
+    return _product(x, rows.to(x.dtype).T)
 
 
-class FromHidden(_TokenLosses):
+def head_gradients(
+    slopes_of: Callable[[slice, Tensor, Any], Tensor],
+    sizes: Tensor,
+    x: Tensor,
+    head: tuple[Tensor, Tensor, Tensor | None],
+    vocabulary: Vocabulary,
+    needs: Sequence[bool],
+    has_infinite_weights: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of the `head`: its hidden states, which are `x` as an operand, its weight and
+    its bias. `slopes_of(span, logits, unit)` gives that of some logits in multiples of `unit`, and
+    `sizes` bounds it in each row."""
+    (hidden, weight, bias), unit = head, None
+    if x.dtype == torch.float16 and len(x):  # Other dtypes have the range, and are spared a pass.
+        unit = (sizes.amax() / LARGEST_SLOPE).clamp(min=1e-30)
+
+    def unscaled(part: Tensor) -> Tensor:
+        return part if unit is None else part.mul_(unit)
+
+    # It is made from the sizes so that, under vmap, it is batched if its terms are.
+    hidden_grad, weight_grad, bias_grad = sizes.new_zeros(x.shape), None, None
+    if not len(weight):  # an empty shard still takes part in the collectives
+        weight_grad, bias_grad = (y if y is None else torch.zeros_like(y) for y in (weight, bias))
+    for span in spans(hidden, weight):
+        rows = weight[span].to(x.dtype)
+        slopes = slopes_of(span, logits_of(x, rows), 1.0 if unit is None else unit)
+        if needs[0]:
+            rows = rows.nan_to_num(math.nan, 0, 0) if has_infinite_weights else rows
+            hidden_grad.add_(_product(slopes, rows))
+        if needs[1]:
+            weight_grad = _filled(weight_grad, weight, span, unscaled(_product(slopes.T, x)))
+        if bias is not None and needs[2]:
+            bias_grad = _filled(bias_grad, bias, span, unscaled(slopes.sum(0, dtype=sizes.dtype)))
+        del slopes
+    return vocabulary.reduce_(unscaled(hidden_grad)).to(hidden.dtype), weight_grad, bias_grad
+
+
+class FromHidden(ChunkedLoss):
     @staticmethod
     def forward(
         softmax: Softmax,
@@ -191,42 +240,28 @@ class FromHidden(_TokenLosses):
         bias: Tensor | None,
         labels: Tensor,
         counted: Tensor,
+        temperatures: Tensor | None,  # one for each token, beside the softmax's own
     ) -> Any:
-        x, spans = _operands(hidden, weight, counted), _spans(hidden, weight)
-        chunks = ((span, _logits(softmax, x, weight[span], bias, span)) for span in spans)
-        return _summarise(softmax, vocabulary, chunks, labels, counted, wide_dtype(x))
+        x, settings = operands(hidden, weight, counted), (softmax, vocabulary)
+        scales = _scales(softmax, temperatures, labels, wide_dtype(x))
+        chunks = (
+            _chunk(settings, span, logits_of(x, weight[span]), bias, labels, scales)
+            for span in spans(hidden, weight)
+        )
+        return _summarise(softmax, vocabulary, chunks, scales, counted)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, cotangent: Tensor, _peak: Any, _total: Any) -> Any:
-        hidden, weight, bias, labels, counted, peak, total = ctx.saved_tensors
-        x = _operands(hidden, weight, counted)
-        cotangent = torch.where(counted, cotangent, 0) / ctx.softmax.temperature
-        sizes = cotangent.abs() * _gain(ctx.softmax, peak, total).abs().clamp(min=1)
-        unit = ((sizes.amax() if len(hidden) else sizes.sum()) / LARGEST_SLOPE).clamp(min=1e-30)
-        # The sum is made from the cotangent so that, under vmap, it is batched if its terms are.
-        shares = (cotangent / unit)[:, None]
-        hidden_grad, weight_grad, bias_grad = (
-            (shares * peak[:, None]).new_zeros(x.shape),
-            None,
-            None,
-        )
-        if not len(weight):  # an empty shard still takes part in the collectives
-            weight_grad, bias_grad = (
-                y if y is None else torch.zeros_like(y) for y in (weight, bias)
-            )
-        for span in _spans(hidden, weight):
-            rows = weight[span].to(x.dtype)
-            logits = _logits(ctx.softmax, x, rows, bias, span)
-            slopes = _slopes(ctx, span, logits, labels, peak, total) * shares
-            del logits
-            if ctx.needs_input_grad[4]:
-                bias_grad = _filled(bias_grad, bias, span, slopes.sum(0) * unit)
-            slopes = slopes.to(x.dtype)
-            if ctx.needs_input_grad[2]:
-                hidden_grad.add_(_product(slopes, rows))
-            if ctx.needs_input_grad[3]:
-                weight_grad = _filled(weight_grad, weight, span, _product(slopes.T, x).mul_(unit))
-            del slopes
-        hidden_grad = ctx.vocabulary.reduce_(hidden_grad * unit).to(hidden.dtype)
-        return None, None, hidden_grad, weight_grad, bias_grad, None, None
+    def backward(ctx: Any, of_loss: Tensor, of_entropy: Tensor, _: Any) -> Any:
+        hidden, weight, bias, labels, counted, temperatures, summary = ctx.saved_tensors
+        x, (softmax, vocabulary) = operands(hidden, weight, counted), ctx.settings
+        scales = _scales(softmax, temperatures, labels, summary.dtype)
+        terms, sizes = _terms(ctx, summary, scales, counted, of_loss, of_entropy)
+
+        def slopes_of(span: slice, logits: Tensor, unit: Any) -> Tensor:
+            chunk = _chunk(ctx.settings, span, logits, bias, labels, scales)
+            return _logit_chunks.slopes(*chunk, torch.cat([summary[:1], terms / unit]), x.dtype)
+
+        head, needs = (hidden, weight, bias), ctx.needs_input_grad[2:]
+        grads = head_gradients(slopes_of, sizes, x, head, vocabulary, needs)
+        return None, None, *grads, None, None, None

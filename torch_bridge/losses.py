@@ -7,12 +7,13 @@ results. The cross-entropies have first derivatives only.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jax_opt._for_torch import loss_checks as _checks
-from torch_bridge import _token_losses
+from torch_bridge import _token_kl, _token_losses
 from torch_bridge._distributed import dtensor, head
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "cross_entropy",
     "divergent_span",
     "linear_cross_entropy",
+    "linear_token_kl",
     "linear_token_log_probs",
     "pairwise_reward_loss",
     "ppo_actor_loss",
@@ -86,13 +88,15 @@ def _linear_losses(
     labels: Tensor,
     ignore_index: int,
     reduction: str,
+    temperatures: Tensor | None = None,
 ) -> Tensor:
+    """With the softmax's entropy, it gives a stack of the losses and the entropies."""
     labels = _as_labels("labels", labels, "hidden", hidden)
     _checks.check_head(hidden, weight, bias)
 
     def token_losses(labels: Tensor, counted: Tensor) -> Tensor:
         own = head.localise(hidden, weight, bias)
-        losses = _token_losses.FromHidden.apply(
+        *results, _ = _token_losses.FromHidden.apply(
             softmax,
             _token_losses.Vocabulary(len(weight), own.groups),
             own.hidden.reshape(-1, hidden.shape[-1]),
@@ -100,8 +104,11 @@ def _linear_losses(
             own.bias,
             labels[own.tokens].reshape(-1) - own.first_class,
             counted[own.tokens].reshape(-1),
-        )[0]
-        return own.gather(losses.reshape(own.hidden.shape[:-1]))
+            None if temperatures is None else temperatures[own.tokens].reshape(-1),
+        )
+        wanted = results[: 1 + softmax.with_entropy]
+        whole = [own.gather(x.reshape(own.hidden.shape[:-1])) for x in wanted]
+        return torch.stack(whole) if softmax.with_entropy else whole[0]
 
     return _reduced(token_losses, labels, len(weight), ignore_index, reduction)
 
@@ -167,11 +174,39 @@ def linear_token_log_probs(
     bias: Tensor | None = None,
     softcap: float | None = None,
     temperature: float = 1.0,
-) -> Tensor:
+    entropy: bool = False,
+) -> Any:
     """`token_log_probs` of `hidden @ weight.T + bias`, capped and then divided by `temperature`,
-    without ever holding all the logits."""
-    softmax = _checks.softmax(softcap=softcap, temperature=temperature)
-    return -_linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+    without ever holding all the logits. With `entropy` it returns each position's entropy too."""
+    softmax = _checks.softmax(softcap=softcap, temperature=temperature, entropy=entropy)
+    found = _linear_losses(softmax, hidden, weight, bias, labels, -100, "none")
+    return (-found[0], found[1]) if entropy else -found
+
+
+def linear_token_kl(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    temperature: float = 1.0,
+    reverse: bool = False,
+) -> Tensor:
+    """Each token's KL(teacher || student) or its `reverse`, without ever holding either model's
+    logits. The teacher may have any width and sharding, and gets no gradient."""
+    how = _checks.softmax(temperature=temperature).temperature, bool(reverse)
+    _checks.check_teacher(hidden, weight, teacher_hidden, teacher_weight)
+    own = head.localise(hidden, weight, None)
+    teacher, rows = head.same_share(own, weight, teacher_hidden.detach(), teacher_weight.detach())
+    divergences = _token_kl.Divergences.apply(
+        how,
+        _token_losses.Vocabulary(len(weight), own.groups),
+        own.hidden.reshape(-1, hidden.shape[-1]),
+        own.weight,
+        teacher.reshape(-1, teacher.shape[-1]),
+        rows,
+    )[0]
+    return own.gather(divergences.reshape(own.hidden.shape[:-1]))
 
 
 def _masked_mean(

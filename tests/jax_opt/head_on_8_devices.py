@@ -125,3 +125,21 @@ def test_under_vmap_and_a_second_derivative(axis_type, head):
     )
     with jax.set_mesh(mesh):
         assert_close(jax.jit(results)(*placed(mesh, P("x"), head)), wanted)
+
+
+@axis_types
+@pytest.mark.parametrize("reverse", [False, True])
+def test_entropy_and_divergence(axis_type, reverse):
+    def total(hidden, weight, bias, labels, *teacher):
+        _, entropy = losses.linear_token_log_probs(hidden, weight, labels, bias=bias, entropy=True)
+        return jnp.mean(entropy + losses.linear_token_kl(hidden, weight, *teacher, reverse=reverse))
+
+    mesh, evaluate = mesh_of(axis_type), jax.jit(jax.value_and_grad(total, (0, 1, 2)))
+    teacher = normal(3, (8, 6, 24), "float32"), normal(4, (CLASSES, 24), "float32")
+    shardings = [jax.NamedSharding(mesh, P(axis)) for axis in "xy"]
+    args = *placed(mesh, P("x"), P("y")), *jax.device_put(list(teacher), shardings)
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        compiled = evaluate.lower(*args).compile()
+        got = compiled(*args)
+    assert largest_array(compiled.as_text()) <= CLASSES // 2 * 24
+    assert_close(got, jax.device_get(evaluate(HIDDEN, WEIGHT, BIAS, LABELS, *teacher)))

@@ -35,9 +35,58 @@ def linear_cross_entropy(hidden, weight, labels, bias=0.0, **options):
     return loss, [grad @ weight, rows.T @ hidden.reshape(-1, weight.shape[1]), rows.sum(0)]
 
 
-def linear_token_log_probs(hidden, weight, labels, **options):
+def _log_softmax(x):
+    return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
+@np.errstate(invalid="ignore")
+def _weighted(probs, values):
+    """A class that cannot occur adds nothing, whatever its value."""
+    return np.where(probs > 0, probs * values, 0)
+
+
+def _through_the_head(grad, hidden, weight):
+    rows, weight = grad.reshape(-1, len(weight)), np.where(np.isfinite(weight), weight, 0)
+    return [grad @ weight, rows.T @ hidden.reshape(-1, weight.shape[1]), rows.sum(0)]
+
+
+def linear_token_entropy(hidden, weight, labels, bias=0.0, softcap=None, temperature=1.0):
+    counted = labels != -100
+    hidden = np.where(counted[..., None], hidden, 0)
+    x = hidden @ weight.T + bias
+    x, slope = (
+        (softcap * np.tanh(x / softcap), 1 - np.tanh(x / softcap) ** 2) if softcap else (x, 1)
+    )
+    log_probs = _log_softmax(x / temperature)
+    entropy = -_weighted(np.exp(log_probs), log_probs).sum(-1)
+    grad = -_weighted(np.exp(log_probs), log_probs + entropy[..., None]) * slope / temperature
+    return entropy * counted, _through_the_head(grad * counted[..., None], hidden, weight)
+
+
+def linear_token_log_probs(hidden, weight, labels, entropy=False, **options):
+    """With `entropy`, the value is a stack of both results."""
     losses, grads = linear_cross_entropy(hidden, weight, labels, reduction="none", **options)
-    return -losses, [-grad for grad in grads]
+    if not entropy:
+        return -losses, [-grad for grad in grads]
+    entropies, more = linear_token_entropy(hidden, weight, labels, **options)
+    return np.stack([-losses, entropies]), [y - x for x, y in zip(grads, more, strict=True)]
+
+
+@np.errstate(invalid="ignore")
+def linear_token_kl(
+    hidden, weight, teacher_hidden, teacher_weight, mask, temperature=1.0, reverse=False
+):
+    """Each token's divergence, and 0 outside `mask`, as the caller would make it."""
+    hidden, teacher_hidden = (np.where(mask[..., None], x, 1) for x in (hidden, teacher_hidden))
+    student = _log_softmax(hidden @ weight.T / temperature)
+    teacher = _log_softmax(teacher_hidden @ teacher_weight.T / temperature)
+    first, second = (student, teacher) if reverse else (teacher, student)
+    divergence = _weighted(np.exp(first), first - second).sum(-1)
+    grad = np.exp(student) - np.exp(teacher)
+    if reverse:
+        grad = _weighted(np.exp(student), student - teacher - divergence[..., None])
+    grads = _through_the_head(grad * mask[..., None] / temperature, hidden, weight)[:2]
+    return divergence * mask, [*grads, 0 * teacher_hidden, np.zeros(teacher_weight.shape)]
 
 
 def causal_lm_loss(logits, input_ids, **options):

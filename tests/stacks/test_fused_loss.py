@@ -15,6 +15,7 @@ import torch_bridge
 from bench._memory import torch_peak_bytes
 from tests.stacks.helpers import DATASET, ROWS, arguments, llama, logged, run_recipe, weights_of
 from tests.stacks.trl_trainers import sft
+from torch_bridge import hf
 from torch_bridge.hf import fuse_loss
 
 IDS = ROWS[:3]
@@ -75,6 +76,48 @@ def test_the_loss_and_gradients_are_the_models_own(family):
     assert_fused_like(model, plain, shift_labels=IDS.flip(1), ignore_index=3)
     torch.testing.assert_close(model(IDS).logits, plain(IDS).logits, rtol=0, atol=0)
     assert torch.equal(*(x.generate(IDS, max_new_tokens=3) for x in (model, plain)))
+
+
+def encoder_decoder(family):
+    torch.manual_seed(0)
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 1}
+    each = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()}
+    sizes = {
+        "t5": {"d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
+        "bart": sizes,
+        "whisper": {**sizes, "num_mel_bins": 4, "max_source_positions": 5},
+    }[family]
+    config = transformers.AutoConfig.for_model(family, vocab_size=600, d_model=16, **ids, **sizes)
+    kind = "SpeechSeq2Seq" if family == "whisper" else "Seq2SeqLM"
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+    if family == "bart":
+        model.final_logits_bias.normal_()
+    return model
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "whisper"])
+def test_an_encoder_decoder(family, tmp_path):
+    sound = {"input_features": torch.randn(3, 4, 10)}
+    inputs = {**(sound if family == "whisper" else {"input_ids": IDS[:, :5]}), "labels": LABELS}
+    rows = [{name: x[i] for name, x in inputs.items()} for i in range(3)] * 8
+
+    def run(model):
+        torch.manual_seed(1)
+        output = model(**inputs)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        found = [output.loss, *torch.autograd.grad(output.loss, trained)]
+        args = arguments(tmp_path, gradient_accumulation_steps=2, save_strategy="no", max_steps=2)
+        hf.configure(trainer := transformers.Trainer(model, args, train_dataset=rows))
+        trainer.train()
+        return output.logits, [found, logged(trainer, "loss")]
+
+    with pytest.warns(UserWarning, match="saves no memory"):
+        (logits, got), (_, wanted) = map(
+            run, (fuse_loss(encoder_decoder(family)), encoder_decoder(family))
+        )
+    assert logits is None
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_it_takes_a_fraction_of_the_memory():
@@ -250,7 +293,7 @@ def test_other_uses_of_the_logits_and_other_models_are_refused():
     with pytest.raises(ValueError, match=r"uses logits\.logsumexp"):
         fuse_loss(Penalised(llama().config))
     for other in (llama().model, torch.nn.Linear(2, 2), "gpt2"):
-        with pytest.raises(TypeError, match="must be a causal language model"):
+        with pytest.raises(TypeError, match="must be a language model"):
             fuse_loss(other)
 
 

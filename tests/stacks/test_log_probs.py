@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 
 from bench._memory import torch_peak_bytes
+from tests.stacks.helpers import run_recipe
 from tests.stacks.test_fused_loss import FAMILIES, IDS, tiny
 from torch_bridge import cast_model
 from torch_bridge.hf import fuse_loss, token_log_probs
@@ -72,6 +73,66 @@ def test_in_16_bits_with_a_float32_adapter_under_accelerate():
         torch.testing.assert_close(without_them(each), from_the_logits(each), rtol=0.01, atol=0.05)
 
 
+def test_entropy_a_temperature_for_each_row_and_embeddings():
+    model, temperatures = tiny("gemma2", **FAMILIES["gemma2"]), torch.tensor([0.5, 1.0, 2.0])
+
+    def with_grads(log_probs, entropies):
+        total = (log_probs + 3 * entropies).sum()
+        return log_probs, entropies, torch.autograd.grad(total, list(model.parameters()))
+
+    def embedded():
+        return {"inputs_embeds": 2 * model.get_input_embeddings()(IDS), "attention_mask": ATTENDED}
+
+    options = {"mask": MASK, "temperature": temperatures, "entropy": True}
+    got = with_grads(*token_log_probs(model, IDS, **options, **embedded()))
+    logits = model(**embedded()).logits[:, :-1] / temperatures[:, None, None]
+    policy = torch.distributions.Categorical(logits=logits)
+    wanted = with_grads(policy.log_prob(IDS[:, 1:]) * MASK[:, 1:], policy.entropy() * MASK[:, 1:])
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_row_that_is_padded_on_the_left_scores_as_it_does_unpadded(family):
+    model, pads = tiny(family).eval(), [3, 0, 5]
+    attended = (torch.arange(8) >= torch.tensor(pads)[:, None]).long()
+    padded = token_log_probs(model, IDS * attended, attention_mask=attended, entropy=True)
+    for row, count in enumerate(pads):
+        alone = token_log_probs(model, IDS[row : row + 1, count:], entropy=True)
+        expected = [torch.nn.functional.pad(x[0], (count, 0)) for x in alone]
+        torch.testing.assert_close([x[row] for x in padded], expected, rtol=1e-4, atol=1e-4)
+
+
+class WithValueHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.value = model, torch.nn.Linear(32, 1)
+
+    def forward(self, input_ids, attention_mask):
+        output = self.model(input_ids, attention_mask=attention_mask, output_hidden_states=True)
+        return output.logits.float(), output.loss, self.value(output.hidden_states[-1])
+
+
+def test_a_wrapper_with_a_value_head_that_returns_a_tuple():
+    model = tiny("llama")
+    scores = without_them(WithValueHead(model)), from_the_logits(model)
+    got, wanted = ([x, torch.autograd.grad(x.sum(), list(model.parameters()))] for x in scores)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=2e-4)
+
+
+def test_the_recipe_for_distillation():
+    student, teacher = tiny("llama"), tiny("qwen2", hidden_size=48).eval()
+    names = {"student": student, "teacher": teacher, "ids": IDS, "attention_mask": ATTENDED}
+    ours = run_recipe("Distillation", **names)["loss"]
+    mine, theirs = (
+        (x(IDS, attention_mask=ATTENDED).logits / 2).log_softmax(-1) for x in (student, teacher)
+    )
+    plain = torch.kl_div(mine, theirs.detach(), 0, log_target=True).sum(-1)[ATTENDED == 1].mean()
+    got, wanted = (
+        [x, torch.autograd.grad(x, list(student.parameters()))] for x in (ours, 4 * plain)
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
+
+
 def test_it_makes_no_logits():
     model, ids = tiny("llama", vocab_size=32000), torch.randint(32000, (4, 512))
     peak = torch_peak_bytes(lambda: token_log_probs(model, ids).sum().backward())
@@ -83,6 +144,7 @@ def test_it_makes_no_logits():
     [
         ({"mask": MASK[:, 1:]}, "the shape of input_ids"),
         ({"temperature": 0}, "temperature must lie in"),
+        ({"temperature": torch.ones(8)}, "one for each of the 3 rows"),
         ({"labels": IDS}, "leave labels out"),
     ],
 )

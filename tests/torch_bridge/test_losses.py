@@ -33,7 +33,11 @@ def check(name, dtype, wrap=lambda f: f, scale=1.0):
     loss = wrap(evaluate)(*floats, *map(torch.tensor, others))
     (scale * loss.sum()).backward()
     loss_cases.assert_matches_reference(
-        name, dtype, loss.detach().cpu().numpy(), [to_numpy(x.grad) for x in floats], scale
+        name,
+        dtype,
+        loss.detach().cpu().numpy(),
+        [to_numpy(torch.zeros_like(x) if x.grad is None else x.grad) for x in floats],
+        scale,
     )
 
 
@@ -127,7 +131,7 @@ def test_a_gpus_float16_products_compile(monkeypatch, device, allows_float16_sum
 
     monkeypatch.setattr(torch, "mm", mm)
     if device == "cpu":
-        monkeypatch.setattr("torch_bridge._token_losses._operands", kept_in_float16)
+        monkeypatch.setattr("torch_bridge._token_losses.operands", kept_in_float16)
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
     with reduced_precision_reduction(True):  # which restores the flag
@@ -204,5 +208,5 @@ def test_a_gpus_plan_has_few_operations_and_small_temporaries(tokens, classes, w
         return tally.operations, tally.peak - sum(x.nbytes for x in inputs)
 
     (operations, temporaries), (_, plains) = map(tallied, (losses.linear_cross_entropy, plain))
-    assert operations <= 900
-    assert temporaries < 0.15 * plains
+    assert operations <= 350  # views included
+    assert temporaries < 0.12 * plains

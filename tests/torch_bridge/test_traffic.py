@@ -47,3 +47,11 @@ def test_a_factored_step_has_as_many_launches_at_any_depth():
         for layers in (1, 80)
     )
     assert shallow.launches == deep.launches <= 12
+
+
+@pytest.mark.parametrize(("tokens", "width", "classes"), traffic.LOSSES)
+def test_the_fused_loss(tokens, width, classes):
+    counts = traffic.count_loss(tokens, width, classes)
+    assert counts.launches <= 200
+    assert 10 < counts.bytes / (tokens * classes) <= 20
+    assert counts.flop == 4 * 2 * tokens * width * classes

@@ -14,12 +14,15 @@ from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.sgd import Sgd
 from kernels_pallas.rules.sum import SUM_RULE
+from torch_bridge import _logit_chunks
 from torch_bridge._routes.triton import source
 
 pytest.importorskip("triton")
 
+import triton
+
 from bench import _cards, instructions
-from torch_bridge._routes.triton import factor_kernels, kernels
+from torch_bridge._routes.triton import factor_kernels, kernels, loss_kernels
 
 BF16, F16, F32 = map(jnp.dtype, ("bfloat16", "float16", "float32"))
 CARDS = [*(f"sm_{n}" for n in (75, 80, 89, 90, 100, 120)), "gfx942"]
@@ -148,3 +151,18 @@ def test_few_enough_instructions_to_keep_up_with_memory(name, most):
     row = instructions.measure(name)
     assert 30 < row["instructions an element"] <= most
     assert row["spilled bytes"] == 0
+
+
+@each_card
+@pytest.mark.parametrize("kernel", [loss_kernels.halfstep_summarise, loss_kernels.halfstep_slopes])
+def test_the_losses_with_every_option(card, kernel):
+    types = dict.fromkeys(("stride", "width", "first", "tokens"), "i32")
+    types |= dict.fromkeys(("softcap", "on_label", "on_each"), "fp32")
+    types |= {"bias": "*bf16", "labels": "*i64", "slopes": "*fp16", "ENTROPY": "constexpr"}
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+    program = triton.compiler.ASTSource(kernel, signature, {"ENTROPY": True})
+    code = triton.compile(program, _cards.target(card), _logit_chunks.KERNEL_OPTIONS).asm
+    if "amdgcn" in code:
+        assert set(re.findall(r"vgpr_spill_count: +(\d+)", code["amdgcn"])) == {"0"}
+    else:
+        assert _cards.resources(code["cubin"]).spilled_bytes == 0

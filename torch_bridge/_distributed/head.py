@@ -32,6 +32,12 @@ def _gathered(x: Any) -> Any:
     return x.full_tensor(grad_placements=[Partial("avg")] * x.device_mesh.ndim)
 
 
+def _by_class(weight: Any) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [x if x == Shard(0) else Replicate() for x in weight.placements]
+
+
 def _in_parallel(hidden: Any, weight: Any, bias: Any) -> LocalHead:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -41,7 +47,7 @@ def _in_parallel(hidden: Any, weight: Any, bias: Any) -> LocalHead:
         x = x if dtensor.is_sharded(x) else DTensor.from_local(x, mesh)
         return x if placements is None else x.redistribute(placements=placements)
 
-    by_class = [Shard(0) if x == Shard(0) else Replicate() for x in placed(weight).placements]
+    by_class = _by_class(placed(weight))
     by_token = [
         x if type(x) is Shard and x.dim < hidden.ndim - 1 and not y.is_shard() else Replicate()
         for x, y in zip(hidden.placements, by_class, strict=True)
@@ -70,3 +76,12 @@ def localise(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LocalHead:
     if dtensor.is_sharded(hidden) and len(dtensor.meshes_of([hidden, weight, bias])) == 1:
         return _in_parallel(hidden, weight, bias)
     return LocalHead(dtensor.whole(hidden), _gathered(weight), _gathered(bias))
+
+
+def same_share(own: LocalHead, like: Any, hidden: Tensor, weight: Any) -> tuple[Tensor, Tensor]:
+    """Another head's hidden states and weight, for this rank's tokens and classes. `like` is the
+    weight that `own` was made of."""
+    hidden = dtensor.whole(hidden)[own.tokens]
+    if own.groups and dtensor.meshes_of([weight]) == [like.device_mesh]:
+        return hidden, weight.redistribute(placements=_by_class(like)).to_local()
+    return hidden, dtensor.whole(weight).narrow(0, own.first_class, len(own.weight))

@@ -200,8 +200,10 @@ def passes(
     route: Route,
     device: torch.device,
     *kind: Hashable,
+    alone: bool = False,
 ) -> bool:
-    """Whether the route's kernel for this kind of work may run. Warnings call it by `name`."""
+    """Whether the route's kernel for this kind of work may run. Warnings call it by `name`. It is
+    `alone` if replicas stay alike whichever routes their ranks take."""
     if not route.needs_trial:
         return True
     refuse_in_capture("check its kernel")
@@ -213,5 +215,4 @@ def passes(
         raise
     except Exception as error:  # the compilers raise many types
         fault = f"its kernel failed its check: {type(error).__name__}: {error}"
-    # Every back end rounds alike, so the ranks need not agree on one.
-    return accepted(name, backend, device, fault, alone=check is check_rounding)
+    return accepted(name, backend, device, fault, alone)

@@ -1,4 +1,4 @@
-"""Gives a causal language model a `forward` that computes its loss without the logits."""
+"""Gives a language model a `forward` that computes its loss without the logits."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._distributed import dtensor
-from torch_bridge.hf._takeover import causal_lm_in, is_fusing, replaced, run_fused
+from torch_bridge.hf._takeover import is_fusing, language_model_in, replaced, run_fused
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -61,7 +61,8 @@ def _try_on_two_tokens(model: Any) -> None:
     cannot run yet is refused at its first batch."""
     params = list(model.parameters())
     needs_a_gpu = "flash" in str(model.config._attn_implementation) and params[0].is_cpu
-    if needs_a_gpu or any(x.is_meta or dtensor.is_sharded(x) for x in params):
+    takes_ids = model.main_input_name == "input_ids"
+    if needs_a_gpu or not takes_ids or any(x.is_meta or dtensor.is_sharded(x) for x in params):
         return
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
     modes = {module: module.training for module in model.modules()}
@@ -85,7 +86,11 @@ def for_the_loss_alone(trainer: Any) -> Iterator[None]:
     evaluation, and does the label smoothing, for which the Trainer would withhold the labels."""
     fused = (x for x in trainer.model.modules() if vars(x).get("_halfstep_fuses_loss"))
     with contextlib.ExitStack() as stack:
-        if (model := next(fused, None)) is not None and trainer.compute_loss_func is None:
+        model = next(fused, None)
+        # With smoothing the Trainer takes an encoder-decoder's mean over all micro-batches, and the
+        # model would take it over one.
+        is_smoothed_apart = trainer.label_smoother and model and model.config.is_encoder_decoder
+        if model is not None and trainer.compute_loss_func is None and not is_smoothed_apart:
             smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0.0
             stack.enter_context(replaced(model, "_halfstep_smoothing", smoothing))
             stack.enter_context(replaced(trainer, "label_smoother", None))
@@ -93,7 +98,8 @@ def for_the_loss_alone(trainer: Any) -> Iterator[None]:
 
 
 def fuse_loss(model: _Model) -> _Model:
-    """Makes a Hugging Face causal language model compute its loss without making the logits.
+    """Makes a Hugging Face language model, causal or an encoder-decoder, compute its loss without
+    making the logits.
 
     Given `labels`, its output then has the same `loss` and no `logits`. Without them, or in
     `eval()` with gradients off, it is unchanged. A model whose loss would differ is refused.
@@ -102,7 +108,7 @@ def fuse_loss(model: _Model) -> _Model:
       model: from transformers, or a wrapper of one such as PEFT's. It is changed in place and
         returned.
     """
-    inner = causal_lm_in(model)
+    inner = language_model_in(model)
     if not getattr(inner, "_halfstep_fuses_loss", False):
         _try_on_two_tokens(inner)
         inner.forward, inner._halfstep_fuses_loss = _BoundForward(_Forward(inner), inner), True

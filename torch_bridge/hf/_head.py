@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 
 from torch_bridge import _tensors, losses
 from torch_bridge._distributed import dtensor
-from torch_bridge.hf._logits import Logits, LogitShaping, refuse
+from torch_bridge.hf._logits import Logits, LogitShaping, refuse, require
 
 _MOST_ADAPTERS = 4
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -29,14 +29,6 @@ def _targets(labels: Tensor, options: dict[str, Any]) -> Tensor:
     if (shifted := options.get("shift_labels")) is not None:
         return shifted
     return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=options.get("ignore_index", -100))
-
-
-def _require(condition: Tensor | bool, reason: str) -> None:
-    """A compiled graph cannot branch on a tensor, so it checks the condition as it runs."""
-    if isinstance(condition, Tensor) and torch.compiler.is_compiling():
-        torch._assert_async(condition, f"halfstep cannot do without the logits, as {reason}")
-    elif not condition:
-        refuse(reason)
 
 
 def _tied(value: Tensor, other: Tensor) -> Tensor:
@@ -92,19 +84,26 @@ def _as_one(products: list[_Product], factors: Tensor) -> _Product:
     )
 
 
-class HeadPass(torch.overrides.TorchFunctionMode):
-    """One forward pass. As a torch function mode, it takes the place of the head's products.
+class Scoring(NamedTuple):
+    """Asks for each position's log-probability in place of a loss."""
 
-    Given a `temperature`, the model's loss becomes the log-probability of each position's label.
-    """
+    temperature: float | Tensor  # or one for each row
+    entropy: bool
+
+
+class HeadPass(torch.overrides.TorchFunctionMode):
+    """One forward pass. As a torch function mode, it takes the place of the head's products."""
 
     def __init__(
-        self, model: Any, given: dict[str, Any], temperature: float | None, smoothing: float
+        self, model: Any, given: dict[str, Any], scoring: Scoring | None, smoothing: float
     ) -> None:
         super().__init__()
-        self._shaped, self._temperature = LogitShaping.expected(model), temperature
+        self._shaped, self._scoring = LogitShaping.expected(model), scoring
         self._smoothing = smoothing
-        self._targets = _targets(given["labels"], given)
+        # A decoder's inputs have already been shifted.
+        is_shifted = model.config.is_encoder_decoder
+        self._targets = given["labels"] if is_shifted else _targets(given["labels"], given)
+        self._later_bias = getattr(model, "final_logits_bias", None)  # BART's
         self._ignore_index = given.get("ignore_index", -100)
         self._classes = getattr(model.get_output_embeddings(), "out_features", None)
         self._has_gradients = torch.is_grad_enabled()
@@ -114,6 +113,7 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         self._tolerance = 0.0
         self._is_compiled = False  # if so, there is no graph of autograd to look at
         self._node: Node | None = None  # of the head's output, before any hook
+        self.classes = 0
         self.shaped: LogitShaping | None = None  # as the model has, once it asks for its loss
         self.result: Tensor | None = None
 
@@ -157,12 +157,20 @@ class HeadPass(torch.overrides.TorchFunctionMode):
             for number, factor in enumerate(factors, start=1):
                 self._expected += factor * _made_up_row(len(weight), number, row.device)
         softmax, reduction = self._shaped.softmax()._replace(smoothing=self._smoothing), "sum"
-        if self._temperature is not None:
-            temperature, reduction = softmax.temperature * self._temperature, "none"
-            softmax = softmax._replace(temperature=temperature)
+        if self._later_bias is not None:
+            later = self._later_bias.flatten().to(input.device)
+            bias = later if bias is None else bias + later
         targets = self._targets.to(input.device).reshape(input.shape[:-1])
+        self.classes, temperatures = len(weight), None
+        if self._scoring:
+            given, reduction = self._scoring.temperature, "none"
+            softmax = softmax._replace(with_entropy=self._scoring.entropy)
+            if isinstance(given, Tensor):
+                temperatures = given.to(input.device).reshape(-1, 1).expand(targets.shape)
+            else:
+                softmax = softmax._replace(temperature=softmax.temperature * given)
         self._losses = losses._linear_losses(
-            softmax, input, weight, bias, targets, self._ignore_index, reduction
+            softmax, input, weight, bias, targets, self._ignore_index, reduction, temperatures
         )
         row = _tied(row, self._losses.sum().to(row.dtype))
         self._is_compiled = torch.compiler.is_compiling()
@@ -176,22 +184,37 @@ class HeadPass(torch.overrides.TorchFunctionMode):
             refuse(_TRAINS_MORE)
         found = output.detach().flatten().to(self._expected)
         fits = found.shape == self._expected.shape
-        _require(
+        require(
             fits and torch.isclose(found, self._expected, self._tolerance, 0).all(),
             "its head, or a hook on it, changes the result of its product",
         )
-        return Logits(output.flatten()[0], LogitShaping())
+        return Logits(output.flatten()[0], LogitShaping(), self, self._later_bias)
+
+    def cross_entropy(self, logits: Logits, labels: Tensor, **options: Any) -> Tensor:
+        """Takes the place of torch's, which encoder-decoders call themselves."""
+        is_usual = options.get("weight") is None and options.get("reduction", "mean") == "mean"
+        if not is_usual or options.get("label_smoothing") or labels.ndim != 1:
+            refuse("its cross-entropy is not a plain mean")
+        if labels.numel() != self._targets.numel():
+            refuse("it changes its labels")
+        ignored, targets = options.get("ignore_index", -100), labels.view(self._targets.shape)
+        return self.loss(logits, labels, self.classes, shift_labels=targets, ignore_index=ignored)
+
+    def refuse_loss(self, *_: Any, **__: Any) -> Tensor:
+        refuse("it is an encoder-decoder with a loss_function of its own")
 
     def loss(self, logits: Any, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
         if not isinstance(logits, Logits):
             refuse("its logits do not come from its output embeddings")
+        if logits.lacks is not None:
+            refuse("it does not add its final_logits_bias to them")
         targets = _targets(labels, options).to(self._targets)
         ignored = options.get("ignore_index", -100)
         fits = targets.shape == self._targets.shape and ignored == self._ignore_index
-        _require(fits and (targets == self._targets).all(), "it changes its labels")
+        require(fits and (targets == self._targets).all(), "it changes its labels")
         self.shaped, total = logits.shaped, _tied(self._losses.to(logits.device), logits.anchor)
-        if self._temperature is not None:
-            self.result = -total.reshape(targets.shape)
+        if self._scoring:
+            self.result = total.reshape(-1, *targets.shape)  # the losses, and any entropies
             return total.sum()
         count = options.get("num_items_in_batch")
         count = (targets != ignored).sum().clamp(min=1) if count is None else count

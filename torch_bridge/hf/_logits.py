@@ -17,6 +17,14 @@ def refuse(reason: str) -> NoReturn:
     )
 
 
+def require(condition: Tensor | bool, reason: str) -> None:
+    """A compiled graph cannot branch on a tensor, so it checks the condition as it runs."""
+    if isinstance(condition, Tensor) and torch.compiler.is_compiling():
+        torch._assert_async(condition, f"halfstep cannot do without the logits, as {reason}")
+    elif not condition:
+        refuse(reason)
+
+
 class LogitShaping(NamedTuple):
     """x -> outer * tanh(inner * x), or outer * x if there is no `inner`."""
 
@@ -45,16 +53,37 @@ class LogitShaping(NamedTuple):
 
 
 class Logits:
-    """Stands for the logits. It refuses all but scaling, one tanh, and a change of dtype."""
+    """Stands for the logits. It refuses all but scaling, one tanh, a change of dtype or of the
+    tokens' axes, adding the bias that the pass expects, and a cross-entropy."""
 
-    def __init__(self, anchor: Tensor, shaped: LogitShaping) -> None:
-        self.anchor, self.shaped = anchor, shaped
+    def __init__(self, anchor: Tensor, shaped: LogitShaping, of: Any, lacks: Any = None) -> None:
+        """`of` is the `HeadPass`. `lacks` is a bias that it has used, and the model must add."""
+        self.anchor, self.shaped, self._of, self.lacks = anchor, shaped, of, lacks
         self.device, self.dtype = anchor.device, anchor.dtype
+
+    def _reshaped(self, shaped: LogitShaping) -> "Logits":
+        if self.lacks is not None:
+            refuse("it scales its logits before it adds their bias")
+        return Logits(self.anchor, shaped, self._of)
+
+    def __add__(self, bias: Any) -> "Logits":
+        if self.lacks is None or not (torch.is_tensor(bias) and bias.numel() == self.lacks.numel()):
+            self._other_use()
+        require((bias.to(self.lacks) == self.lacks).all(), "it adds something else than its bias")
+        return Logits(self.anchor, self.shaped, self._of)
+
+    def size(self, axis: int) -> int:
+        return self._of.classes if axis == -1 else refuse("it reads the shape of its logits")
+
+    def view(self, *shape: int) -> "Logits":
+        return self if shape == (-1, self._of.classes) else self._other_use()
+
+    reshape = view
 
     def __mul__(self, factor: Any) -> "Logits":
         if not isinstance(factor, numbers.Real):
             refuse("it multiplies its logits by a tensor")
-        return Logits(self.anchor, self.shaped._replace(outer=self.shaped.outer * float(factor)))
+        return self._reshaped(self.shaped._replace(outer=self.shaped.outer * float(factor)))
 
     __rmul__ = __mul__
 
@@ -64,7 +93,7 @@ class Logits:
     def tanh(self) -> "Logits":
         if self.shaped.inner is not None:
             refuse("it caps its logits twice")
-        return Logits(self.anchor, LogitShaping(inner=self.shaped.outer))
+        return self._reshaped(LogitShaping(inner=self.shaped.outer))
 
     def to(self, *args: Any, **kwargs: Any) -> "Logits":
         return self
@@ -74,7 +103,7 @@ class Logits:
     def _other_use(self, *_: Any) -> NoReturn:
         refuse("it indexes its logits or adds to them")
 
-    __getitem__ = __setitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __pow__ = _other_use
+    __getitem__ = __setitem__ = __radd__ = __sub__ = __rsub__ = __pow__ = _other_use
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -83,6 +112,8 @@ class Logits:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.cross_entropy and isinstance(args[0], cls):
+            return args[0]._of.cross_entropy(*args, **kwargs or {})
         if function is not torch.tanh:
             refuse(f"it passes its logits to {function.__name__}")
         return args[0].tanh()

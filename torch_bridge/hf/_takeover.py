@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.hf._head import HeadPass
+from torch_bridge.hf._head import HeadPass, Scoring
 from torch_bridge.hf._logits import Logits, LogitShaping, refuse
 from torch_bridge.hf._version import check_transformers
 
@@ -37,7 +37,8 @@ def _run_once(model: Any, forward: Callable[[], Any], this: HeadPass) -> Any:
     head = model.get_output_embeddings()
     run_head = functools.partial(this.run_head, head.forward)
     # The public `loss_function` reads this attribute, and offers no way to remove it again.
-    with replaced(model, "_loss_function", this.loss):
+    loss = this.refuse_loss if model.config.is_encoder_decoder else this.loss
+    with replaced(model, "_loss_function", loss):
         if head._forward_hooks:  # as FSDP2's, which must see a tensor
             with replaced(head, "forward", run_head), head.register_forward_hook(this.after_head):
                 return forward()
@@ -50,17 +51,17 @@ def run_fused(
     model: Any,
     forward: Callable[[], Any],
     given: dict[str, Any],
-    temperature: float | None = None,
+    scoring: Scoring | None = None,
     smoothing: float = 0.0,
 ) -> Any:
-    """Calls `forward`, whose arguments are `given`. With a `temperature` or `smoothing`, the loss
-    leaves out whatever the model adds to it, as a router does."""
+    """Calls `forward`, whose arguments are `given`. With `scoring` or `smoothing`, the loss leaves
+    out whatever the model adds to it, as a router does."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    if model.loss_function is not ForCausalLMLoss:
+    if not model.config.is_encoder_decoder and model.loss_function is not ForCausalLMLoss:
         refuse("its loss_function is not transformers' own for causal language models")
     for _ in range(2):  # the first pass may only show how the model scales its logits
-        output = _run_once(model, forward, this := HeadPass(model, given, temperature, smoothing))
+        output = _run_once(model, forward, this := HeadPass(model, given, scoring, smoothing))
         if this.shaped is None:
             refuse("it does not call its loss_function")
         if this.shaped.matches(LogitShaping.expected(model)):
@@ -68,25 +69,26 @@ def run_fused(
         model._halfstep_logit_shaping = tuple(this.shaped)
     else:
         refuse("the scale of its logits changes from one pass to the next")
-    if temperature is not None or smoothing:
+    if scoring or smoothing:
         output["loss"] = this.result
-    return _without_logits(output)
+    # A wrapper with a value head may look at the logits' dtype.
+    return output if scoring else _without_logits(output)
 
 
 def is_fusing(model: Any) -> bool:
-    return isinstance(getattr(model.loss_function, "__self__", None), HeadPass)
+    return isinstance(getattr(vars(model).get("_loss_function"), "__self__", None), HeadPass)
 
 
-def causal_lm_in(model: Any) -> Any:
+def language_model_in(model: Any) -> Any:
     """The model of transformers inside any wrappers, such as PEFT's or DDP's."""
     import transformers
 
     check_transformers()
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     inner: Any = next((x for x in modules if isinstance(x, transformers.PreTrainedModel)), None)
-    if inner is None or inner.get_output_embeddings() is None or inner.config.is_encoder_decoder:
+    if inner is None or inner.get_output_embeddings() is None:
         raise TypeError(
-            f"model must be a causal language model of transformers, got {type(model).__name__}; "
-            "load it with AutoModelForCausalLM"
+            f"model must be a language model of transformers, got {type(model).__name__}; load it "
+            "with AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
     return inner

@@ -55,7 +55,7 @@ def test_one_batch_for_the_mesh(meshes, kind, classes, tokens, head, rows_on_ran
     of_labels = tokens and [ALL if x == Shard(2) else x for x in tokens]
     pairs = zip(plain, (tokens, head, of_bias, of_labels), strict=True)
     placed = [x if to is None else distribute_tensor(x, mesh, to) for x, to in pairs]
-    with mock.patch.object(_token_losses, "_spans", wraps=_token_losses._spans) as spans:
+    with mock.patch.object(_token_losses, "spans", wraps=_token_losses.spans) as spans:
         got = loss_and_grads(*placed)
     assert dist.get_rank() or {len(call.args[1]) for call in spans.mock_calls} == {rows_on_rank_0}
     torch.testing.assert_close(got, loss_and_grads(*plain))
@@ -73,3 +73,22 @@ def test_fsdp2(meshes, kind):
     assert head.weight.grad.placements == head.weight.placements
     got = [whole(x.grad) for x in head.parameters()]
     torch.testing.assert_close(got, loss_and_grads(hidden, weight, bias, labels)[2:])
+
+
+@pytest.mark.parametrize("teachers", [[ALL, ROWS], [ROWS, COLUMNS], None], ids=str)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_entropy_and_divergence(meshes, teachers, reverse):
+    def results(hidden, weight, bias, labels, *teacher):
+        floats = [x.detach().requires_grad_() for x in (hidden, weight, bias)]
+        _, entropy = losses.linear_token_log_probs(
+            *floats[:2], labels, bias=floats[2], entropy=True
+        )
+        divergence = losses.linear_token_kl(*floats[:2], *teacher, reverse=reverse)
+        (entropy + divergence).mean().backward()
+        return [entropy, divergence, *(whole(x.grad) for x in floats)]
+
+    plain = *inputs(1101), torch.randn(4, 5, 12), torch.randn(1101, 12)
+    placements = [ROWS, ALL], [ALL, ROWS], [ALL, ROWS], None, [ROWS, ALL], teachers
+    pairs = zip(plain, placements, strict=True)
+    placed = [x if to is None else distribute_tensor(x, meshes["square"], to) for x, to in pairs]
+    torch.testing.assert_close(results(*placed), results(*plain))

@@ -179,7 +179,9 @@ class Triton(Route):
 
     def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
         kind = dtype, tensor.dtype if tensor.dtype in _DTYPES else torch.float32
-        return trial.passes(self.name, "auto", trial.check_rounding, self, tensor.device, *kind)
+        return trial.passes(
+            self.name, "auto", trial.check_rounding, self, tensor.device, *kind, alone=True
+        )
 
     def round(self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor) -> torch.Tensor:
         """`stochastic_round`, with a seed of two words."""
