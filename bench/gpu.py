@@ -25,7 +25,9 @@ _NEEDS_NO_GPU = (
     "not (interpreted or h100 or x86 or ranks or cache or compiler_auto or gfloat or cpu"
     " or ampere or damaged or forked or billion)"
 )
-_TRITON_TESTS = "triton triton_launches triton_training trial packed_gradients factored fusion"
+_TRITON_TESTS = (
+    "triton triton_launches triton_training trial packed_gradients factored fusion loss_kernels"
+)
 _OTHER_TESTS = {
     "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
     "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast "

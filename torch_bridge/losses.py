@@ -96,6 +96,7 @@ def _linear_losses(
 
     def token_losses(labels: Tensor, counted: Tensor) -> Tensor:
         own = head.localise(hidden, weight, bias)
+        usable = None if temperatures is None else temperatures.where(counted, 1)
         *results, _ = _token_losses.FromHidden.apply(
             softmax,
             _token_losses.Vocabulary(len(weight), own.groups),
@@ -104,7 +105,7 @@ def _linear_losses(
             own.bias,
             labels[own.tokens].reshape(-1) - own.first_class,
             counted[own.tokens].reshape(-1),
-            None if temperatures is None else temperatures[own.tokens].reshape(-1),
+            None if usable is None else usable[own.tokens].reshape(-1),
         )
         wanted = results[: 1 + softmax.with_entropy]
         whole = [own.gather(x.reshape(own.hidden.shape[:-1])) for x in wanted]

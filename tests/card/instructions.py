@@ -88,7 +88,6 @@ for _pattern, _function in {
     r"fma\.rn\.ftz\.(?P<type>f32)": lambda x, y, z: _flushed(
         (x.astype(float) * y + z).astype(_F32)
     ),
-    r"fma\.rn\.(?P<type>f32)": lambda x, y, z: (x.astype(float) * y + z).astype(_F32),
     r"ex2\.approx(?:\.ftz)?\.(?P<type>f32)": lambda x: _approximate(np.exp2(x)),
     r"rcp\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(_flushed(1 / _flushed(x))),
     r"copysign\.(?P<type>f32)": lambda sign, x: np.copysign(x, sign),

@@ -22,7 +22,7 @@ def run(text):
     return results.tolist()
 
 
-@pytest.mark.parametrize("opcode", ["ex2.approx.f32", "add.rz.f32", "fma.rn.f32", "add.sat.s32"])
+@pytest.mark.parametrize("opcode", ["sin.approx.f32", "add.rz.f32", "fma.rn.f32", "add.sat.s32"])
 def test_an_unknown_instruction_or_modifier_fails_even_if_it_is_never_reached(opcode):
     with pytest.raises(NotImplementedError, match=opcode):
         run(f"ret; {opcode} %r3, %r1, %r1;")
@@ -53,8 +53,10 @@ def test_an_unknown_instruction_fails_a_launch_of_tritons():
     import triton.language as tl
 
     @triton.jit
-    def power(pointer):
-        tl.store(pointer, tl.exp2(tl.load(pointer)))
+    def sine(pointer):
+        x = tl.load(pointer)
+        x = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+        tl.store(pointer, x)
 
-    with driver.plugged_in(), pytest.raises(NotImplementedError, match="ex2"):
-        power[(1,)](torch.ones(1))
+    with driver.plugged_in(), pytest.raises(NotImplementedError, match="sin"):
+        sine[(1,)](torch.ones(1))

@@ -83,6 +83,11 @@ def encoder_decoder(family):
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 1}
     each = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
     sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in each.items()}
+    if family == "t5gemma":
+        half = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
+        half |= {"vocab_size": 600, "final_logit_softcapping": 0.5}
+        config = transformers.T5GemmaConfig(encoder=half, decoder=half, vocab_size=600)
+        return transformers.AutoModelForSeq2SeqLM.from_config(config)
     sizes = {
         "t5": {"d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
         "bart": sizes,
@@ -96,7 +101,7 @@ def encoder_decoder(family):
     return model
 
 
-@pytest.mark.parametrize("family", ["t5", "bart", "whisper"])
+@pytest.mark.parametrize("family", ["t5", "bart", "whisper", "t5gemma"])
 def test_an_encoder_decoder(family, tmp_path):
     sound = {"input_features": torch.randn(3, 4, 10)}
     inputs = {**(sound if family == "whisper" else {"input_ids": IDS[:, :5]}), "labels": LABELS}

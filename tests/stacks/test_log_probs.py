@@ -102,6 +102,20 @@ def test_a_row_that_is_padded_on_the_left_scores_as_it_does_unpadded(family):
         torch.testing.assert_close([x[row] for x in padded], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_every_input_by_token_moves_with_its_row():
+    model, types = tiny("gpt2").eval(), IDS.flip(1)
+    inputs = {"attention_mask": (torch.arange(8) >= 3).expand(3, 8), "token_type_ids": types}
+    alone = token_log_probs(model, IDS[:, 3:], token_type_ids=types[:, 3:])
+    torch.testing.assert_close(token_log_probs(model, IDS, **inputs)[:, 3:], alone)
+
+
+def test_a_masked_row_may_have_a_temperature_of_zero():
+    model, temperature = tiny("llama"), torch.tensor([0, 1, 2.0])
+    mask = (temperature > 0)[:, None].expand(3, 8)
+    token_log_probs(model, IDS, mask=mask, temperature=temperature).sum().backward()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+
 class WithValueHead(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -145,6 +159,7 @@ def test_it_makes_no_logits():
         ({"mask": MASK[:, 1:]}, "the shape of input_ids"),
         ({"temperature": 0}, "temperature must lie in"),
         ({"temperature": torch.ones(8)}, "one for each of the 3 rows"),
+        ({"inputs_embeds": torch.ones(3, 9, 32)}, "an id for each of its"),
         ({"labels": IDS}, "leave labels out"),
     ],
 )

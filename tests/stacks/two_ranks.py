@@ -33,6 +33,7 @@ from tests.stacks.helpers import (
     weights_of,
 )
 from tests.stacks.models import MODELS, dataset_for
+from tests.stacks.test_log_probs import WithValueHead
 from torch_bridge._distributed import dtensor
 from torch_bridge._state import layout
 
@@ -250,8 +251,20 @@ def check_a_model_that_came_sharded(folder):
     assert norm == pytest.approx(logged(run, "grad_norm")[-1], rel=1e-3)
 
 
+def check_a_value_head_under_ddp():
+    plain, rows = llama(), ROWS[:8]
+    torch_bridge.hf.token_log_probs(plain, rows).mean().backward()
+    model = DistributedDataParallel(WithValueHead(llama()), find_unused_parameters=True)
+    own = rows.chunk(2)[dist.get_rank()]
+    for _ in range(2):
+        scored = torch_bridge.hf.token_log_probs(model, own, attention_mask=torch.ones_like(own))
+        (scored.mean() / 2).backward()
+    torch.testing.assert_close(model.module.model.lm_head.weight.grad, plain.lm_head.weight.grad)
+
+
 def check_fused_loss(folder):
     """The head with the root, as a unit that frees its weight, with the norm, and by classes."""
+    check_a_value_head_under_ddp()
     mesh, rows = init_device_mesh("cpu", (2,)), ROWS[:8]
     own = rows.chunk(2)[dist.get_rank()]
 

@@ -4,6 +4,8 @@ import concurrent.futures
 import contextlib
 import gc
 import io
+import threading
+import time
 import weakref
 
 import pytest
@@ -15,6 +17,7 @@ import torch_bridge
 from tests.helpers import run_python
 from tests.torch_bridge.graphs import captured_and_run
 from torch_bridge import SRSGD, step_in_backward
+from torch_bridge._gradients import sums
 
 LONG_OR_INT8 = pytest.mark.parametrize(("passes", "grad_dtype"), [(40, None), (4, "int8")])
 
@@ -106,8 +109,17 @@ def test_a_long_sum_on_a_parameter_that_was_appended_to_its_group():
     assert movement(optimizer, p) == near(512)
 
 
-def test_a_long_sum_from_two_threads():
-    optimizer = SRSGD([p := nn.Parameter(torch.zeros(512, 512, dtype=torch.bfloat16))], 1.0)
+def test_a_long_sum_from_two_threads(monkeypatch):
+    add, inside = sums._Sum.add, threading.Lock()
+
+    def slow_add(*args):
+        assert inside.acquire(blocking=False), "two threads add at once"
+        time.sleep(1e-4)
+        add(*args)
+        inside.release()
+
+    monkeypatch.setattr(sums._Sum, "add", slow_add)
+    optimizer = SRSGD([p := weight()], 1.0)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         list(pool.map(backward, [p, p], [250, 250]))
     assert movement(optimizer, p) == near(500)

@@ -47,8 +47,15 @@ def test_16_bit_operands_under_a_loss_scale(dtype, launches, monkeypatch):
     assert len(launches()) == 2
 
 
+@pytest.fixture(scope="module")
+def warm_compiler():
+    """It lists torch's functions once, and must not find the stand-in's root among them."""
+    with torch.device("cpu"):
+        torch.compile(lambda x: x.is_complex() or x.sqrt(), backend="eager")(torch.ones(1))
+
+
 @pytest.mark.slow
-def test_compiled_and_under_vmap(launches):
+def test_compiled_and_under_vmap(warm_compiler, launches):
     torch.compiler.reset()
     check("entropy", "bfloat16", lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))
     assert len(launches()) == 2

@@ -10,6 +10,7 @@ to a shard's gradient outside autograd, so that is taken aside while a reduction
 """
 
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -60,6 +61,27 @@ def _refuse_if_averaged(param: torch.Tensor, sample: torch.Tensor) -> None:
         )
 
 
+class _Turn:
+    """Lets passes in several threads take turns, from the hook before a node to the hook after it.
+    The node's own lock covers neither."""
+
+    def __init__(self) -> None:
+        self._lock, self._thread = threading.Lock(), 0
+
+    @property
+    def is_mine(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def take(self) -> None:
+        if not self.is_mine:  # A pass that failed between the hooks has never ended its turn.
+            self._lock.acquire(timeout=60)
+            self._thread = threading.get_ident()
+
+    def end(self) -> None:
+        self._thread = 0
+        self._lock.release()
+
+
 class _Sum:
     """The sum of one parameter's gradients since the last step."""
 
@@ -69,7 +91,7 @@ class _Sum:
         self.param = param
         self._node: Any = None  # while the sum is long: the accumulating node, and its hook's end
         self._terms: list[torch.Tensor] = []  # taken from torch, and still to be added
-        self._launcher = Launcher()
+        self._launcher, self._turn = Launcher(), _Turn()
         hooks.watch(self)
 
     @property
@@ -90,7 +112,7 @@ class _Sum:
 
     def restart(self) -> None:
         self._leave_to_torch()
-        self.watchers.passes, self._terms = 0, []
+        self.watchers.passes, self._terms, self._turn = 0, [], _Turn()
 
     @torch.compiler.disable
     def _take_term(self, incoming: tuple[Any, ...]) -> Any:
@@ -99,29 +121,36 @@ class _Sum:
             _Sum.restart(self)
         if self.count < LONG or not (_can_stall(grad) and _can_stall(term)):
             return None
+        self._turn.take()
         self._terms.append(term := dtensor.placed_like(term, grad))
         shard = dtensor.local(term)
         return (dtensor.with_local(term, shard.new_zeros(()).expand(shard.shape)),)
 
     def after_pass(self) -> None:
-        """The node holds its lock during this call, so passes in several threads take turns."""
-        grad, was_hooked = self.param.grad, bool(self._terms)
-        while self._terms:
-            term = self._terms.pop()
-            if grad is not None:
-                self.add(grad, term)
+        grad, was_hooked = self.param.grad, self._turn.is_mine
+        if was_hooked:
+            try:
+                while self._terms and grad is not None:
+                    self.add(grad, self._terms.pop())
+            finally:
+                self._terms = []
+                self._turn.end()
         if self.count < LONG or not _can_stall(grad):
             return
-        if not was_hooked and hooks.is_latest(self):  # a cast gives the parameter another node
-            self._leave_to_torch()
-            # Only now, since a node that is kept would pin the stream of the backward pass.
-            node = torch.autograd.graph.get_gradient_edge(self.param).node
-            hook = functools.partial(_Sum._take_term, weakref.proxy(self))
-            self._node = node, hooks.when_freed(self, node.register_prehook(hook).remove)
+        if not was_hooked and hooks.is_latest(self):
+            self._hook_the_node()
         if self.count == _MOST_REDUCTIONS and dist.is_available() and dist.is_initialized():
             check = functools.partial(_refuse_if_averaged, self.param, _first_elements(grad))
             # DDP's own callback, which writes the average, may be queued after the first of these.
             hooks.after_this_pass(lambda: hooks.after_this_pass(check))
+
+    def _hook_the_node(self) -> None:
+        """Only once the sum is long, since a node that is kept pins the backward pass's stream."""
+        node = torch.autograd.graph.get_gradient_edge(self.param).node
+        if self._node is None or self._node[0] is not node:  # as after a cast
+            self._leave_to_torch()
+            hook = functools.partial(_Sum._take_term, weakref.proxy(self))
+            self._node = node, hooks.when_freed(self, node.register_prehook(hook).remove)
 
     @torch.no_grad()
     def add(self, grad: torch.Tensor, term: torch.Tensor) -> None:

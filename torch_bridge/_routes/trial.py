@@ -183,9 +183,9 @@ def accepted(
         raise RuntimeError(f"backend={backend!r} cannot run on {device}: {fault}; use 'auto'")
     if (name, device) not in faults:
         faults[name, device] = fault
+        cure = "" if alone else " (name one, such as backend='torch', to silence this)"
         warnings.warn(
-            f"halfstep is using a slower back end than {name!r} on {device} (name one, such as "
-            f"backend='torch', to silence this): {fault}",
+            f"halfstep is using a slower back end than {name!r} on {device}{cure}: {fault}",
             RuntimeWarning,
             stacklevel=2,
         )

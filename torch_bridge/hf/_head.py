@@ -103,6 +103,7 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         # A decoder's inputs have already been shifted.
         is_shifted = model.config.is_encoder_decoder
         self._targets = given["labels"] if is_shifted else _targets(given["labels"], given)
+        self._is_masked_lm = getattr(model, "loss_type", None) == "ForMaskedLM"
         self._later_bias = getattr(model, "final_logits_bias", None)  # BART's
         self._ignore_index = given.get("ignore_index", -100)
         self._classes = getattr(model.get_output_embeddings(), "out_features", None)
@@ -200,8 +201,13 @@ class HeadPass(torch.overrides.TorchFunctionMode):
         ignored, targets = options.get("ignore_index", -100), labels.view(self._targets.shape)
         return self.loss(logits, labels, self.classes, shift_labels=targets, ignore_index=ignored)
 
-    def refuse_loss(self, *_: Any, **__: Any) -> Tensor:
-        refuse("it is an encoder-decoder with a loss_function of its own")
+    def unshifted_loss(
+        self, logits: Any, labels: Tensor, vocab_size: int, **options: Any
+    ) -> Tensor:
+        """Takes the place of an encoder-decoder's `loss_function`, if it calls one."""
+        if not self._is_masked_lm:
+            refuse("its loss_function is not transformers' own for encoder-decoders")
+        return self.loss(logits, labels, vocab_size, **options | {"shift_labels": labels})
 
     def loss(self, logits: Any, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
         if not isinstance(logits, Logits):

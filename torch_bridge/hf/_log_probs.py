@@ -2,9 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+import re
 from typing import Any
 
+import jax
 import torch
 
 from jax_opt._for_torch import arguments
@@ -14,7 +15,8 @@ from torch_bridge.hf._takeover import language_model_in, replaced, run_fused
 _DECIDED_HERE = ("labels", "shift_labels", "logits_to_keep", "ignore_index")
 # With one of these, the caller has placed the tokens.
 _PLACING = ("position_ids", "past_key_values", "cache")
-_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "mm_token_type_ids")
+# These are not by token, whatever their shape happens to be.
+_OF_OTHER_INPUTS = re.compile(r"^(pixel|encoder|aspect|input_features|feature)|(_thw|_sizes)$")
 
 
 def _check_temperature(temperature: Any, rows: int) -> float | torch.Tensor:
@@ -37,6 +39,9 @@ def _rolled(x: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
 
 
 def _takes_labels(model: torch.nn.Module) -> bool:
+    """DDP and `torch.compile` pass on whatever they are given."""
+    if inner := dict(model.named_children()).keys() & {"module", "_orig_mod"}:
+        return _takes_labels(model.get_submodule(inner.pop()))
     taken = inspect.signature(model.forward).parameters
     return "labels" in taken or any(x.kind is x.VAR_KEYWORD for x in taken.values())
 
@@ -81,8 +86,13 @@ def token_log_probs(
         raise TypeError(f"leave {given[0]} out, and choose the tokens to score with mask")
     labels = input_ids.long() if mask is None else input_ids.long().masked_fill(mask == 0, -100)
     how = Scoring(_check_temperature(temperature, len(input_ids)), bool(entropy))
-    if inputs.get("inputs_embeds") is None:
+    if (embeds := inputs.get("inputs_embeds")) is None:
         inputs["input_ids"] = input_ids
+    elif embeds.shape[:2] != input_ids.shape:
+        raise ValueError(
+            f"inputs_embeds has shape {tuple(embeds.shape)}; give input_ids an id for each of its "
+            "positions, and leave out with mask those that are not to be scored"
+        )
     # Models count positions in many ways, and all are right for a row that starts at once. So its
     # padding goes to the end, where no token can see it.
     attended, pads = inputs.get("attention_mask"), None
@@ -90,7 +100,10 @@ def token_log_probs(
     if attended is not None and attended.shape == input_ids.shape and not is_placed:
         is_pad = attended.cumsum(1) == 0
         labels = _rolled(labels.masked_fill(is_pad.to(labels.device), -100), pads := is_pad.sum(1))
-        inputs |= {x: _rolled(inputs[x], pads) for x in _BY_TOKEN if inputs.get(x) is not None}
+        for name, x in inputs.items():
+            is_by_token = torch.is_tensor(x) and x.shape[:2] == input_ids.shape
+            if is_by_token and not _OF_OTHER_INPUTS.search(name):
+                inputs[name] = _rolled(x, pads)
     forward, outputs = inner.forward, []
 
     # The labels are read here, since prompt tuning lengthens them on their way to the model.
@@ -102,7 +115,11 @@ def token_log_probs(
     with replaced(inner, "forward", scoring):
         output = model(**inputs, **({"labels": labels} if _takes_labels(model) else {}))
     # DDP's copy of the result is preferred, since it must see the backward pass.
-    has_result = isinstance(output, Mapping) and "loss" in output
-    found = (output if has_result else outputs[-1])["loss"][..., -input_ids.shape[1] :]
+    own, returned = (
+        outputs[-1]["loss"],
+        list(output.values()) if isinstance(output, dict) else output,
+    )
+    copies = (x for x in jax.tree.leaves(returned) if torch.is_tensor(x) and x.shape == own.shape)
+    found = next(copies, own)[..., -input_ids.shape[1] :]
     losses, *entropies = ((x if pads is None else _rolled(x, -pads))[:, :-1] for x in found)
     return (-losses, *entropies) if entropy else -losses

@@ -114,6 +114,8 @@ class Logits:
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.cross_entropy and isinstance(args[0], cls):
             return args[0]._of.cross_entropy(*args, **kwargs or {})
+        if function in (torch.add, Tensor.add) and isinstance(args[0], cls):  # when it is compiled
+            return args[0] + args[1]
         if function is not torch.tanh:
             refuse(f"it passes its logits to {function.__name__}")
         return args[0].tanh()

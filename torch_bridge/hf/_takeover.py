@@ -37,7 +37,7 @@ def _run_once(model: Any, forward: Callable[[], Any], this: HeadPass) -> Any:
     head = model.get_output_embeddings()
     run_head = functools.partial(this.run_head, head.forward)
     # The public `loss_function` reads this attribute, and offers no way to remove it again.
-    loss = this.refuse_loss if model.config.is_encoder_decoder else this.loss
+    loss = this.unshifted_loss if model.config.is_encoder_decoder else this.loss
     with replaced(model, "_loss_function", loss):
         if head._forward_hooks:  # as FSDP2's, which must see a tensor
             with replaced(head, "forward", run_head), head.register_forward_hook(this.after_head):
@@ -56,10 +56,12 @@ def run_fused(
 ) -> Any:
     """Calls `forward`, whose arguments are `given`. With `scoring` or `smoothing`, the loss leaves
     out whatever the model adds to it, as a router does."""
-    from transformers.loss.loss_utils import ForCausalLMLoss
+    from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
     if not model.config.is_encoder_decoder and model.loss_function is not ForCausalLMLoss:
         refuse("its loss_function is not transformers' own for causal language models")
+    if vars(model).get("_loss_function") not in (None, ForCausalLMLoss, ForMaskedLMLoss):
+        refuse("its loss_function is not transformers' own")
     for _ in range(2):  # the first pass may only show how the model scales its logits
         output = _run_once(model, forward, this := HeadPass(model, given, scoring, smoothing))
         if this.shaped is None:
