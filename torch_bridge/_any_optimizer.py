@@ -117,7 +117,8 @@ def _step(optimizer: Any, bare: Any, *args: Any, **kwargs: Any) -> Any:
 def _take_step(optimizer: Any, positions: list[int]) -> None:
     """Steps the parameters at these positions, for `step_in_backward`."""
     _ready(optimizer)
-    groups, lists = optimizer.param_groups, [[] for _ in optimizer.param_groups]  # type: ignore[var-annotated]
+    groups = optimizer.param_groups
+    lists: list[list[torch.Tensor]] = [[] for _ in groups]
     for number, index in map(places_of(groups).__getitem__, positions):
         lists[number].append(groups[number]["params"][index])
     with foreign.with_params(optimizer, lists):

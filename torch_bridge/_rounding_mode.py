@@ -178,7 +178,8 @@ class RoundingMode(TorchDispatchMode):
         """The noise depends on the source's first bits, so the source is what lies beyond the
         nearest value. Then different updates of one weight get different noise from one seed."""
         rounded = values.to(old.dtype, memory_format=torch.contiguous_format, copy=True)
-        beyond = rounded.float().neg_().add_(values).nan_to_num_(0.0, 0.0, 0.0)
+        beyond = rounded.float()
+        torch.sub(values, beyond, out=beyond).nan_to_num_(0.0, 0.0, 0.0)
         repeats = times_repeated(old, self._count, self._seed) if self.may_repeat else 0
         seed, launcher = (self._seed + repeats * _SALT) % 2**64, _launchers[threading.get_ident()]
         launcher.add("auto", beyond, rounded, seed, self._count, place)

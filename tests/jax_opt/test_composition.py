@@ -209,9 +209,12 @@ def test_no_parameters(make):
 def test_flax_train_state(make):
     state = TrainState.create(apply_fn=None, params=PARAMS, tx=make(0.01))
     train_step = jax.jit(lambda state: state.apply_gradients(grads=GRADS))
+    # Not under scan, where XLA may round the last bit of Muon's direction in another way.
+    plain_step = jax.jit(lambda params, inner: update_then_apply(state.tx, GRADS, inner, params))
+    expected = PARAMS, state.opt_state
     for _ in range(3):
-        state = train_step(state)
-    assert_same_bits(state.params, usual_weights(make))
+        state, expected = train_step(state), plain_step(*expected)
+    assert_same_bits(state.params, expected[0])
 
 
 @pytest.mark.slow

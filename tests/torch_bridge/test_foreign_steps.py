@@ -12,6 +12,7 @@ from tests.torch_bridge.test_any_optimizer import assert_moves_as_in_float32, mo
 from torch_bridge import (
     SRAdamW,
     _rounding_mode,
+    describe,
     step_in_backward,
     stochastic_rounding,
     with_stochastic_rounding,
@@ -194,6 +195,13 @@ def test_an_optimizer_around_another(inner, in_two_calls):
         return moved(p)
 
     assert run(weight()) == pytest.approx(run(weight(torch.float32)), rel=0.05)
+
+
+def test_a_wrapper_that_shares_its_groups_is_described_as_rounding():
+    outer = SharpnessAware([weight()], torch.optim.SGD)
+    outer.optimizer, outer.param_groups = outer.inner, outer.inner.param_groups
+    assert "updates are lost" in describe(outer)
+    assert "updates are lost" not in describe(with_stochastic_rounding(outer))
 
 
 def test_any_optimizer_steps_in_backward():

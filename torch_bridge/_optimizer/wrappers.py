@@ -6,9 +6,9 @@ import torch
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside any wrappers that share its groups."""
+    """The optimizer inside any wrappers that share its groups, and do not round its steps."""
     inner = getattr(optimizer, "optimizer", None)
-    if not isinstance(inner, torch.optim.Optimizer):
+    if not isinstance(inner, torch.optim.Optimizer) or "_halfstep_seed" in vars(optimizer):
         return optimizer
     has_other_groups = (
         getattr(optimizer, "param_groups", inner.param_groups) is not inner.param_groups

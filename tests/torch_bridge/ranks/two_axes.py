@@ -26,6 +26,7 @@ def test_fsdp_over_tensor_parallelism():
     params = list(fully_shard(both, mesh=mesh["data"]).parameters())
     for p in params:
         assert torch.equal(p.full_tensor()[dtensor.locate(p).box], p.to_local())
-    for backend in ("auto", *TRITON):
-        check_against_unsharded(params, "sgd", backend=backend)
+    # A seed that has already stepped these weights would be replaced, and not so for their copies.
+    for seed, backend in enumerate(("auto", *TRITON), start=1):
+        check_against_unsharded(params, "sgd", backend=backend, seed=seed)
     check_against_unsharded(params[:1], "kron")
