@@ -84,18 +84,13 @@ for _pattern, _function in {
     rf"div\.rn\.(?P<type>{_FLOAT})": np.divide,
     rf"sqrt\.rn\.(?P<type>{_FLOAT})": np.sqrt,
     rf"rcp\.rn\.(?P<type>{_FLOAT})": np.reciprocal,
-    # Only the losses, and NVIDIA's own library for erfinv and tanh, use these.
+    # Only NVIDIA's own library, in erfinv, uses these three.
     r"fma\.rn\.ftz\.(?P<type>f32)": lambda x, y, z: _flushed(
         (x.astype(float) * y + z).astype(_F32)
     ),
-    r"ex2\.approx(?:\.ftz)?\.(?P<type>f32)": lambda x: _approximate(np.exp2(x)),
-    r"rcp\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(_flushed(1 / _flushed(x))),
-    r"copysign\.(?P<type>f32)": lambda sign, x: np.copysign(x, sign),
-    r"abs\.ftz\.(?P<type>f32)": lambda x: np.abs(_flushed(x)),
-    r"(?:add|add\.rn)\.ftz\.(?P<type>f32)": lambda x, y: _flushed(_flushed(x) + _flushed(y)),
-    r"(?:mul|mul\.rn)\.ftz\.(?P<type>f32)": lambda x, y: _flushed(_flushed(x) * _flushed(y)),
     r"lg2\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(np.log2(_flushed(x))),
     r"rsqrt\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(1 / np.sqrt(_flushed(x))),
+    r"ex2\.approx\.(?P<type>f32)": lambda x: _approximate(np.exp2(x)),
     r"div\.full\.(?P<type>f32)": lambda x, y: _approximate(x / y),
     r"div\.approx\.ftz\.(?P<type>f32)": _quick_quotient,
     r"sqrt\.approx\.ftz\.(?P<type>f32)": lambda x: _approximate(np.sqrt(_flushed(x))),
@@ -177,12 +172,9 @@ def _truncate(warp, target, source, *, new_type):
     warp.write(target, values.clip(limits.min, limits.max).astype(new_type))
 
 
-@_instruction(
-    rf"setp\.(?P<test>eq|ne|lt|le|gt|ge|num|nan)(?P<unordered>u?)"
-    rf"(?P<flushes>\.ftz)?\.(?P<type>{_ANY})"
-)
-def _compare(warp, target, x, y, *, test, unordered, flushes, type):
-    x, y = (_flushed(warp.read(z, type)) if flushes else warp.read(z, type) for z in (x, y))
+@_instruction(rf"setp\.(?P<test>eq|ne|lt|le|gt|ge|num|nan)(?P<unordered>u?)\.(?P<type>{_ANY})")
+def _compare(warp, target, x, y, *, test, unordered, type):
+    x, y = warp.read(x, type), warp.read(y, type)
     has_nan = (x != x) | (y != y)
     if test in ("num", "nan"):
         warp.write(target, has_nan == (test == "nan"))

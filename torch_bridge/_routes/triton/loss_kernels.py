@@ -4,12 +4,23 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from jax_opt import _for_torch
 
 BLOCK = tl.constexpr(2048)
 LOWEST = tl.constexpr(_for_torch.LOWEST)
+
+
+@triton.jit
+def _tanh(x):
+    """The library's own may branch for each element. Near zero, where 1 - exp would lose digits,
+    this takes Taylor's series."""
+    size, square = tl.abs(x), x * x
+    series = 62 / 2835 - square * (1382 / 155925)
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series))
+    power = tl.exp(-2 * size)
+    large = (1 - power) / (1 + power)
+    return tl.where(size < 0.3, x + x * square * series, tl.where(x < 0, -large, large))
 
 
 @triton.jit
@@ -20,7 +31,7 @@ def _load(logits, bias, columns, width, softcap):
         x += tl.load(bias + columns, columns < width, 0).to(tl.float32)
     slope = 1.0
     if softcap is not None:
-        x = libdevice.tanh(x * (1 / softcap))
+        x = _tanh(x * (1 / softcap))
         x, slope = x * softcap, 1 - x * x
     return x, slope
 
