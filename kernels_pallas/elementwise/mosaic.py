@@ -11,6 +11,7 @@ from kernels_pallas.elementwise.block import Kernel, Refs, run_block
 from kernels_pallas.elementwise.body import result_dtypes
 from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import GROUP
+from kernels_pallas.rules.adam import in_a_kernel
 
 plgpu: Any = mosaic_gpu  # types are checked against the oldest JAX, where this API differs
 
@@ -76,4 +77,5 @@ def run_blocks(
     def write(refs: Any) -> None:
         launch(scalars, keys, rows, only_read, refs)
 
-    return write(to_write)
+    with in_a_kernel(True):
+        return write(to_write)

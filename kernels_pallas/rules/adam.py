@@ -31,12 +31,18 @@ NO_EPS_ROOT = np.float32(0)
 _NOISE_MATTERS_ABOVE = 0.951
 
 
-@jax.custom_jvp
+in_a_kernel = jax.make_user_context(default_value=False)
+"""Mosaic in jax 0.11.2 cannot compile a custom derivative, and a kernel needs none."""
+
+
 def safe_root(square: jax.Array) -> jax.Array:
-    return jnp.sqrt(square)
+    return jnp.sqrt(square) if in_a_kernel.value else _differentiable_root(square)
 
 
-@safe_root.defjvp
+_differentiable_root = jax.custom_jvp(lambda square: jnp.sqrt(square))
+
+
+@_differentiable_root.defjvp
 def _slope_of_root(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
     # At a zero gradient the true slope is infinite, and would make every derivative NaN.
     root = safe_root(*primals)

@@ -78,7 +78,9 @@ def test_it_says_what_a_setting_did_not_reach():
 
 def test_it_shows_each_groups_role_algorithm_formats_and_route(route):
     model = torch.nn.Sequential(torch.nn.Embedding(9, 64), torch.nn.Linear(64, 64)).bfloat16()
-    assert rows(torch_bridge.SRMuon(model, state_dtype="int8", backend=route))[4:7] == [
+    optimizer = torch_bridge.SRMuon(model, state_dtype="int8", backend=route)
+    route = "triton" if route == "auto" else route
+    assert rows(optimizer)[4:7] == [
         ["0 matrices", "1", "4,096", "Muon", "bfloat16", "bfloat16", "int8", route],
         ["1 embeddings", "1", "576", "AdamW", "bfloat16", "bfloat16", "bfloat16", route],
         ["2 vectors", "1", "64", "AdamW", "bfloat16", "bfloat16", "bfloat16", route],

@@ -178,3 +178,16 @@ def test_the_benchmarks_simulation_has_the_roundings_of_a_gpu(gpu_products):
         simulated = in_jax()
     errors = [relative_error(x, param.detach().numpy()) for x in (simulated, in_jax())]
     assert errors[0] < errors[1] / 3
+
+
+@pytest.mark.parametrize("kind", ["no memory", "negated"])
+def test_no_kernel_reads_a_gradient_that_is_not_at_its_address(card, auto_takes_triton, kind):
+    def moved(is_plain):
+        optimizer = train(SRMuon(params := parameters([(8, 16)], "float32")), [0])
+        (zeros,) = torch.autograd.grad(torch.sgn(params[0]).sum(), params)
+        grad = zeros if kind == "no memory" else params[0].grad._neg_view()
+        params[0].grad = torch.empty_like(params[0]).copy_(grad) if is_plain else grad
+        optimizer.step()
+        return snapshot(optimizer)
+
+    assert_same_bits(moved(False), moved(True))

@@ -137,9 +137,10 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """A GPU's sums take another order on unaligned memory, where DDP may put a gradient at one step
-    and not at the next. Such a tensor is copied, so that a resumed run has the same bits."""
+    and not at the next. Such a tensor is copied, so that a resumed run has the same bits. So is
+    one that a kernel cannot read at its address."""
     stack = torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
-    return stack.clone() if stack.data_ptr() % 16 else stack
+    return _tensors.fresh_copy(stack) if stack.data_ptr() % 16 else _tensors.addressable(stack)
 
 
 @record_function("halfstep_directions")
