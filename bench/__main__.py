@@ -17,7 +17,6 @@ SUITES = {
     "chains": _JAX,
     "scaling": _JAX,
     "kernels": _JAX,
-    "gram": _JAX,
     "matrix_memory": _JAX,
     "psgd_time": _JAX,
     "psgd_steps": _JAX,

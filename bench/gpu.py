@@ -34,7 +34,7 @@ _OTHER_TESTS = {
     "muon_whole_model rounding_mode",
     "jax_opt": "trial int8 losses matmul muon matrix accumulate backends against_reference "
     "psgd_reference round known_faults",
-    "kernels_pallas": "launch gram indexing",
+    "kernels_pallas": "launch indexing",
 }
 
 
@@ -119,7 +119,7 @@ def _stages(out: Path, small: bool) -> list[_Stage]:
     parts, triton = _PROCESSES - 1, _files("torch_bridge", _TRITON_TESTS)
     first = [_test_job(triton, f"{i + 1}/{parts}", True) for i in range(0 if small else parts)]
     others = [file for pair in _OTHER_TESTS.items() for file in _files(*pair)]
-    others = _files("kernels_pallas", "gram") if small else others
+    others = _files("kernels_pallas", "indexing") if small else others
     return [
         _Stage(100, [functools.partial(_section, "machine", ["jax_opt.info"]), *first]),
         suite("step", 70),
@@ -136,7 +136,6 @@ def _stages(out: Path, small: bool) -> list[_Stage]:
                 "kernels",
                 "adamw",
                 "matmul",
-                "gram",
             )
         ),
     ]

@@ -11,7 +11,7 @@ import triton
 from bench import _cards
 from bench._options import Options
 from bench._table import Row, Table
-from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
@@ -77,7 +77,9 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
         _step, _FACTORED, _plain(_FACTORED)._replace(factors=(_F32, _F32))
     ),
     "Adding to an int8 gradient": partial(_step, SUM_RULE, _int8(SUM_RULE)),
-    "Rounding fp32 to bf16": lambda: _Kernel(source.load(source.round_source(Round(_BF16), _F32))),
+    "Rounding fp32 to bf16": lambda: _Kernel(
+        source.load(source.step_source(COPY, Operands(_F32, _BF16), False, 0))
+    ),
     "The norm": lambda: _Kernel(kernels.halfstep_squares, layout.NORM_CHUNK, layout.NORM_UNROLLED),
 }
 

@@ -16,7 +16,7 @@ from jax_opt._core.arguments import SharedOptions, dtype_name
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, optimizer_state, widen
-from jax_opt._core.stepping import AVERAGE, in_place_if, leaf_keys, move_scalars, run_steps
+from jax_opt._core.stepping import in_place_if, leaf_keys, move_scalars, run_steps
 from jax_opt._core.transform import (
     FAST_GRADIENTS_ONLY,
     Update,
@@ -25,6 +25,7 @@ from jax_opt._core.transform import (
     transformation,
 )
 from jax_opt._step import step
+from kernels_pallas.elementwise.body import AVERAGE
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.coded import is_coded

@@ -72,7 +72,7 @@ def sr_adamw(
         column's over the matrix's, and each element of `u` is held to [-3, 3]. Each matrix of a
         stack has its own, and a kernel of shape (outputs, inputs, *window) has a row for each
         output. Vectors and small or thin leaves keep a full `v`. A state with full moments is
-        converted at its first step. XLA steps these matrices, whatever the `backend`.
+        converted at its first step. On a GPU, XLA steps these matrices.
       state_dtype: the moments' dtype. By default the parameter's, but bfloat16 for float16
         parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
         matrices and convolutions in a byte an element. "int8_matrices" leaves out kernels of

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import check_number
 from jax_opt._core.leaves import Leaves
-from jax_opt._core.stepping import AVERAGE, move_scalars, run_steps
+from jax_opt._core.stepping import move_scalars, run_steps
 from jax_opt._round import key_words
+from kernels_pallas.elementwise.body import AVERAGE
 from kernels_pallas.elementwise.noise import derive_key
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.scaling import GradScaling

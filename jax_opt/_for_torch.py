@@ -11,7 +11,7 @@ from jax_opt._backends.selection import ONLY_XLA, Selection, check_not_forked, s
 from jax_opt._core import arguments
 from jax_opt._core.elementwise import make_state, state_type_of
 from jax_opt._core.leaves import flatten_state
-from jax_opt._core.stepping import leaf_keys, step_scalars
+from jax_opt._core.stepping import step_scalars
 from jax_opt._core.transform import check_state
 from jax_opt._loss_checks import Softmax
 from jax_opt._matrix import for_torch as matrix
@@ -23,6 +23,6 @@ from jax_opt._psgd import _plan as psgd_plans
 from jax_opt._psgd import _settings as psgd_settings
 from jax_opt._psgd._method import Whitening
 from jax_opt._psgd._optimizer import PSGDState
-from jax_opt._round import parse_formats, round_array
+from jax_opt._round import parse_formats
 from jax_opt._token_kl import LARGEST_LOG_RATIO
 from jax_opt._token_losses import LARGEST_SLOPE, LOWEST, classes_per_chunk

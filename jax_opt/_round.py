@@ -11,9 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import check_backend, parse_dtype
-from kernels_pallas.elementwise.body import Round
+from jax_opt._core.stepping import move_scalars
+from kernels_pallas.elementwise.body import COPY
 from kernels_pallas.elementwise.noise import derive_key
 from kernels_pallas.elementwise.operands import Operands
+from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.formats.rounding import NARROW_DTYPES, to_float32, widen
 
@@ -22,9 +24,9 @@ def round_leaves(
     selection: Selection, dtype: np.dtype, keys: jax.Array, arrays: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Rounds `arrays[i]` with `keys[i]`."""
-    unused_scalars = jnp.zeros(1, jnp.float32)
-    leaves = [Operands(to_float32(x)) for x in arrays]
-    results = dispatch.run(selection, [Round(dtype)] * len(leaves), unused_scalars, keys, leaves)
+    scalars = move_scalars(0.0, 0.0, GradScaling(1.0, True), np.dtype(np.float32))
+    leaves = [Operands(to_float32(x), jnp.zeros_like(x, dtype)) for x in arrays]
+    results = dispatch.run(selection, [COPY] * len(leaves), scalars, keys, leaves)
     return [each.value for each in results]
 
 

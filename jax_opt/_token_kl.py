@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_opt import _token_losses as chunked
+from jax_opt._backends.sharding import varying_like
 from jax_opt._loss_checks import Softmax
 from jax_opt._sharded_head import Split, on_shards
 from jax_opt._token_losses import Inputs
@@ -101,4 +102,4 @@ def divergences(softmax: Softmax, reverse: bool, student: Any, teacher: Any) -> 
     """Each model is its hidden states and its weight."""
     labels = jnp.zeros_like(student[0].sum(-1, jnp.float32), jnp.int32)  # sharded as the tokens are
     inputs = Inputs(student[0], student[1], None, teacher, labels, labels == 0)
-    return _divergences(softmax, reverse, chunked.varying_alike(inputs))
+    return _divergences(softmax, reverse, varying_like(inputs, inputs))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_opt._backends.sharding import varying_axes
+from jax_opt._backends.sharding import varying_like
 from jax_opt._loss_checks import Softmax
 from jax_opt._sharded_head import Split, on_shards
 from kernels_pallas.formats.plain import compute_dtype
@@ -257,18 +257,8 @@ def _from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array
 _from_hidden.defvjp(_forward, _backward)
 
 
-def varying_alike(inputs: Inputs) -> Inputs:
-    """Inside shard_map, this sums the gradient of a replicated head over the devices."""
-
-    def with_the_rest(x: jax.Array) -> jax.Array:
-        missing = varying_axes(inputs) - varying_axes(x)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    return jax.tree.map(with_the_rest, inputs)
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     """The losses of a linear head, whose logits are only ever made a chunk of classes at a time,
     and its entropies, which mean nothing unless they were asked for."""
-    return _from_hidden(softmax, varying_alike(inputs))
+    # Inside shard_map, the cast sums the gradient of a replicated head over the devices.
+    return _from_hidden(softmax, varying_like(inputs, inputs))

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from jax_opt._for_torch import arguments
-from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.body import AVERAGE
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.rules.sgd import Sgd
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes.launch import Job, Launcher
+from torch_bridge._routes.launch import Job, launcher
 from torch_bridge._state.settings import plain
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
@@ -19,7 +18,6 @@ from torch_bridge._tensors import times_repeated
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
 _STRIDE = 0x9E3779B1
-_TOWARD = Step(Sgd("l2"))
 
 
 def _noise_count(shard: torch.Tensor, count: int) -> int:
@@ -42,10 +40,6 @@ class _Averaging:
 
     def __init__(self, decay: float, seed: int) -> None:
         self._decay, self._seed = decay, seed
-        self._launcher = Launcher()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Averaging, (self._decay, self._seed)
 
     def _move(self, averages: list[Any], weights: list[Any], n_averaged: Any) -> None:
         count = 0 if n_averaged is None else int(n_averaged)
@@ -54,15 +48,13 @@ class _Averaging:
             weight = checks.settled(weight, average)
             _check_pair(f"averaged tensor {position}", average, weight)
             operands = Operands(dtensor.local(weight), dtensor.local(average))
-            job = Job(_TOWARD, operands, position, 0, dtensor.locate(average))
+            job = Job(AVERAGE, operands, position, 0, dtensor.locate(average))
             jobs.setdefault(id(average), job)  # one that is listed twice moves once
         counted = [x._replace(steps=_noise_count(x.operands.weight, count)) for x in jobs.values()]
         seed = (self._seed + _SALT) % 2**64
         torch.autograd.graph.increment_version(averages)
         with DeferredInterrupt():
-            # Descent along the model's negated weight, with an L2 decay of 1, is a move toward it.
-            rate, decay, momentum, dampening, factor = 1.0 - self._decay, 1.0, 0.0, 0.0, -1.0
-            self._launcher("auto", counted, seed, rate, decay, momentum, dampening, factor)
+            launcher()("auto", counted, seed, 1.0 - self._decay, 1.0, -1.0)
 
     @torch.compiler.disable
     @torch.no_grad()

@@ -1,33 +1,25 @@
 """Stochastic rounding of tensors."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 
-from jax_opt._for_torch import parse_formats, round_array
+from jax_opt._for_torch import parse_formats
 from torch_bridge import _tensors
-from torch_bridge._routes import exchange
-from torch_bridge._routes.devices import running_on, selection_for
-from torch_bridge._routes.triton.route import Triton
-
-
-@functools.cache
-def _triton_on(device: torch.device) -> Triton | None:
-    return Triton.open("auto", device, alone=True)
+from torch_bridge._routes.launch import launcher
 
 
 def _rounded(
     tensor: torch.Tensor, dtype: np.dtype, out_dtype: np.dtype, seed: torch.Tensor
 ) -> torch.Tensor:
-    if (triton := _triton_on(tensor.device)) and triton.rounds(tensor, dtype):
-        rounded = triton.round(tensor, _tensors.torch_dtype(dtype), seed)
-        return rounded.to(_tensors.torch_dtype(out_dtype))
-    backends, words = selection_for("auto", tensor.device), np.array(seed.tolist(), np.uint32)
-    with running_on(tensor.device, tensor.dtype == torch.float64 or out_dtype == np.float64):
-        array = exchange.call(lambda x: round_array(backends, dtype, out_dtype, x, words), tensor)
-        return exchange.to_torch(array, tensor.device)
+    if tensor.dtype == torch.float64:  # a finite value must stay finite
+        largest = torch.finfo(torch.float32).max
+        tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
+    source = tensor if tensor.itemsize in (2, 4) else tensor.float()
+    result = torch.empty(tensor.shape, dtype=_tensors.torch_dtype(dtype), device=tensor.device)
+    launcher().copy("auto", source, result, seed.int().view(torch.int64).to(tensor.device))
+    return result.to(_tensors.torch_dtype(out_dtype))
 
 
 class _Round(torch.autograd.Function):

@@ -5,12 +5,10 @@ whatever that wrote or returned. The noise follows from a seed and the operation
 block, so replicas that run the same operations stay identical.
 """
 
-import collections
 import contextlib
 import functools
 import itertools
 import re
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +19,7 @@ from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._gradients.stand_in import GradientStandIn
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.launch import Launcher
+from torch_bridge._routes.launch import launcher
 from torch_bridge._routes.packing import elements_at_once
 from torch_bridge._state.settings import plain
 from torch_bridge._tensors import times_repeated
@@ -47,7 +45,6 @@ _EXACT = frozenset(
 _MOVES = re.compile(r"c10d|^fsdp|^symm_mem")  # the operations of collectives
 _SALT = 0xA0761D6478BD642F
 
-_launchers: dict[int, Launcher] = collections.defaultdict(Launcher)  # by thread
 _entries = itertools.count(1)
 
 
@@ -181,8 +178,8 @@ class RoundingMode(TorchDispatchMode):
         beyond = rounded.float()
         torch.sub(values, beyond, out=beyond).nan_to_num_(0.0, 0.0, 0.0)
         repeats = times_repeated(old, self._count, self._seed) if self.may_repeat else 0
-        seed, launcher = (self._seed + repeats * _SALT) % 2**64, _launchers[threading.get_ident()]
-        launcher.add("auto", beyond, rounded, seed, self._count, place)
+        seed = (self._seed + repeats * _SALT) % 2**64
+        launcher().add("auto", beyond, rounded, seed, self._count, place)
         return rounded
 
     def _rounded(self, values: Any, dtype: torch.dtype) -> Any:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax
 
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Results
 
 
@@ -49,13 +49,13 @@ class Backend(abc.ABC):
         """Raises `Unsuited` or `Broken`. If `automatic`, it takes only what it is fastest at."""
 
     @abc.abstractmethod
-    def supports(self, body: Body, leaf: Operands) -> bool:
+    def supports(self, body: Step, leaf: Operands) -> bool:
         """Whether it runs this work. If not, the next back end is asked."""
 
     @abc.abstractmethod
     def run(
         self,
-        bodies: Sequence[Body],
+        bodies: Sequence[Step],
         wholes: Sequence[tuple[int, ...]],
         scalars: jax.Array,
         keys: jax.Array,
@@ -72,11 +72,4 @@ class Backend(abc.ABC):
 
     def sum_squares(self, factor: jax.Array, grads: Sequence[jax.Array]) -> jax.Array:
         """The sum of (gradient * factor) ** 2 over all elements of all `grads`."""
-        raise NotImplementedError
-
-    def supports_gram(self, x: jax.Array) -> bool:
-        return False
-
-    def gram(self, x: jax.Array) -> jax.Array:
-        """X·Xᵀ."""
         raise NotImplementedError

@@ -15,7 +15,7 @@ from jax_opt._backends.per_shard import per_shard
 from jax_opt._backends.selection import Selection
 from jax_opt._backends.twins import batched_as, differentiated_as
 from jax_opt._backends.xla import Xla
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Results, values_of
 
 
@@ -41,7 +41,7 @@ def _with_plain_twin(
 
 
 def _run_on(
-    bodies: Sequence[Body],
+    bodies: Sequence[Step],
     wholes: Sequence[tuple[int, ...]],
     backend: Backend,
     scalars: jax.Array,
@@ -59,16 +59,11 @@ def _run_on(
         results = backend.run(bodies, wholes, scalars, keys, leaves)
     if not is_kernel:
         return results
+    # Inside `shard_map`, JAX cannot tell that a kernel's results differ where its inputs do.
     return [
-        _varying_like(each, (scalars, keys, leaf))
+        sharding.varying_like(each, (scalars, keys, leaf))
         for each, leaf in zip(results, leaves, strict=True)
     ]
-
-
-def _varying_like(results: Any, inputs: Any) -> Any:
-    """Inside `shard_map`, JAX cannot tell that a kernel's results differ where its inputs do."""
-    missing = sharding.varying_axes(inputs) - sharding.varying_axes(results)
-    return lax.pcast(results, tuple(missing), to="varying") if missing else results
 
 
 def _placed_alike(leaf: Operands) -> Operands:
@@ -82,7 +77,7 @@ def _placed_alike(leaf: Operands) -> Operands:
 @jax.named_scope("halfstep_elementwise")
 def run(
     selection: Selection,
-    bodies: Sequence[Body],
+    bodies: Sequence[Step],
     scalars: jax.Array,
     keys: jax.Array,
     leaves: Sequence[Operands],
@@ -116,13 +111,3 @@ def sum_squares(selection: Selection, factor: jax.Array, grads: Sequence[jax.Arr
     backend = next(each for each in selection.backends if each.supports_squares([factor, *grads]))
     sum_on = _with_plain_twin(selection, backend, lambda on, *arrays: on.sum_squares(*arrays))
     return sum_on(factor, grads)
-
-
-def gram(selection: Selection, plain: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """X·Xᵀ, from a kernel or else from `plain`."""
-    backend = next((each for each in selection.backends if each.supports_gram(x)), None)
-    if backend is None or not selection.automatic:
-        return plain(x) if backend is None else backend.gram(x)
-    return _with_plain_twin(
-        selection, backend, lambda on, y: on.gram(y) if on is backend else plain(y)
-    )(x)

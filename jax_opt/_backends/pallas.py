@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax_opt._backends import sharding, trial
 from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from kernels_pallas.elementwise import launch
-from kernels_pallas.elementwise.body import Body, Step
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
@@ -24,8 +24,6 @@ from kernels_pallas.rules.adam import Adam
 MIN_SIZE = 2**16
 _RAGGED_MIN_SIZE = 2**22
 
-_GRAM_MIN_ROWS = 32  # with fewer, a tile is nearly all padding
-_GRAM_FASTER_FROM = 4096  # rows, on an H200: see `bench/gram.py`
 _HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 _HOPPER = re.compile(r"\b(G?H[128]00|H20)\b")
 # Mosaic has NVIDIA's cards from Ampere on. A mesh tells no more of a card than its name.
@@ -50,7 +48,6 @@ _warn_once = functools.cache(lambda fault: warn_of_fallback(Broken(fault)))
 class Pallas(Backend):
     launcher: Launcher
     automatic: bool = False
-    has_wgmma: bool = True  # Mosaic's Gram kernel needs this instruction, which only Hopper has
     # The device on which kernels are tried. There is none when they are interpreted, or compiled
     # ahead of time for a card that is not here.
     card: Any = None
@@ -81,17 +78,17 @@ class Pallas(Backend):
         # The commonest kernel shows whether the compiler works here at all.
         if automatic and card and (fault := trial.fault_of(launcher, card, *_BF16_ADAMW)):
             raise Broken(fault)
-        return cls(launcher, automatic, _is_hopper(device) or launcher.interpret, card)
+        return cls(launcher, automatic, card)
 
-    def _is_fastest(self, body: Body, leaf: Operands) -> bool:
+    def _is_fastest(self, body: Step, leaf: Operands) -> bool:
         size = leaf.source.size
         if leaf.scales:  # XLA would hold the float32 moments in memory
             return size >= MIN_SIZE
         # XLA fuses an update with `apply_updates`, and a rounding with its producer.
         least = _RAGGED_MIN_SIZE if size % self.launcher.block else MIN_SIZE
-        return body.overwrites_weight and size >= least
+        return body.overwrites_weight and not body.rule.copies and size >= least
 
-    def supports(self, body: Body, leaf: Operands) -> bool:
+    def supports(self, body: Step, leaf: Operands) -> bool:
         dtypes = dtypes_of(leaf)
         if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body):
             return False
@@ -116,21 +113,10 @@ class Pallas(Backend):
 
     def run(
         self,
-        bodies: Sequence[Body],
+        bodies: Sequence[Step],
         wholes: Sequence[tuple[int, ...]],
         scalars: jax.Array,
         keys: jax.Array,
         leaves: Sequence[Operands],
     ) -> list[Results]:
         return launch.run(self.launcher, bodies, wholes, scalars, keys, leaves)
-
-    def supports_gram(self, x: jax.Array) -> bool:
-        if self.automatic and not (len(x) >= _GRAM_FASTER_FROM and sharding.is_local(x)):
-            return False
-        has_kernel = self.has_wgmma and self.launcher.compiler == "mosaic"
-        return has_kernel and x.dtype == jnp.float32 and len(x) >= _GRAM_MIN_ROWS
-
-    def gram(self, x: jax.Array) -> jax.Array:
-        from kernels_pallas.gram import gram  # which needs a recent jax
-
-        return gram(x, self.launcher.interpret)

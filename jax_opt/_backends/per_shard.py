@@ -20,7 +20,7 @@ from jax.experimental.custom_partitioning import (
 
 from jax_opt._backends.backend import Backend
 from jax_opt._backends.sharding import mesh_of
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import Key, starting_at
 from kernels_pallas.elementwise.operands import Operands, Results
@@ -51,7 +51,7 @@ def _even_spec(mesh: Any, leaf: Operands) -> Any:
 
 def per_shard(
     backend: Backend,
-    bodies: Sequence[Body],
+    bodies: Sequence[Step],
     wholes: Sequence[tuple[int, ...]],
     scalars: jax.Array,
     keys: jax.Array,

@@ -11,7 +11,7 @@ from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, war
 from jax_opt._backends.cpu.backend import Cpu
 from jax_opt._backends.pallas import Pallas
 from jax_opt._backends.xla import Xla
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands
 
 BACKENDS: tuple[type[Backend], ...] = (Cpu, Pallas, Xla)
@@ -37,7 +37,7 @@ class Selection:
         """Whoever names "xla" is promised a program without them."""
         return self.automatic or any(backend.platform for backend in self.backends)
 
-    def backend_for(self, body: Body, leaf: Operands) -> Backend:
+    def backend_for(self, body: Step, leaf: Operands) -> Backend:
         return next(backend for backend in self.backends if backend.supports(body, leaf))
 
 

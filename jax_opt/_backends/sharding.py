@@ -21,6 +21,16 @@ def varying_axes(arrays: Any) -> frozenset[Any]:
     return frozenset().union(*(each.manual_axis_type.varying for each in types))
 
 
+def varying_like(arrays: Any, others: Any) -> Any:
+    """The same arrays, each marked as differing along those axes wherever `others` may."""
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = varying_axes(others) - varying_axes(x)
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(cast, arrays)
+
+
 def is_local(arrays: Any) -> bool:
     """Whether a kernel may take the arrays as they are.
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_opt._backends.backend import Backend, DeviceKind
-from jax_opt._backends.sharding import is_local
 from kernels_pallas.elementwise import xla
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.plain import compute_dtype
 
@@ -25,19 +24,19 @@ class Xla(Backend):
     def open(cls, device: DeviceKind, automatic: bool) -> Self:
         return cls()
 
-    def supports(self, body: Body, leaf: Operands) -> bool:
+    def supports(self, body: Step, leaf: Operands) -> bool:
         return True
 
     def run(
         self,
-        bodies: Sequence[Body],
+        bodies: Sequence[Step],
         wholes: Sequence[tuple[int, ...]],
         scalars: jax.Array,
         keys: jax.Array,
         leaves: Sequence[Operands],
     ) -> list[Results]:
         return [
-            xla.run(body, whole, scalars, keys[row], leaf, bool(leaf.scales) and is_local(leaf))
+            xla.run(body, whole, scalars, keys[row], leaf)
             for row, (body, whole, leaf) in enumerate(zip(bodies, wholes, leaves, strict=True))
         ]
 

@@ -14,20 +14,12 @@ from jax.typing import ArrayLike
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import ONLY_XLA, Selection
 from jax_opt._core.guard import opaque
-from kernels_pallas.elementwise.body import SharedScalars, Step, guarded_product
+from kernels_pallas.elementwise.body import ADDITION, SharedScalars, Step, guarded_product
 from kernels_pallas.elementwise.noise import derive_key, step_words
 from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.rule import Hyper
-from kernels_pallas.rules.sgd import Sgd
-
-MOVE = Step(Sgd("decoupled"))
-"""weight - rate * source - decay * weight."""
-
-AVERAGE = Step(Sgd("l2"))
-"""A running average. Given a decay of 1 and a negated source, it computes weight - rate * (weight -
-source)."""
 
 # Far from the streams of any optimizer, which may have rounded the update that is being added.
 _ADDITION_STREAM = np.uint32(2**31)
@@ -59,8 +51,8 @@ def step_scalars(
 def move_scalars(
     rate: ArrayLike, decay: ArrayLike, scaling: GradScaling, dtype: np.dtype
 ) -> jax.Array:
-    """The vector of scalars that `MOVE` and `AVERAGE` take."""
-    return _stack([*SharedScalars(rate, decay, *scaling), *Sgd.Scalars()], dtype)
+    """The vector of scalars of a rule that has none of its own, such as `MOVE`."""
+    return _stack(SharedScalars(rate, decay, *scaling), dtype)
 
 
 def in_place_if(
@@ -110,7 +102,7 @@ def add_stochastically(
     """Each weight plus its source, rounded; or with `emits_update` the distance to that."""
     scalars_in = functools.partial(move_scalars, -1.0, 0.0, GradScaling(1.0, True))
     keys = leaf_keys(seed, count, positions, _ADDITION_STREAM)
-    body = dataclasses.replace(MOVE, decays=False, emits_update=emits_update)
+    body = dataclasses.replace(ADDITION, emits_update=emits_update)
     # XLA fuses this with the arithmetic that made the sources, which a kernel could not.
     results = run_steps(ONLY_XLA, [body] * len(leaves), scalars_in, keys, leaves)
     return [each.value for each in results]

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_opt._backends.selection import Selection
 from jax_opt._core.stepping import leaf_keys
 from jax_opt._matrix import loop
 from jax_opt._matrix.layers import Stack
@@ -29,7 +28,6 @@ class Specialisation(NamedTuple):
     method: Method
     plan: Any  # of each of the piece's leaves
     format: Format | None  # of their momenta
-    selection: Selection
     due: bool
     hyper_names: tuple[str, ...]
     piece_elements: int  # which a block of a very large matrix should not exceed
@@ -104,9 +102,7 @@ def directions(
         numbers.words[2].astype(jnp.int32),
         dict(zip(static.hyper_names, numbers.hyper, strict=True)),
     )
-    context = Context(
-        static.selection, hyper, count, numbers.grad_factor.astype(plan.dtype), static.due, True
-    )
+    context = Context(hyper, count, numbers.grad_factor.astype(plan.dtype), static.due, True)
     keys = leaf_keys(numbers.words, count, numbers.positions[:, None], METHOD_STREAM)
     shape = len(keys), plan.layering.count
     origins = Index(*(jnp.broadcast_to(word, shape) for word in numbers.origins))

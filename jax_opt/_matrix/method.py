@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_opt._backends.selection import Selection
 from kernels_pallas.rules.rule import Hyper
 
 
@@ -22,7 +21,6 @@ from kernels_pallas.rules.rule import Hyper
 class Context:
     """The values of a step that are the same for all layers."""
 
-    selection: Selection = dataclasses.field(metadata={"static": True})
     hyper: Hyper
     count: jax.Array
     grad_factor: Any  # that the gradients still need

@@ -9,9 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_opt._backends import dispatch
-from jax_opt._backends.selection import Selection
-
 Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -43,13 +40,6 @@ def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
     if _wants_the_highest() or a.dtype != jnp.float32:
         return in_float32(a, b)
     return lax.platform_dependent(a, b, cpu=in_tf32, default=_with_bfloat16_operands)
-
-
-def gram(selection: Selection, times: Product, x: jax.Array) -> jax.Array:
-    """X·Xᵀ. In TF32, a kernel does half the products."""
-    if times is in_tf32 and not _wants_the_highest():
-        return dispatch.gram(selection, lambda y: times(y, y.T), x)
-    return times(x, x.T)
 
 
 def for_momentum(is_narrow: bool) -> Product:

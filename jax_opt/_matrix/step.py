@@ -15,11 +15,12 @@ from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard
 from jax_opt._core import guard
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.pending import StepCall
-from jax_opt._core.stepping import MOVE, leaf_keys, move_scalars
+from jax_opt._core.stepping import leaf_keys, move_scalars
 from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part
 from jax_opt._matrix.method import Context, Method
 from jax_opt._matrix.stack import run_stack
+from kernels_pallas.elementwise.body import MOVE
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.elementwise.operands import Operands
@@ -153,7 +154,7 @@ def _step(
         by_row(call.params),
     )
     due = spec.method.is_due(hyper, count)
-    context = Context(call.selection, hyper, count, scaling.grad_factor, due, scaling.active)
+    context = Context(hyper, count, scaling.grad_factor, due, scaling.active)
     results, new_owns = dict(arrays.targets), []
     for stack, own in zip(stacks(spec.plans), owns, strict=True):
         written, new_own = run_stack(spec.method, context, stack, arrays, own, write)

@@ -217,9 +217,8 @@ class Muon(Method):
         size = jnp.maximum(size, jnp.finfo(plan.dtype).tiny)
         times = products.for_momentum(layer.is_narrow)
         if layer.blocks == 1:
-            gram_of = functools.partial(products.gram, context.selection, times)
             x = as_wide(layer.read(0)) / size
-            result = self._iterate(x, gram_of, times, eps)
+            result = self._iterate(x, lambda y: times(y, y.T), times, eps)
             overlap = jnp.sum(x * result)
 
             def orthogonal(block: Block) -> jax.Array:

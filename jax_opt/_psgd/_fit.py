@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_opt._backends.selection import Selection
 from jax_opt._matrix import products
 from jax_opt._matrix.method import Block, Layer, norm
 from jax_opt._psgd._apply import for_block, precondition
@@ -54,7 +53,6 @@ def _keeps_samples(layer: Layer, q: jax.Array, count: int) -> bool:
 
 
 def _covariances_of(
-    selection: Selection,
     layer: Layer,
     key: jax.Array,
     damping: jax.Array,
@@ -75,7 +73,7 @@ def _covariances_of(
         if q.ndim == 2:
             y = jnp.moveaxis(whitened, axis, 0).reshape(len(q), -1)
             is_kept = _keeps_samples(layer, q, count)
-            return y if is_kept else products.gram(selection, products.in_tf32, y)
+            return y if is_kept else products.in_tf32(y, y.T)
         diagonal = jnp.sum(jnp.square(whitened), [i for i in range(whitened.ndim) if i != axis])
         if axis != layer.axis:
             return diagonal
@@ -129,7 +127,6 @@ def _balance(factors: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
 
 
 def fit(
-    selection: Selection,
     layer: Layer,
     key: jax.Array,
     rescales: bool,
@@ -139,7 +136,7 @@ def fit(
     """Moves one layer's factors a step toward whitening its momentum. With `rescales`, factors that
     are new or far too large are first scaled to the momentum's size."""
     (factors, lipschitz), count = old, math.prod(map(len, old.factors))
-    measure = functools.partial(_covariances_of, selection, layer, key, settings.damping, factors)
+    measure = functools.partial(_covariances_of, layer, key, settings.damping, factors)
     rms, covariances = layer.total(measure, _joined)
     if rescales:
         restart = (lipschitz[0] == 0) | (rms > _RESCALE_ABOVE)

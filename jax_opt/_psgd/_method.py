@@ -71,7 +71,7 @@ class Whitening(Method):
         self, context: Context, plan: Factoring, layer: Layer, old: Preconditioner, key: jax.Array
     ) -> Preconditioner:
         settings, count = self._settings(context, plan.dtype), math.prod(plan.axes)
-        fitting = functools.partial(fit, context.selection, layer, key, self.scale_free)
+        fitting = functools.partial(fit, layer, key, self.scale_free)
         if not self.scale_free:
             return fitting(settings, old)
 

@@ -1,6 +1,6 @@
 """The step of one element, and the ways to run it over arrays.
 
-body      what is done to an element: a step of some rule, or a rounding
+body      what is done to an element: a step of some rule
 scaling   how gradients are scaled, and whether the step is taken
 noise     an element's random bits
 indexing  an element's index in the whole array, on which those depend

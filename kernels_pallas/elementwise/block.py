@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from kernels_pallas.elementwise.body import Body, Step
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import Gaps, Index, in_words, shard_indices
 from kernels_pallas.elementwise.noise import Key, element_hash
 from kernels_pallas.elementwise.operands import Operands, Results
@@ -23,7 +23,7 @@ from kernels_pallas.formats.coded import GROUP
 class Kernel(NamedTuple):
     """What an elementwise kernel is compiled for, besides sizes and dtypes."""
 
-    body: Body
+    body: Step
     gaps: Gaps = ()
     huge: bool = False  # whether indices need their high word
 
@@ -76,7 +76,6 @@ def run_block(
     hashed = element_hash(key, kernel.indices(key, positions))
     scalars = [refs.scalars[i] for i in range(refs.scalars.shape[0])]
     if stored.scales:
-        assert isinstance(kernel.body, Step)
         pairs = zip(stored.flat, stored.spans, strict=True)
         stored = stored.like(over_rows(x) if span > 1 else x for x, span in pairs)
         results = kernel.body(

@@ -1,4 +1,4 @@
-"""Bodies: pure functions from an element as it is stored to the element as it will be.
+"""A body: a pure function from an element as it is stored to the element as it will be.
 
 XLA runs a body on whole arrays, Pallas runs it on blocks, and the printer writes it out for other
 compilers. Bodies are hashable, and their fields are all that a kernel is specialised on besides
@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from kernels_pallas.elementwise.noise import buffer_noise, with_source
-from kernels_pallas.elementwise.operands import Operands, Results, Stored, dtypes_of, values_of
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import buffer_noise, cycled_count, step_words, with_source
+from kernels_pallas.elementwise.operands import Operands, Results, Stored, values_of
 from kernels_pallas.formats import coded, rounding
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.formats.plain import Plain, compute_dtype
+from kernels_pallas.rules.move import Copy, Move
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
 
 
@@ -77,8 +78,11 @@ class Step:
     def scalar_count(self) -> int:
         return len(SharedScalars._fields) + len(self.rule.Scalars._fields)
 
-    def value_dtype(self, dtypes: Operands) -> Any:
-        return dtypes.weight
+    def key_words(self, seed: Any, count: Index, position: Any) -> list[Any]:
+        """The words that are hashed to a tensor's key, after `count` steps."""
+        if self.rule.copies:
+            return list(count)
+        return step_words(seed, cycled_count(count).astype(jnp.uint32), position, jnp.uint32(0))
 
     def scalars(
         self, hyper: Hyper, count: jax.Array, grad_factor: Any, active: Any, times: Product
@@ -101,6 +105,8 @@ class Step:
     ) -> tuple[jax.Array, Moments]:
         """The first half of the arithmetic, on decoded values. The factors' product, if the rule
         reads it, follows the moments."""
+        if self.rule.copies:
+            return rounding.quiet_nans(values.source), ()
         shared, own = self._split(scalars)
         grad = times(values.source, shared.grad_factor)
         if self.decays and self.rule.decay == "l2":
@@ -146,6 +152,9 @@ class Step:
             return tuple(map(Stored, *format.encode(narrowed, noises, largest_of_group, times)))
 
         (source,) = decoded(self.source_format, stored.source)
+        if self.rule.copies:
+            value, _ = self.direction(scalars, Operands(source.astype(wide), None), times)
+            return Results(*encoded(self.weight_format, [stored.weight], [value], 0))
         (weight,) = decoded(self.weight_format, stored.weight)
         held = decoded(self.format, *stored.moments)
         if stored.factors:
@@ -181,38 +190,21 @@ class Step:
         return new
 
 
-@dataclasses.dataclass(frozen=True)
-class Round:
-    """Rounds float32 values to `dtype`. It takes no scalars."""
+MOVE = Step(Move("decoupled"))
+"""weight - rate * source - decay * weight."""
 
-    dtype: np.dtype
-    overwrites_weight = False
-    writes_value = True
+ADDITION = Step(Move("decoupled"), decays=False)
+"""At a rate of -1, it adds the source to the weight."""
 
-    def value_dtype(self, dtypes: Operands) -> np.dtype:
-        return self.dtype
+AVERAGE = Step(Move("l2", rate_power=0))
+"""A running average. Given a decay of 1 and a negated source, it computes weight - rate * (weight -
+source)."""
 
-    def __call__(
-        self,
-        scalars: Sequence[Any],
-        hashed: jax.Array,
-        stored: Operands,
-        *,
-        differentiable: bool = False,
-    ) -> Results:
-        values, noise = rounding.quiet_nans(stored.source), buffer_noise(hashed, 0)
-        return Results(Plain(self.dtype, differentiable).encode(values, noise))
+COPY = Step(Copy("decoupled"), decays=False)
+"""Stores the source in the weight's format, which rounds or decodes it. It reads no scalars."""
 
 
-Body = Step | Round
-
-
-def result_dtypes(body: Body, operands: Operands) -> Results:
-    dtypes = dtypes_of(operands)
-    return dtypes.kept._replace(value=body.value_dtype(dtypes))
-
-
-def aliases(bodies: Sequence[Body], leaves: Sequence[Operands], first: int) -> dict[int, int]:
+def aliases(bodies: Sequence[Step], leaves: Sequence[Operands], first: int) -> dict[int, int]:
     """Maps each operand that is updated in place to the result that reuses its memory. Both are
     numbered in flattened order, the operands from `first` on."""
     numbers = iter(range(first, first + sum(len(leaf.flat) for leaf in leaves)))

@@ -17,7 +17,7 @@ from jax import lax
 
 from kernels_pallas.elementwise import xla
 from kernels_pallas.elementwise.block import Kernel
-from kernels_pallas.elementwise.body import Body
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import is_huge, shard_gaps
 from kernels_pallas.elementwise.noise import Key
 from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
@@ -92,7 +92,7 @@ def _run_alike(
 
 def run(
     launcher: Launcher,
-    bodies: Sequence[Body],
+    bodies: Sequence[Step],
     wholes: Sequence[xla.Shape],
     scalars: jax.Array,
     keys: jax.Array,

@@ -8,7 +8,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
-from kernels_pallas.elementwise.body import result_dtypes
 from kernels_pallas.elementwise.operands import Operands, Results
 from kernels_pallas.formats.coded import GROUP
 from kernels_pallas.rules.adam import in_a_kernel
@@ -65,7 +64,7 @@ def run_blocks(
         grid_names=("program",),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )
-    dtype = result_dtypes(kernel.body, leaves[0]).value
+    dtype = leaves[0].weight.dtype
     only_read = [(leaf.source, None if in_place else leaf.weight) for leaf in leaves]
     to_write = tuple(
         leaf.kept._replace(value=leaf.weight if in_place else lax.empty(leaf.source.shape, dtype))

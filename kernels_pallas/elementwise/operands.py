@@ -41,7 +41,7 @@ def _with_scales(slot: Any, values: Any, scales: Iterator[Any]) -> Any:
 class Results(NamedTuple):
     """What a body returns. The moments take the memory of the old ones."""
 
-    value: Any  # the new weight, its update, or the rounded values
+    value: Any  # the new weight, or its update
     moments: tuple[Any, ...] = ()
 
     @property
@@ -67,7 +67,7 @@ class Operands(NamedTuple):
     """One parameter's slots, or something about each of their arrays, such as its dtype."""
 
     source: Any  # only read: the gradient, or the values to be rounded
-    weight: Any = None  # None for a rounding
+    weight: Any
     moments: tuple[Any, ...] = ()  # one for each of the rule's buffers
     # A factor for each row and one for each column, if the rule reads them. They are only read. XLA
     # takes them broadcast to the parameter's shape, and a kernel looks them up by the index.
@@ -76,12 +76,12 @@ class Operands(NamedTuple):
     @property
     def kept(self) -> Results:
         """The slots that a step replaces."""
-        return Results(self.source if self.weight is None else self.weight, self.moments)
+        return Results(self.weight, self.moments)
 
     @property
     def model(self) -> Any:
         """The array whose shape, sharding and precision the work follows."""
-        return values_of(self.kept.value)
+        return values_of(self.weight)
 
     @property
     def scales(self) -> tuple[Any, ...]:
@@ -91,14 +91,10 @@ class Operands(NamedTuple):
     @property
     def flat(self) -> tuple[Any, ...]:
         """Each slot's values, then the scales, and last the factors."""
-        if self.weight is None:
-            return self.kept.flat
         return values_of(self.source), *self.kept.flat, *_scales_of(self.source), *self.factors
 
     def like(self, flat: Iterable[Any]) -> "Operands":
         """The inverse of `flat`."""
-        if self.weight is None:
-            return Operands(self.kept.like(flat).value)
         source = next(rest := iter(flat))
         weight, moments = self.kept.like(rest)
         return Operands(_with_scales(self.source, source, rest), weight, moments, tuple(rest))

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from kernels_pallas.elementwise.body import Body, Step
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import Index
-from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word, step_words
+from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
 from kernels_pallas.rules import factored
@@ -182,9 +182,8 @@ def trace_preparation(body: Step) -> Program:
 
     def prepare(hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any) -> Any:
         named: Mapping[str, Any] = dict(zip(body.hyperparameters, hyper, strict=True))
-        steps = cycled_count(count)
-        scalars = body.scalars(named, steps, grad_factor, 1.0, operator.mul)
-        words = step_words(seed, steps.astype(jnp.uint32), position, jnp.uint32(0))
+        scalars = body.scalars(named, cycled_count(count), grad_factor, 1.0, operator.mul)
+        words = body.key_words(seed, count, position)
         return (
             [jnp.asarray(x, jnp.float32) for x in scalars],
             key_word(words, 0),
@@ -209,7 +208,7 @@ def trace_halves(body: Step) -> tuple[Program, Program]:
     )
 
 
-def trace_element(body: Body, dtypes: Operands, huge: bool = False) -> Program:
+def trace_element(body: Step, dtypes: Operands, huge: bool = False) -> Program:
     """The whole body, from stored values to stored values.
 
     The inputs are the scalars, the two words of the key, the element's index (two words if `huge`)
@@ -218,14 +217,10 @@ def trace_element(body: Body, dtypes: Operands, huge: bool = False) -> Program:
 
     def element(scalars: Any, key: Key, index: Index, stored: Operands) -> Any:
         hashed = element_hash(key, index)
-        if isinstance(body, Step):
-            return body(
-                scalars, hashed, stored, times=operator.mul, largest_of_group=largest_of_group
-            )
-        return body(scalars, hashed, Operands(stored.source.astype(jnp.float32)))
+        return body(scalars, hashed, stored, times=operator.mul, largest_of_group=largest_of_group)
 
     word = jnp.uint32
-    scalars = [jnp.float32] * body.scalar_count if isinstance(body, Step) else []
+    scalars = [jnp.float32] * body.scalar_count
     index = Index(word, word if huge else None)
     return trace(element, scalars, Key(word, word, None, None), index, dtypes)
 
@@ -276,20 +271,14 @@ def trace_factors() -> Program:
     return trace(averaged, pair, pair, pair, jnp.float32, pair)
 
 
-def trace_key() -> Program:
-    """The program that hashes the two words of a rounding's seed to the two words of its key."""
-    return trace(lambda *words: (key_word(words, 0), key_word(words, 1)), jnp.uint32, jnp.uint32)
-
-
 @functools.cache
-def fits_a_kernel(body: Body) -> bool:
+def fits_a_kernel(body: Step) -> bool:
     """Whether the body keeps to the operations that every kernel has."""
     try:
-        if isinstance(body, Step):
-            trace_preparation(body)
-            trace_halves(body)
-            for format in filter(None, (body.format, body.source_format, body.weight_format)):
-                list(map(trace_codec, format.codecs))
+        trace_preparation(body)
+        trace_halves(body)
+        for format in filter(None, (body.format, body.source_format, body.weight_format)):
+            list(map(trace_codec, format.codecs))
     except Unprintable:
         return False
     return True

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from kernels_pallas.elementwise.body import Body, Step
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Results, Stored, values_of
 from kernels_pallas.formats.coded import GROUP
 
@@ -29,7 +29,7 @@ def numbers(count: int) -> list[float]:
     return [0.9**i for i in range(1, count + 1)]
 
 
-def sample(body: Body | None, dtypes: Operands, seed: int, length: int = LENGTH) -> Operands:
+def sample(body: Step, dtypes: Operands, seed: int, length: int = LENGTH) -> Operands:
     """One parameter's flat arrays. Groups differ in magnitude, and so in their scales."""
     random, size = np.random.default_rng(seed), length - length % GROUP * bool(dtypes.scales)
     magnitudes = 2 ** random.uniform(-4, 1, size // GROUP + 1)
@@ -42,7 +42,7 @@ def sample(body: Body | None, dtypes: Operands, seed: int, length: int = LENGTH)
         return random.normal(size=size) * np.repeat(magnitudes, GROUP)[:size]
 
     leaf = dtypes.like(map(np.ndarray.astype, map(draw, dtypes.flat, dtypes.spans), dtypes.flat))
-    for moment, buffer in zip(leaf.moments, body.rule.buffers if isinstance(body, Step) else ()):  # noqa: B905
+    for moment, buffer in zip(leaf.moments, body.rule.buffers, strict=False):
         if buffer.is_root:
             np.abs(values_of(moment), out=values_of(moment))
     return leaf

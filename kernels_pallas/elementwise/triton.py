@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from kernels_pallas.elementwise.block import Kernel, Refs, run_block
-from kernels_pallas.elementwise.body import aliases, result_dtypes
+from kernels_pallas.elementwise.body import aliases
 from kernels_pallas.elementwise.operands import Operands, Results
 
 
@@ -28,10 +28,8 @@ def run_blocks(
         run_block(kernel, refs, pl.program_id(0), block, operator.getitem, operator.setitem)
 
     manual = jax.typeof(scalars).manual_axis_type  # which shard_map demands of a kernel
-    shapes = jax.tree.map(
-        lambda x, dtype: jax.ShapeDtypeStruct(x.shape, dtype, manual_axis_type=manual),
-        leaves[0].kept,
-        result_dtypes(kernel.body, leaves[0]),
+    shapes = leaves[0].kept.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=manual)
     )
     return pl.pallas_call(
         program,

@@ -1,4 +1,4 @@
-"""The last pass of PSGD and Muon in torch: the weight moves along a direction that is given."""
+"""Rules without moments: the weight moves along a direction that is given, or is replaced."""
 
 import dataclasses
 import math
@@ -30,3 +30,8 @@ class Move(Rule):
         self, s: Scalars, grad: jax.Array, moments: Moments, times: Product
     ) -> tuple[jax.Array, Moments]:
         return grad, ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy(Move):
+    copies: ClassVar = True

@@ -39,6 +39,8 @@ class Rule(abc.ABC):
     Attributes:
       decay: "l2" adds the weight decay to the gradient; "decoupled" takes it from the weight.
       moves_weight: False if it only updates its moments. Kernels then do not write the weight.
+      copies: whether the source takes the weight's place. No arithmetic then touches it, and its
+        noise follows from the two words of the count alone, which a GPU can draw for itself.
       reads_factors: whether `direction` is given one more value after its moments, which it does
         not return: the product of a factor for the element's row and one for its column.
       Scalars: a NamedTuple of what `direction` needs that is the same for every element.
@@ -46,6 +48,7 @@ class Rule(abc.ABC):
 
     decay: Literal["l2", "decoupled"]
     moves_weight: ClassVar[bool] = True
+    copies: ClassVar[bool] = False
     reads_factors: ClassVar[bool] = False
     Scalars: ClassVar[Any]
 

@@ -22,8 +22,8 @@ class Sgd(Rule):
     hyperparameters: ClassVar = {"momentum": Range(1), "dampening": Range(1, closed=True)}
 
     class Scalars(NamedTuple):
-        momentum: ArrayLike = 0.0
-        gradient_share: ArrayLike = 1.0
+        momentum: ArrayLike
+        gradient_share: ArrayLike
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 
 import jax_opt
 from jax_opt._backends.per_shard import per_shard
-from kernels_pallas.elementwise.body import Round
+from kernels_pallas.elementwise.body import COPY
 from kernels_pallas.elementwise.noise import Key
 from kernels_pallas.elementwise.operands import Operands, Results
 from tests import h100
@@ -260,10 +260,8 @@ def test_each_shard_of_such_a_leaf_is_told_where_it_starts():
             return [Results(jnp.zeros_like(leaves[0].source))]
 
     def step(keys):
-        leaf = Operands(jnp.zeros(SCANNED.shape, "bfloat16", out_sharding=P("x", "y")))
-        per_shard(
-            ReportsOrigins(), [Round(SCANNED.dtype)], [SCANNED.shape], jnp.zeros(1), keys, [leaf]
-        )
+        leaf = Operands(*[jnp.zeros(SCANNED.shape, "bfloat16", out_sharding=P("x", "y"))] * 2)
+        per_shard(ReportsOrigins(), [COPY], [SCANNED.shape], jnp.zeros(1), keys, [leaf])
 
     seen = set()
     with jax.set_mesh(mesh_of(AxisType.Explicit)):

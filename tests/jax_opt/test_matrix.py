@@ -14,7 +14,6 @@ import jax_opt
 from bench import matrix_memory
 from jax_opt._matrix import layers
 from jax_opt._state_shardings import temporary_bytes
-from tests import h100
 from tests.helpers import assert_same_bits, bits, normal, repeat, update_then_apply
 
 pytestmark = pytest.mark.slow
@@ -108,18 +107,6 @@ def test_temporaries_at_llamas_size(name, stacked):
     params = matrix_memory.llama(matrix_memory.LLAMAS["Llama-1B"], stacked)
     tx = matrix_memory.optimizers(stacked)[name]
     assert temporary_bytes(tx, params) < matrix_memory.elements(params)
-
-
-@each_optimizer
-def test_auto_takes_the_gram_kernel_for_a_large_matrix_on_an_h100(name):
-    if jax.__version_info__ < (0, 11, 2):
-        pytest.skip("auto takes Pallas from jax 0.11.2")
-    # Each has a shape of its own: Mosaic compiles a kernel, and dumps its PTX, once in a process.
-    shape = {"psgd": (4096, 4096), "muon": (4096, 8192)}[name]
-    tx, params = MAKERS[name](), [jax.ShapeDtypeStruct(shape, "float32")]
-    args = params, jax.eval_shape(tx.init, params), params
-    program = h100.compile_for_h100(lambda p, s, g: jax_opt.step(tx, g, s, p), *args, donate=(0, 1))
-    assert any("halfstep_gram" in ptx for ptx in program.kernels)
 
 
 def test_a_profile_names_the_phases():

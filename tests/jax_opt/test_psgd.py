@@ -241,7 +241,6 @@ def test_pallas_uses_all_three_kernels_on_an_h100():
     kernels = h100.compile_for_h100(
         lambda p, s, g: jax_opt.step(tx, g, s, p), *args, donate=(0, 1)
     ).kernels
-    assert any("halfstep_gram" in ptx for ptx in kernels) == (jax.__version_info__ >= (0, 11, 2))
     assert (
         len({tuple(h100.load_widths(ptx)) for ptx in kernels if "halfstep_elementwise" in ptx}) == 2
     )

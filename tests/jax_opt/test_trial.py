@@ -11,7 +11,7 @@ import pytest
 from jax_opt._backends import trial
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import launch
-from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
@@ -41,7 +41,7 @@ def supports(backend, body, dtypes):
     return backend.supports(body, dtypes.like(shapes))
 
 
-@pytest.mark.parametrize("kernel", [INT8_ADAMW, FP16_LION, (Round(F16), Operands(F32))])
+@pytest.mark.parametrize("kernel", [INT8_ADAMW, FP16_LION, (COPY, Operands(F32, F16))])
 def test_a_right_kernel_passes_even_inside_jit(pallas, kernel):
     assert jax.jit(lambda: supports(pallas, *kernel))()
 

@@ -10,7 +10,7 @@ import pytest
 
 from jax_opt._backends.selection import device_kind, select
 from kernels_pallas.elementwise import xla
-from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.indexing import (
     Index,
     box_indices,
@@ -80,6 +80,6 @@ def test_every_back_end_gives_a_shard_of_a_huge_leaf_its_own_noise(backend, whol
 
 
 def test_noise_does_not_repeat_after_2_to_the_32_elements():
-    halfway, body = Operands(jnp.full(2**16, 1 + 2**-8)), Round(jnp.dtype("bfloat16"))
+    halfway = Operands(jnp.full(2**16, 1 + 2**-8), jnp.zeros(2**16, "bfloat16"))
     keys = [np.array([*KEYS[0, :2], 0, high], np.uint32) for high in range(5)]
-    assert_uncorrelated(xla.run(body, (2**35,), np.zeros(1), key, halfway).value for key in keys)
+    assert_uncorrelated(xla.run(COPY, (2**35,), np.zeros(5), key, halfway).value for key in keys)

@@ -7,7 +7,7 @@ import pytest
 
 from jax_opt._core.conversion import encoded
 from kernels_pallas.elementwise import launch, xla
-from kernels_pallas.elementwise.body import Round, SharedScalars, Step, aliases
+from kernels_pallas.elementwise.body import COPY, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.operands import Operands, Stored
@@ -31,7 +31,7 @@ KERNELS = {
     "sgd": (Step(Sgd("l2"), decays=False), [BF16] * 2),
     "sgd-decoupled": (Step(Sgd("decoupled")), [F32, BF16]),
     "nesterov-update": (Step(Sgd("l2", True, True), emits_update=True), [F16, F16, BF16]),
-    **{f"round-{dtype}": (Round(dtype), [F32]) for dtype in NARROW_DTYPES},
+    **{f"round-{dtype}": (COPY, [F32, dtype]) for dtype in NARROW_DTYPES},
 }
 KEYS = np.random.default_rng(0).integers(2**32, size=(19, 4), dtype=np.uint32)
 KEYS[:, 2:] = 0
@@ -39,10 +39,10 @@ KEYS[:, 2:] = 0
 
 def scalars_for(body):
     values = [*SharedScalars(0.01, 0.001, 0.5), 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8, 1e-4, 0.8]
-    return np.array(values[: getattr(body, "scalar_count", 1)], np.float32)
+    return np.array(values[: body.scalar_count], np.float32)
 
 
-def operands(source, weight=None, *moments):
+def operands(source, weight, *moments):
     return Operands(source, weight, moments)
 
 
@@ -62,7 +62,7 @@ def assert_matches_xla(launcher, name, shapes):
     expected = jax.tree.leaves(
         [xla.run(body, x.source.shape, scalars_for(body), KEYS[i], x) for i, x in enumerate(leaves)]
     )
-    if isinstance(body, Round):
+    if body == COPY:
         assert_same_bits(got, expected)
     for x, y in zip(got, expected, strict=True):
         if x.dtype == jnp.float32:
@@ -94,11 +94,19 @@ def test_on_gpu(compiler, name):
 
 def test_a_shard_gets_the_noise_of_its_place(compiler):
     launcher = Launcher(compiler, interpret=jax.default_backend() != "gpu")
-    body, whole = Round(jnp.dtype(BF16)), normal(0, (9, 40, 50))
+    body, whole = COPY, normal(0, (9, 40, 50))
     box = np.s_[2:8, 20:, 7:32]
     keys = np.array([[*KEYS[0, :2], *Index.of(np.ravel_multi_index((2, 20, 7), whole.shape))]])
-    (got,) = run(launcher, body, [Operands(whole[box])], keys=keys, whole=whole.shape)
-    expected = xla.run(body, whole.shape, scalars_for(body), KEYS[0], Operands(whole))
+    (got,) = run(
+        launcher,
+        body,
+        [Operands(whole[box], whole[box].astype(BF16))],
+        keys=keys,
+        whole=whole.shape,
+    )
+    expected = xla.run(
+        body, whole.shape, scalars_for(body), KEYS[0], Operands(whole, whole.astype(BF16))
+    )
     assert_same_bits(got.value, expected.value[box])
 
 
@@ -137,7 +145,8 @@ def test_compiles_for_h100(compiler, name, shape, count):
     (ptx,) = program.kernels
     assert h100.spilled_bytes(ptx) == 0
     # 128-bit loads bring in all of a thread's elements, which leaves only scalars to the others.
-    bits_per_thread = launcher.block // 128 * sum(8 * x.dtype.itemsize for x in inputs)
+    read = inputs[:1] if body == COPY else inputs
+    bits_per_thread = launcher.block // 128 * sum(8 * x.dtype.itemsize for x in read)
     widths = h100.load_widths(ptx)
     assert widths.count(128) * 128 >= bits_per_thread
     assert min(widths) >= 32

@@ -1,11 +1,11 @@
+import collections
 import functools
 
 import pytest
 import torch
 
 from tests.card import driver
-from torch_bridge import _round
-from torch_bridge._routes import selection, trial
+from torch_bridge._routes import launch, selection, trial
 from torch_bridge._routes.triton import route as triton_route
 
 ROUTES = [
@@ -73,4 +73,4 @@ def auto_takes_triton(monkeypatch):
     """As it does on a GPU."""
     monkeypatch.setattr(triton_route, "_why_unsuited", lambda *_: None)
     monkeypatch.setattr(selection, "_opened", functools.cache(selection._opened.__wrapped__))
-    monkeypatch.setattr(_round, "_triton_on", _round._triton_on.__wrapped__)
+    monkeypatch.setattr(launch, "_launchers", collections.defaultdict(launch.Launcher))

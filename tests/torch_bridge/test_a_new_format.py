@@ -11,7 +11,8 @@ import torch
 
 import jax_opt
 from jax_opt._backends.selection import device_kind, select
-from jax_opt._for_torch import dispatch, leaf_keys, step_scalars
+from jax_opt._core.stepping import leaf_keys
+from jax_opt._for_torch import dispatch, step_scalars
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands, Stored, dtypes_of
 from kernels_pallas.elementwise.scaling import GradScaling

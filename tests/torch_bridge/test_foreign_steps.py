@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.torch_bridge.helpers import assert_same_tensors, parameters, params_of, train
 from tests.torch_bridge.test_any_optimizer import assert_moves_as_in_float32, movement
+from torch_bridge._routes.launch import Launcher
 from torch_bridge import (
     SRAdamW,
     _rounding_mode,
@@ -39,7 +40,7 @@ def test_an_interrupt_inside_the_rounding_leaves_the_old_values(wrapped, monkeyp
 
     optimizer = with_stochastic_rounding(torch.optim.SGD([p := weight()], 0.1))
     p.grad = torch.ones_like(p)
-    monkeypatch.setattr(_rounding_mode.Launcher, "add", interrupted)
+    monkeypatch.setattr(Launcher, "add", interrupted)
     with pytest.raises(KeyboardInterrupt), stochastic_rounding(), torch.no_grad():
         optimizer.step() if wrapped else p.sub_(0.1)
     assert (p == 1.5).all()

@@ -175,12 +175,11 @@ def test_pinned_tensors_step_as_others_do(name, monkeypatch):
     "entry",
     [
         lambda p: torch_bridge.to_optax_state(SRAdamW(p), p),
-        lambda p: torch_bridge.stochastic_round(p[0].double(), torch.bfloat16),
         lambda p: MAKERS["optax"](p),
         lambda p: train(MAKERS["kron"](p, backend="xla"), [0]),
         lambda p: train(SRAdamW(p, backend="xla"), [0]),
     ],
-    ids=["to_optax_state", "round", "optax", "kron", "xla"],
+    ids=["to_optax_state", "optax", "kron", "xla"],
 )
 def test_every_entry_to_jax_turns_its_preallocation_off(entry, monkeypatch):
     params = parameters()
@@ -189,7 +188,7 @@ def test_every_entry_to_jax_turns_its_preallocation_off(entry, monkeypatch):
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
 
-@pytest.mark.parametrize("name", ["adamw", "kron", "optax", "round"])
+@pytest.mark.parametrize("name", ["adamw", "kron", "optax"])
 def test_inputs_outlive_the_work_that_reads_them(name, monkeypatch):
     """On a GPU, XLA does not hold an input, and torch would give its memory to the next one."""
     unfinished, dropped, to_jax, wait = [], [], exchange.to_jax, jax.block_until_ready

@@ -9,6 +9,7 @@ import torch
 from bench._memory import torch_peak_bytes
 from torch_bridge import _rounding_mode, stochastic_rounding
 from torch_bridge._routes import selection
+from torch_bridge._routes import launch
 from torch_bridge._routes.launch import Launcher
 
 BF16, SIZE, SMALL = torch.bfloat16, 2**16, 2.0**-13
@@ -139,5 +140,5 @@ def test_every_route_rounds_alike(any_route, monkeypatch):
         expected = nudged(1, 3001)
     route_for = selection.route_for
     monkeypatch.setattr(selection, "route_for", lambda _, *work: route_for(any_route, *work))
-    monkeypatch.setattr(_rounding_mode, "_launchers", collections.defaultdict(Launcher))
+    monkeypatch.setattr(launch, "_launchers", collections.defaultdict(Launcher))
     assert torch.equal(nudged(1, 3001).cpu(), expected)

@@ -87,8 +87,8 @@ def test_it_is_the_kernel_that_will_run_that_is_checked(breaking, name, dtype):
 
 @pytest.mark.usefixtures("stand_in", "auto_takes_triton")
 def test_a_broken_rounding_is_not_used(breaking):
-    breaking((r"target, start, first", "target, 0 * start, first"), "round_source")
-    with pytest.warns(RuntimeWarning, match="slower back end than 'triton'.*not equal"):
+    breaking((r"origin \+= start", "origin += 0 * start"))
+    with pytest.warns(RuntimeWarning, match="slower back end than 'triton'.*differ"):
         rounded = torch_bridge.stochastic_round(torch.full((2**16,), 1.003), torch.bfloat16)
     assert not torch.equal(*rounded.view(-1, layout.STEP_CHUNK)[:2])
 

@@ -6,7 +6,7 @@ import re
 import jax.numpy as jnp
 import pytest
 
-from kernels_pallas.elementwise.body import Round, Step
+from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
@@ -116,7 +116,9 @@ def test_a_step_with_int8_moments(card, rule, gaps):
     ("given", "dtype"), [*((F32, x) for x in NARROW_DTYPES), (F16, BF16)], ids=str
 )
 def test_a_rounding(card, given, dtype):
-    accesses = compiled(source.load(source.round_source(Round(dtype), given)), card)
+    accesses = compiled(
+        source.load(source.step_source(COPY, Operands(given, dtype), False, 0)), card
+    )
     assert wide_bytes(accesses, "load") >= 8 * given.itemsize
 
 

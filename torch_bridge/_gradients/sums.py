@@ -22,7 +22,7 @@ from torch_bridge._gradients import hooks, streams
 from torch_bridge._gradients.packed import PackedGradient
 from torch_bridge._gradients.packer import GradientPacker
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._routes.launch import Launcher
+from torch_bridge._routes.launch import launcher
 from torch_bridge._routes.packing import packed_form
 from torch_bridge._state.layout import Group
 from torch_bridge._state.settings import plain
@@ -91,7 +91,7 @@ class _Sum:
         self.param = param
         self._node: Any = None  # while the sum is long: the accumulating node, and its hook's end
         self._terms: list[torch.Tensor] = []  # taken from torch, and still to be added
-        self._launcher, self._turn = Launcher(), _Turn()
+        self._turn = _Turn()
         hooks.watch(self)
 
     @property
@@ -155,9 +155,7 @@ class _Sum:
     @torch.no_grad()
     def add(self, grad: torch.Tensor, term: torch.Tensor) -> None:
         (backend, seed), values = self.noise(), dtensor.local(grad)
-        self._launcher.add(
-            backend, dtensor.local(term), values, seed, self.count, dtensor.Place(())
-        )
+        launcher().add(backend, dtensor.local(term), values, seed, self.count, dtensor.Place(()))
         if values.dtype == torch.float16:  # our rounding saturates, but a GradScaler must see inf
             values.masked_fill_(values.abs() == torch.finfo(torch.float16).max, torch.inf)
 

@@ -106,7 +106,7 @@ def _run(call: MethodCall, positions: list[int], stacked: list[Any]) -> list[tor
         np.array(positions, np.uint32),
         call.origins,
     )
-    how = route.selection, due, tuple(hyper), call.most_elements
+    how = due, tuple(hyper), call.most_elements
     static = matrix.Specialisation(call.method, call.plan, call.format, *how)
     arguments = numbers, momenta, grads[0] if grads else None, own
     found, changed = route.run(matrix.directions, static, *arguments)
@@ -137,10 +137,9 @@ def _by_layers(call: MethodCall, positions: list[int], stacked: list[Any]) -> li
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """A GPU's sums take another order on unaligned memory, where DDP may put a gradient at one step
-    and not at the next. Such a tensor is copied, so that a resumed run has the same bits. So is
-    one that a kernel cannot read at its address."""
+    and not at the next. Such a tensor is copied, so that a resumed run has the same bits."""
     stack = torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
-    return _tensors.fresh_copy(stack) if stack.data_ptr() % 16 else _tensors.addressable(stack)
+    return stack.clone() if stack.data_ptr() % 16 else stack
 
 
 @record_function("halfstep_directions")

@@ -6,18 +6,24 @@ quicker cache in front of `prepare`, for the same parameters step after step.
 """
 
 import collections
+import dataclasses
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kernels_pallas.elementwise.body import Step
+import torch
+
+from kernels_pallas.elementwise.body import ADDITION, COPY, Step
+from kernels_pallas.elementwise.indexing import is_huge
 from kernels_pallas.elementwise.operands import Operands, dtypes_of, values_of
-from kernels_pallas.rules.move import Move
 from torch_bridge import _tensors
 from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import buckets, offload, overlap, selection
 from torch_bridge._routes.route import (
+    ALL_ON_HOST,
+    DeviceValues,
     Launch,
     LaunchedParam,
     StepValues,
@@ -27,9 +33,6 @@ from torch_bridge._routes.route import (
 
 _STAGED_ELEMENTS = 2**24  # in one launch of tensors that go through copies
 _MOST_KEPT = 4096
-
-ADDITION = Step(Move("decoupled"), decays=False)
-"""At a rate of -1, this step of plain descent adds its source to the weight."""
 
 
 class Request(NamedTuple):
@@ -127,26 +130,23 @@ class Job(NamedTuple):
     body: Step
     operands: Operands  # this rank's part of each
     position: int  # with the steps that it has taken, this gives the tensor noise of its own
-    steps: int
+    steps: Any  # an int, or an int64 on the tensor's device
     place: Place
 
 
-def _prepare_jobs(backend: str, jobs: Sequence[Job], turns: Sequence[int]) -> list[Launch]:
+def _prepare_jobs(backend: str, jobs: Sequence[Job], turns: Sequence[int]) -> Launches:
     requests, start = [], 0
     for row, (body, operands, position, _, place) in enumerate(jobs):
         indices = range(start, start := start + len(operands.flat))
         requests.append(Request.of(body, operands, position, place, backend).at(row, indices))
-    return prepare(requests, turns).each
+    return prepare(requests, turns)
 
 
 class Launcher:
     """It holds no tensor. Its launches keep their tables, so only one thread may use it at once."""
 
     def __init__(self) -> None:
-        self._prepared: dict[Any, list[Launch]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Launcher, ()
+        self._prepared: dict[Any, Launches] = {}
 
     def __call__(self, backend: str, jobs: Sequence[Job], seed: int, *numbers: float) -> None:
         """`numbers` are the body's hyperparameters, and then a factor for the sources."""
@@ -162,10 +162,27 @@ class Launcher:
             if len(self._prepared) >= _MOST_KEPT:
                 self._prepared.clear()
             self._prepared[key] = _prepare_jobs(backend, jobs, turns)
-        words = seed % 2**32, seed >> 32
-        step = StepValues([(*words, *numbers)], [job.steps for job in jobs], set())
-        for launch in self._prepared[key]:
+        (launches, devices), counts, live = (
+            self._prepared[key],
+            [x.steps for x in jobs],
+            ALL_ON_HOST,
+        )
+        if counts and torch.is_tensor(counts[0]):
+            if counts[0].device in devices:
+                counts, live = (
+                    [x.data_ptr() for x in counts],
+                    DeviceValues(counts_are_addresses=True),
+                )
+            else:
+                counts = [int(x) % 2**64 for x in counts]
+        step = StepValues([(seed % 2**32, seed >> 32, *numbers)], counts, set(), live)
+        for launch in launches:
             launch(step, Tensors.located(flat))
+
+    def copy(self, backend: str, source: Any, target: Any, count: Any = 0, **formats: Any) -> None:
+        """Stores the source in the target's format, with the noise of `count`."""
+        body, place = dataclasses.replace(COPY, **formats), Place((), huge=is_huge(source.shape))
+        self(backend, [Job(body, Operands(source, target), 0, count, place)], 0, 0.0, 0.0, 1.0)
 
     def add(
         self, backend: str, source: Any, target: Any, seed: int, steps: int, place: Place
@@ -173,3 +190,11 @@ class Launcher:
         """Adds a plain source to the target, and rounds the sum."""
         job = Job(ADDITION, Operands(source, target), 0, steps, place)
         self(backend, [job], seed, -1.0, 0.0, 1.0)
+
+
+_launchers: dict[int, Launcher] = collections.defaultdict(Launcher)
+
+
+def launcher() -> Launcher:
+    """This thread's."""
+    return _launchers[threading.get_ident()]

@@ -1,6 +1,5 @@
 """A gradient that is held as codes and scales, and the launches that add to it and read it."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
 from kernels_pallas.rules.sum import SUM_RULE
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._distributed.dtensor import Place
 from torch_bridge._routes import selection
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
-from torch_bridge._routes.launch import ADDITION, Job, Launcher, Request, prepare
+from torch_bridge._routes.launch import Request, launcher, prepare
 from torch_bridge._routes.route import (
     ALL_ON_HOST,
     DeviceValues,
@@ -43,7 +41,7 @@ class Packer:
 
     def __init__(self, format: Format, backend: str, position: int, param: torch.Tensor) -> None:
         refuse_in_capture("start to pack a gradient")
-        self.format, self.backend, self.launcher = format, backend, Launcher()
+        self.format, self.backend = format, backend
         self._position, self._place = position, dtensor.locate(param)
         self._additions: dict[torch.dtype, list[Launch]] = {}
         self._squares: SumSquares | None = None
@@ -100,13 +98,13 @@ class Packed(NamedTuple):
 
     def decoded(self, dtype: torch.dtype) -> torch.Tensor:
         values, packer = torch.empty_like(self.codes, dtype=dtype), self.packer
-        body = dataclasses.replace(ADDITION, source_format=packer.format)
         length = elements_at_once(values.device)
         flat = values.view(-1).split(length), self.codes.view(-1).split(length)
         for part, codes, scales in zip(*flat, self.scales.split(length // GROUP), strict=True):
-            wide = torch.zeros_like(codes, dtype=torch.float32)
-            job = Job(body, Operands(Stored(codes, scales), wide), 0, 0, Place(()))
-            packer.launcher(packer.backend, [job], 0, -1.0, 0.0, 1.0)
+            wide = torch.empty_like(codes, dtype=torch.float32)
+            launcher().copy(
+                packer.backend, Stored(codes, scales), wide, source_format=packer.format
+            )
             part.copy_(wide)
         return values
 

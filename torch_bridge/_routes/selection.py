@@ -43,11 +43,13 @@ def routes(backend: str, device: torch.device) -> Iterator[Route]:
 def route_for(backend: str, work: Work, members: Sequence[LaunchedParam]) -> Route:
     places = [member.place for member in members]
     kind = work, any(x.huge for x in places), max((len(x.gaps) for x in places), default=0)
+    # Every route copies to the same bits, so ranks need not agree on one.
+    how = {"alone": work.body.rule.copies}
     return next(
         route
         for route in routes(backend, work.device)
         if route.supports(work)
-        and trial.passes(route.name, backend, trial.check_step, route, work.device, *kind)
+        and trial.passes(route.name, backend, trial.check_step, route, work.device, *kind, **how)
     )
 
 

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._for_torch import ONLY_XLA, Selection, leaf_keys, step_scalars
+from jax_opt._for_torch import ONLY_XLA, Selection, step_scalars
 from kernels_pallas.elementwise.block import Kernel
 from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.indexing import Index
+from kernels_pallas.elementwise.noise import cycled_count, derive_key
 from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.factored import Matrices
@@ -34,7 +36,6 @@ from torch_bridge._routes.route import (
     Tensors,
     UpdateFactors,
     Work,
-    count_for_jax,
 )
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._routes.torch_ops.graph import HOST
@@ -49,14 +50,13 @@ def _scalars_and_keys(
     static: tuple[Step, int], numbers: jax.Array, words: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The body's scalars, and the two words of the key at each of so many positions. `numbers` and
-    the seed in `words` are a group's in `StepValues`. The last word is the count of steps."""
-    body, position_count = static
-    count, hyper = (
-        words[2].astype(jnp.int32),
-        dict(zip(body.hyperparameters, numbers, strict=False)),
-    )
-    scalars = step_scalars(body, hyper, count, GradScaling(numbers[-1], True), numbers.dtype)
-    keys = leaf_keys(words, count, jnp.arange(position_count))
+    the seed in `words` are a group's in `StepValues`. The last two words are the count of steps."""
+    (body, position_count), count = static, Index(words[2], words[3])
+    hyper = dict(zip(body.hyperparameters, numbers, strict=False))
+    scaling = GradScaling(numbers[-1], True)
+    scalars = step_scalars(body, hyper, cycled_count(count), scaling, numbers.dtype)
+    keys = derive_key(body.key_words(words, count, jnp.arange(position_count)))
+    keys = jnp.broadcast_to(keys, (position_count, keys.shape[-1]))
     return scalars, jax.lax.bitcast_convert_type(keys[:, :2], jnp.int32)
 
 
@@ -96,7 +96,7 @@ class TracedRoute(Route):
                 kernel = Kernel(work.body, member.place.gaps, member.place.huge)
                 alike[kernel, step.groups[member.group], step.counts[member.row]].append(member)
             for (kernel, (low, high, *numbers), count), same in alike.items():
-                words = np.array([low, high, count_for_jax(count)], np.uint32)
+                words = np.array([low, high, *Index.of(count)], np.uint32)
                 arrays = np.array(numbers, precision), words
                 shared = self._for_scalars().run(
                     _scalars_and_keys, static, *arrays, elementwise=True

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jax_opt._for_torch import ONLY_XLA, round_array
+from jax_opt._for_torch import ONLY_XLA
 from kernels_pallas.elementwise import trial
+from kernels_pallas.elementwise.body import COPY
 from kernels_pallas.elementwise.indexing import WORD
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.coded import GROUP, SCALE_DTYPE, Format
@@ -95,18 +96,6 @@ def check_step(route: Route, device: torch.device, work: Work, huge: bool, gap_c
             trial.check(*each)
 
 
-def _round(dtype: np.dtype, x: jax.Array, words: jax.Array) -> jax.Array:
-    return round_array(ONLY_XLA, dtype, dtype, x, words)
-
-
-def check_rounding(route: Any, device: torch.device, dtype: np.dtype, given: torch.dtype) -> None:
-    leaves = [trial.sample(None, Operands(jax_dtype(given)), seed) for seed in range(2)]
-    for x in _on_device(leaves, device).flat:
-        got = route.round(x, torch_dtype(dtype), torch.tensor(_SEED, device=device))
-        wanted = program.run(_round, dtype, HOST, x.cpu(), np.array(_SEED, np.uint32))
-        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0)
-
-
 def _compare(route: Route, device: torch.device, run: Callable[[Any, torch.device], Any]) -> None:
     """The tolerance is less than one element's share of any sum here."""
     loosely: Any = {"rtol": 2e-6, "atol": 0, "check_device": False, "check_dtype": False}
@@ -119,9 +108,9 @@ def check_sums(
     """Of the squares of such gradients: along rows and columns with `lines`, or else in all."""
     size, kinds = math.prod(_MATRICES.shape) if lines else 4 * trial.LENGTH, 2 * list(dtypes)
     stored = (Stored(x, SCALE_DTYPE) if format else x for x in map(jax_dtype, kinds))
-    leaves = [trial.sample(None, Operands(x), seed, size) for seed, x in enumerate(stored)]
+    leaves = [trial.sample(COPY, Operands(x, x), seed, size) for seed, x in enumerate(stored)]
     rows = range(0, len(leaves) * len(leaves[0].flat), len(leaves[0].flat))
-    sizes, scales = [x.model.size for x in leaves], [row + 1 for row in rows if format]
+    sizes, scales = [x.model.size for x in leaves], [row + 3 for row in rows if format]
 
     def run(route: Route, device: torch.device) -> list[torch.Tensor]:
         grads = Gradients(rows, sizes, kinds, device, format, scales)

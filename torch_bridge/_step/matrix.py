@@ -127,7 +127,8 @@ class Wave:
     def _inputs(self, job: Job, active: Active) -> Inputs:
         member, work = job.request[:2]
         state, grad = active.states[member.row], [active.grads[member.row]] * self._reads_gradient
-        grad = [x.clone() if work.body.source_format else x for x in grad]  # which decodes it
+        if work.body.source_format or job.request.needs_copy[0]:
+            grad = [x.clone() for x in grad]  # which has plain values at its address
         momentum, own = ([state[key] for key in keys] for keys in (job.moments, job.own))
         return Inputs(member.position, momentum, grad, own)
 

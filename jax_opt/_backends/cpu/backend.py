@@ -16,7 +16,7 @@ from jax_opt._backends import sharding
 from jax_opt._backends.backend import Backend, Broken, DeviceKind, Unsuited, warn_of_fallback
 from jax_opt._backends.cpu import build
 from jax_opt._backends.cpu.source import DTYPES, step_source
-from kernels_pallas.elementwise.body import Body, Round, aliases, result_dtypes
+from kernels_pallas.elementwise.body import Step, aliases
 from kernels_pallas.elementwise.indexing import shard_gaps
 from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
@@ -42,11 +42,9 @@ def runtime() -> ctypes.CDLL:
 
 
 @functools.cache
-def kernel_id(body: Body, dtypes: Operands) -> int:
+def kernel_id(body: Step, dtypes: Operands) -> int:
     """Builds and loads the kernel. A compiled program may outlive the process, so it names a
     kernel by this number and not by an address."""
-    if isinstance(body, Round):
-        return DTYPES.index(body.dtype)  # these are part of the runtime
     source = step_source(body, dtypes)
     number = int.from_bytes(hashlib.sha256(source.encode()).digest()[:7])
     locate = build.library(source).halfstep_kernel
@@ -56,9 +54,9 @@ def kernel_id(body: Body, dtypes: Operands) -> int:
 
 
 @functools.cache
-def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
+def has_kernel(body: Step, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
-    fits = isinstance(body, Round) or (
+    fits = (
         len(dtypes.flat[2:]) <= _MOST_MOMENTS
         and len(body.format.codecs if body.format else ()) <= _MOST_CODED_MOMENTS
         and body.scalar_count <= _MOST_SCALARS
@@ -76,21 +74,21 @@ def has_kernel(body: Body, dtypes: Operands, automatic: bool) -> bool:
 
 
 def _call(
-    bodies: Sequence[Body],
+    bodies: Sequence[Step],
     wholes: Sequence[tuple[int, ...]],
     scalars: jax.Array,
     keys: jax.Array,
     leaves: Sequence[Operands],
 ) -> list[Results]:
     description: list[int] = []
-    shapes = []
     for body, whole, leaf in zip(bodies, wholes, leaves, strict=True):
-        gaps, dtypes = shard_gaps(leaf.source.shape, whole), dtypes_of(leaf)
-        description += kernel_id(body, dtypes), len(leaf.kept.flat) - 1, len(gaps)
+        gaps = shard_gaps(leaf.source.shape, whole)
+        description += kernel_id(body, dtypes_of(leaf)), len(leaf.kept.flat) - 1, len(gaps)
         description += itertools.chain(*gaps)
-        results = leaf.kept, result_dtypes(body, leaf)
-        shapes.append(jax.tree.map(lambda x, y: jax.ShapeDtypeStruct(x.shape, y), *results))
-    flat, treedef = jax.tree.flatten(shapes)
+        if leaf.factors:
+            height, width = (leaf.source.size // x.size for x in reversed(leaf.factors))
+            description += leaf.source.size // (height * width), height, width
+    flat, treedef = jax.tree.flatten(jax.eval_shape(lambda: [leaf.kept for leaf in leaves]))
     call = jax.ffi.ffi_call(
         "halfstep_run", flat, input_output_aliases=aliases(bodies, leaves, first=2)
     )
@@ -116,13 +114,14 @@ class Cpu(Backend):
         runtime()
         return cls(automatic)
 
-    def supports(self, body: Body, leaf: Operands) -> bool:
-        is_plain = leaf.source.size > 0 and not leaf.factors  # which JAX has broadcast
-        return is_plain and has_kernel(body, dtypes_of(leaf), self.automatic)
+    def supports(self, body: Step, leaf: Operands) -> bool:
+        # Factors are whole on every device, and so cannot be cut up with the other operands.
+        fits = leaf.source.size > 0 and (not leaf.factors or sharding.is_local(leaf))
+        return fits and has_kernel(body, dtypes_of(leaf), self.automatic)
 
     def run(
         self,
-        bodies: Sequence[Body],
+        bodies: Sequence[Step],
         wholes: Sequence[tuple[int, ...]],
         scalars: jax.Array,
         keys: jax.Array,

@@ -5,19 +5,13 @@
 #include <map>
 #include <mutex>
 
-#include "round.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 std::mutex kernels_mutex;
-std::map<int64_t, const Kernel*> kernels = {
-    {kBf16, &kRounding<kBf16>},
-    {kF16, &kRounding<kF16>},
-    {kE4m3, &kRounding<kE4m3>},
-    {kE5m2, &kRounding<kE5m2>},
-};
+std::map<int64_t, const Kernel*> kernels;
 
 const Kernel* FindKernel(int64_t id) {
   std::lock_guard<std::mutex> lock(kernels_mutex);
@@ -40,7 +34,7 @@ Team PoolTeam(ffi::ThreadPool& pool) {
 char* Data(ffi::AnyBuffer buffer) { return static_cast<char*>(buffer.untyped_data()); }
 
 // For each leaf, `description` has its kernel's number, how many of its `moments` are written, its
-// number of gaps, and the gaps.
+// number of gaps, the gaps and, if it has factors, its numbers of matrices, rows and columns.
 ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
                       ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs operands,
                       ffi::RemainingRets results, ffi::Span<const int64_t> description) {
@@ -56,6 +50,8 @@ ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
     int64_t written = *field++;
     leaf.gap_count = *field++, leaf.gaps = field;
     field += 2 * leaf.gap_count;
+    if (leaf.kernel->factor_count)
+      leaf.matrices = *field++, leaf.height = *field++, leaf.width = *field++;
     std::copy_n(scalars.typed_data(), std::min<size_t>(scalars.element_count(), kMostScalars),
                 leaf.scalars);
     leaf.key[0] = key[0], leaf.key[1] = key[1];
@@ -63,7 +59,7 @@ ffi::Error RunFromXla(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> scalars,
     ffi::AnyBuffer source = *operands.get<ffi::AnyBuffer>(operand++);
     leaf.size = source.element_count();
     leaf.source = Data(source);
-    if (leaf.kernel->prepare) leaf.weight = Data(*operands.get<ffi::AnyBuffer>(operand++));
+    leaf.weight = Data(*operands.get<ffi::AnyBuffer>(operand++));
     leaf.value = Data(**results.get<ffi::AnyBuffer>(result++));
     for (int m = 0; m < leaf.kernel->moment_count; ++m, ++operand)  // results alias their operands
       leaf.moments[m] = m < written ? Data(**results.get<ffi::AnyBuffer>(result++))

@@ -23,7 +23,7 @@ struct Leaf {
   int64_t gap_count;
   const char* source;  // the gradient, or the values to round
   const char* weight;
-  char* value;  // the new weight, its update, or the rounded values
+  char* value;  // the new weight, or its update
   char* moments[kMostMoments];  // then the scales of those, the weight and the source; the factors
   int64_t matrices, height, width;  // of the whole array, if there are factors
   float scalars[kMostScalars];
@@ -31,7 +31,7 @@ struct Leaf {
 
 struct Kernel {
   void (*run)(const Leaf&, int64_t begin, int64_t end);
-  // Derives a leaf's scalars and key. A rounding has no such function, and no weight.
+  // Derives a leaf's scalars and key.
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
                   Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
@@ -51,7 +51,7 @@ void RunTail(Loop loop, const Dtype* dtypes, const Leaf& leaf, int64_t begin, in
   char padded[3 + kMostMoments][sizeof(FloatPair)] = {};
   auto pad = [&](int slot, const char* array, Dtype dtype) {
     int64_t item = ItemSize(dtype);
-    if (array) std::memcpy(padded[slot], array + begin * item, (end - begin) * item);
+    std::memcpy(padded[slot], array + begin * item, (end - begin) * item);
     return padded[slot];
   };
   auto put_back = [&](char* array, const char* copy, Dtype dtype) {

@@ -120,7 +120,7 @@ def step_source(body: Step, dtypes: Operands) -> str:
     cut = min(_after_roots(direction), default=len(direction.operations))
     to_root, from_root = _split(direction, cut, body.scalar_count)
     streamed = dtypes._replace(factors=()).flat
-    alternates = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in streamed)
+    alternates = all(dtype == jnp.bfloat16 or dtype.kind in "iu" for dtype in streamed)
     codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)
     return f"""#include "pairs.h"
 namespace {{
@@ -129,7 +129,7 @@ constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {bo
 constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
 constexpr int kFactorCount = {len(dtypes.factors)}, kWeightScales = {len(dtypes.kept.flat) - 2};
 constexpr int kActive = {SharedScalars._fields.index("active")};
-constexpr bool kAlternates = {int(alternates)};
+constexpr bool kAlternates = {int(alternates)}, kCopies = {int(body.rule.copies)};
 constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body.writes_value)};
 {_function("Preparation", printer.trace_preparation(body))}
 {_function("DirectionToRoot", to_root)}

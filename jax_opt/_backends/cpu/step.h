@@ -80,7 +80,7 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
       if (kFactorCount)
         operands[2 + kMomentCount] =
             Twice(Splat(factors.shared)) * LoadFloats(kAlternates, factors.own + i * kPairLanes);
-      hashed[i] = (WordPair)operands[0];  // as `with_source` in noise.py
+      hashed[i] = kCopies ? Each(0) : (WordPair)operands[0];  // as `with_source` in noise.py
       if (kDtypes[0] != kBf16) hashed[i] = hashed[i] & Each(0xFFFF0000);
       DirectionToRoot(in, carried[i]);
     };
@@ -95,16 +95,17 @@ void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
     auto descend = [&](int i) LAMBDA {
       if (!kWritesValue) return;
       int64_t at = tile + i * kPairLanes;
-      FloatPair weight = load_weight(at), descent;
+      FloatPair weight = kCopies ? FloatPair{} : load_weight(at), descent;
       operands[0] = weight, operands[1] = directions[i];
       Descent(in, &descent);
+      FloatPair exact = kCopies ? directions[i] : weight - descent;
 #if defined(IS_WEIGHT_CODED)
-      directions[i] = weight - descent;  // until its group is complete
+      directions[i] = exact;  // until its group is complete
       if (int first = i + 1 - kGroupPairs; (i + 1) % kGroupPairs == 0)
         StoreWeights(value, arrays[2 + kWeightScales], tile + first * kPairLanes, directions + first,
                      hashed + first);
 #else
-      StorePair(kAlternates, kWeights, value, at, weight - descent, BufferNoise(hashed[i], 0));
+      StorePair(kAlternates, kWeights, value, at, exact, BufferNoise(hashed[i], 0));
 #endif
       if (kEmitsUpdate) {
         FloatPair update =

@@ -116,6 +116,12 @@ INLINE void Store(Dtype dtype, char* array, int64_t at, Floats x, Words noise) {
     std::memcpy(array + 4 * at, &x, sizeof x);
     return;
   }
+  if (ItemSize(dtype) == 1) {
+    Words code = dtype == kE4m3 ? ShortExponentCode<8, 3, 0x7F, 0x7F>(x, noise, 0x1p-6f, 448)
+                                : ShortExponentCode<8, 2, 0x7C, 0x7E>(x, noise, 0x1p-14f, 57344);
+    *(Bytes*)(array + at) = __builtin_convertvector(code, Bytes);
+    return;
+  }
   Words code = dtype == kBf16 ? WithNoise(x, noise) >> 16
                               : ShortExponentCode<16, 10, 0x7C00, 0x7E00>(x, noise, 0x1p-14f, 65504);
 #if defined(HAS_AVX512)

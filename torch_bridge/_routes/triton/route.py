@@ -1,4 +1,4 @@
-"""The Triton route, with the tables of a step, of the norm and of a rounding."""
+"""The Triton route, with the tables of a step and of the norm."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kernels_pallas.elementwise.body import Body, Round
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import fits_a_kernel
 from kernels_pallas.formats.coded import Format
@@ -48,9 +48,7 @@ def _kernels() -> Any:
 
 
 @functools.cache
-def _step_kernel(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> Any:
-    if isinstance(body, Round):
-        return source.load(source.round_source(body, dtypes.source))
+def _step_kernel(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> Any:
     return source.load(source.step_source(body, dtypes, huge, gap_count))
 
 
@@ -160,8 +158,7 @@ class Triton(Route):
         return None
 
     def supports(self, work: Work) -> bool:
-        floats = {dtype for dtype in work.dtypes.flat if dtype.is_floating_point}
-        return floats <= set(_DTYPES) and fits_a_kernel(work.body)
+        return torch.float64 not in work.dtypes.flat and fits_a_kernel(work.body)
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         return _StepLaunch(work, members)
@@ -176,30 +173,6 @@ class Triton(Route):
         self, params: Sequence[FactoredParam], like: torch.Tensor
     ) -> UpdateFactors | None:
         return factors.UpdateFactors(params, like.device) if like.dtype == torch.float32 else None
-
-    def rounds(self, tensor: torch.Tensor, dtype: np.dtype) -> bool:
-        kind = dtype, tensor.dtype if tensor.dtype in _DTYPES else torch.float32
-        return trial.passes(
-            self.name, "auto", trial.check_rounding, self, tensor.device, *kind, alone=True
-        )
-
-    def round(self, tensor: torch.Tensor, dtype: torch.dtype, seed: torch.Tensor) -> torch.Tensor:
-        """`stochastic_round`, with a seed of two words."""
-        if tensor.dtype == torch.float64:  # a finite value must stay finite
-            largest = torch.finfo(torch.float32).max
-            tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
-        tensor = _tensors.addressable(tensor if tensor.dtype in _DTYPES else tensor.float())
-        result = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
-        if size := tensor.numel():
-            body, dtypes = (
-                Round(_tensors.jax_dtype(dtype)),
-                Operands(_tensors.jax_dtype(tensor.dtype)),
-            )
-            seed = seed.to(tensor.device)
-            table = np.array([size, tensor.data_ptr(), result.data_ptr(), seed.data_ptr()])
-            programs = -(-size // layout.STEP_CHUNK)
-            launching.launch(_step_kernel(body, dtypes, True, 0), programs, table, tensor.device)
-        return result
 
 
 def count_steps(addresses: list[int], active: torch.Tensor | None, device: torch.device) -> None:

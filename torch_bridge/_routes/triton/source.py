@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernels_pallas.elementwise import printer
-from kernels_pallas.elementwise.body import Body, Round, Step
+from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.operands import Operands
 from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
 from kernels_pallas.formats.coded import GROUP, Format
@@ -88,12 +88,11 @@ def _matrix(dtypes: Operands) -> str:
     return "height, width, " if dtypes.factors else ""
 
 
-def _block(body: Body, dtypes: Operands, huge: bool, gap_count: int) -> str:
+def _block(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str:
     """`run_block`. Its context has the addresses, a factored matrix's sizes, the index of the
     chunk's first element, each gap with its divider, and the inputs that all elements share."""
     program = printer.trace_element(body, dtypes, huge)
-    results = dtypes.kept._replace(value=body.value_dtype(dtypes)).flat
-    spans = (*dtypes.spans, 1) if dtypes.weight is None else dtypes.spans  # for a rounding's result
+    results, spans = dtypes.kept.flat, dtypes.spans
     shared = _names("shared", len(program.inputs) - len(dtypes.flat) - 1 - huge)
     gaps = "".join(f"gap{i}, divider{i}, " for i in range(gap_count))
     word, words = ("", "low(index), high(index)") if huge else ("low", "index")
@@ -190,25 +189,6 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
 @triton.jit
 def halfstep_kernel(table):
     {statements}
-"""
-
-
-def round_source(body: Round, dtype: np.dtype) -> str:
-    """The source of a rounding's kernel. Its table has the size, the addresses of the source and
-    the target, and the address of the seed's two int64 words."""
-    return f"""{_block(body, Operands(dtype), True, 0)}
-{_function("prepare", printer.trace_key(), _EXACT)}
-
-@triton.jit
-def halfstep_kernel(table):
-    start = tl.program_id(0).to(tl.int64) * STEP_CHUNK
-    size = tl.minimum(tl.load(table) - start, STEP_CHUNK).to(tl.int32)
-    source = tl.load(table + 1) + start * {dtype.itemsize}
-    target = tl.load(table + 2) + start * {body.dtype.itemsize}
-    seed = tl.load(table + 3).to(tl.pointer_type(tl.int64))
-    first, second = prepare(low(tl.load(seed)), low(tl.load(seed + 1)))
-    context = (source, target, start, first, second)
-    walk(run_block, context, size, source, target)
 """
 
 
