@@ -90,7 +90,7 @@ class Pallas(Backend):
 
     def supports(self, body: Step, leaf: Operands) -> bool:
         dtypes = dtypes_of(leaf)
-        if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body):
+        if not leaf.source.size or jnp.float64 in dtypes.flat or not fits_a_kernel(body, dtypes):
             return False
         if leaf.factors:  # XLA fuses the broadcast of those into the step
             return False

@@ -1,7 +1,7 @@
 """Random bits as a stateless hash of a key, an element's index and gradient, and a buffer's number.
 
 A key is derived once per leaf and step, so it can afford a thorough hash; the per-element hash has
-to fit in the time that memory leaves free. The CPU kernel's `noise.h` repeats the per-element part.
+to fit in the time that memory leaves free.
 """
 
 from collections.abc import Iterable

@@ -19,7 +19,7 @@ from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import Key, cycled_count, element_hash, key_word
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.formats.coded import SCALE_DTYPE, Codec, Format
+from kernels_pallas.formats.coded import SCALE_DTYPE, Format
 from kernels_pallas.rules import factored
 
 INFIX = {
@@ -162,14 +162,15 @@ class Language:
     def text(self, value: Value) -> str:
         return value.name or self.constant(value)
 
+    def spelling(self, operation: Operation) -> str:
+        symbol = INFIX.get(operation.primitive)
+        return f"{{0}} {symbol} {{1}}" if symbol else self.template(operation)
+
     def statements(self, program: Program) -> list[str]:
-        lines = []
-        for operation in program.operations:
-            symbol = INFIX.get(operation.primitive)
-            template = f"{{0}} {symbol} {{1}}" if symbol else self.template(operation)
-            expression = template.format(*map(self.text, operation.operands))
-            lines.append(self.statement(operation.result, expression))
-        return lines
+        return [
+            self.statement(x.result, self.spelling(x).format(*map(self.text, x.operands)))
+            for x in program.operations
+        ]
 
 
 @functools.cache
@@ -195,19 +196,6 @@ def trace_preparation(body: Step) -> Program:
     return trace(prepare, hyper, number, [word] * 2, Index(word, word), word)
 
 
-def trace_halves(body: Step) -> tuple[Program, Program]:
-    """`body.direction` and `body.descent`. Each takes the scalars first."""
-    number = jnp.float32
-    scalars = [number] * body.scalar_count
-    values = Operands(
-        number, number, (number,) * (len(body.rule.buffers) + body.rule.reads_factors)
-    )
-    return (
-        trace(functools.partial(body.direction, times=operator.mul), scalars, values),
-        trace(functools.partial(body.descent, times=operator.mul), scalars, number, number),
-    )
-
-
 def trace_element(body: Step, dtypes: Operands, huge: bool = False) -> Program:
     """The whole body, from stored values to stored values.
 
@@ -223,18 +211,6 @@ def trace_element(body: Step, dtypes: Operands, huge: bool = False) -> Program:
     scalars = [jnp.float32] * body.scalar_count
     index = Index(word, word if huge else None)
     return trace(element, scalars, Key(word, word, None, None), index, dtypes)
-
-
-def trace_codec(codec: Codec) -> dict[str, Program]:
-    """Traces each method of a codec, by name. A program's inputs are that method's arguments."""
-    number, word = jnp.float32, jnp.uint32
-    return {
-        "decode": trace(codec.decode, jnp.int32, number, number),
-        "measure": trace(codec.measure, number, word, number),
-        "magnitude": trace(codec.magnitude, number),
-        "scale": trace(codec.scale, number),
-        "code": trace(functools.partial(codec.code, times=operator.mul), number, number, word),
-    }
 
 
 def trace_decoding(format: Format) -> Program:
@@ -272,13 +248,11 @@ def trace_factors() -> Program:
 
 
 @functools.cache
-def fits_a_kernel(body: Step) -> bool:
+def fits_a_kernel(body: Step, dtypes: Operands) -> bool:
     """Whether the body keeps to the operations that every kernel has."""
     try:
         trace_preparation(body)
-        trace_halves(body)
-        for format in filter(None, (body.format, body.source_format, body.weight_format)):
-            list(map(trace_codec, format.codecs))
+        trace_element(body, dtypes)
     except Unprintable:
         return False
     return True

@@ -39,8 +39,7 @@ def _code(value: float, dtype: np.dtype) -> np.uint32:
 def _bfloat16_code(x: jax.Array, noise: Noise) -> jax.Array:
     # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
     in_range = jnp.abs(x) < np.float32(jnp.finfo(jnp.bfloat16).max)
-    bits = _bits(x)
-    return jnp.where(in_range, bits + (noise >> 16), bits) >> 16
+    return (_bits(x) + jnp.where(in_range, noise >> 16, jnp.zeros_like(x, jnp.uint32))) >> 16
 
 
 def _short_exponent_code(x: jax.Array, noise: Noise, dtype: np.dtype) -> jax.Array:

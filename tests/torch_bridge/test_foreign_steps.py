@@ -9,7 +9,6 @@ from torch import nn
 
 from tests.torch_bridge.helpers import assert_same_tensors, parameters, params_of, train
 from tests.torch_bridge.test_any_optimizer import assert_moves_as_in_float32, movement
-from torch_bridge._routes.launch import Launcher
 from torch_bridge import (
     SRAdamW,
     _rounding_mode,
@@ -18,6 +17,7 @@ from torch_bridge import (
     stochastic_rounding,
     with_stochastic_rounding,
 )
+from torch_bridge._routes.launch import Launcher
 
 
 def weight(dtype=torch.bfloat16):

@@ -208,11 +208,8 @@ def test_inputs_outlive_the_work_that_reads_them(name, monkeypatch):
     waited, params = [], parameters([(5, 7), (5, 7), (3,), (4, 4)])
     monkeypatch.setattr(exchange, "to_jax", importing)
     monkeypatch.setattr(jax, "block_until_ready", waiting)
-    if name == "round":
-        torch_bridge.stochastic_round(params[0].T, torch.float16)
-    else:
-        options = {} if name == "optax" else {"backend": "xla"}
-        train(MAKERS[name](params, max_grad_norm=1.0, **options), [0])
+    options = {} if name == "optax" else {"backend": "xla"}
+    train(MAKERS[name](params, max_grad_norm=1.0, **options), [0])
     assert waited
     assert (unfinished, dropped) == ([], [])
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from bench._memory import torch_peak_bytes
-from torch_bridge import _rounding_mode, stochastic_rounding
-from torch_bridge._routes import selection
-from torch_bridge._routes import launch
+from torch_bridge import stochastic_rounding
+from torch_bridge._routes import launch, selection
 from torch_bridge._routes.launch import Launcher
 
 BF16, SIZE, SMALL = torch.bfloat16, 2**16, 2.0**-13

@@ -22,7 +22,6 @@ from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
 
 _MOST_MOMENTS, _MOST_SCALARS = 6, 32  # as in kernel.h
-_MOST_CODED_MOMENTS = 2  # as in codes.h
 _LEAVES_IN_A_CALL = 32  # XLA's time to compile a call grows faster than its operands
 
 
@@ -56,12 +55,8 @@ def kernel_id(body: Step, dtypes: Operands) -> int:
 @functools.cache
 def has_kernel(body: Step, dtypes: Operands, automatic: bool) -> bool:
     """Builds it if need be. If that fails, `auto` warns, and a back end that was named raises."""
-    fits = (
-        len(dtypes.flat[2:]) <= _MOST_MOMENTS
-        and len(body.format.codecs if body.format else ()) <= _MOST_CODED_MOMENTS
-        and body.scalar_count <= _MOST_SCALARS
-    )
-    if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body)):
+    fits = len(dtypes.flat[2:]) <= _MOST_MOMENTS and body.scalar_count <= _MOST_SCALARS
+    if not (fits and set(dtypes.flat) <= set(DTYPES) and fits_a_kernel(body, dtypes)):
         return False
     try:
         kernel_id(body, dtypes)

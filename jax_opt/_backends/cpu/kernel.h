@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "noise.h"
+#include "pairs.h"
 
 namespace {
 

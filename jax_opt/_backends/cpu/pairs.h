@@ -74,7 +74,7 @@ INLINE Target Convert(Pair<Vector> x) {
 // Where each lane's element lies among the pair's.
 INLINE WordPair Places(bool alternates) {
   WordPair places;
-  for (int lane = 0; lane < kLanes; ++lane) {
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
     places.first[lane] = alternates ? 2 * lane : lane;
     places.second[lane] = alternates ? 2 * lane + 1 : kLanes + lane;
   }
@@ -122,14 +122,16 @@ INLINE FloatPair LoadFloats(bool alternates, const float* values) {
   return taken;
 }
 
-INLINE void StorePair(bool alternates, Dtype dtype, char* array, int64_t at, FloatPair x,
-                      WordPair noise) {
+INLINE FloatPair WidenHalves(WordPair x) { return {WidenHalves(x.first), WidenHalves(x.second)}; }
+INLINE FloatPair WidenHalves(FloatPair loaded) { return loaded; }  // a load has widened them
+
+INLINE void StorePair(bool alternates, Dtype dtype, char* array, int64_t at, FloatPair x) {
   if (!alternates) {
-    Store(dtype, array, at, x.first, noise.first);
-    Store(dtype, array, at + kLanes, x.second, noise.second);
+    Store(dtype, array, at, x.first);
+    Store(dtype, array, at + kLanes, x.second);
     return;
   }
-  Words both = Joined(WithNoise(x.first, noise.first) >> 16, WithNoise(x.second, noise.second));
+  Words both = Joined((Words)x.first >> 16, (Words)x.second);
   std::memcpy(array + 2 * at, &both, sizeof both);
 }
 

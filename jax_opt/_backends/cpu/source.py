@@ -1,12 +1,17 @@
-"""Writes the C++ of one step's kernel. Every printed value is a pair of `pairs.h`."""
+"""Writes the C++ of one body's kernel: its operations, in loops, between its loads and stores."""
+
+import collections
+import dataclasses
 
 import jax.numpy as jnp
-import numpy as np
 
+from jax_opt._backends.cpu import stages
+from jax_opt._backends.cpu.language import CPP, function, type_of
+from jax_opt._backends.cpu.stages import Access, Loop, Scope
 from kernels_pallas.elementwise import printer
 from kernels_pallas.elementwise.body import SharedScalars, Step
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.printer import Language, Operation, Program, Value
+from kernels_pallas.elementwise.printer import LARGEST_OF_GROUP, Operation, Value
 
 DTYPES = tuple(
     jnp.dtype(name)
@@ -14,128 +19,102 @@ DTYPES = tuple(
 )
 """The dtypes that the kernel takes, in the order of `Dtype` in vectors.h."""
 
-_TYPES = {"float32": "FloatPair", "uint32": "WordPair", "int32": "IntPair", "bool": "IntPair"}
-_TEMPLATES = {
-    "div": "{0} / {1}",
-    "neg": "-{0}",
-    "abs": "Abs({0})",
-    "sqrt": "Sqrt({0})",
-    # A NaN on either side wins, as in jnp. The second operand is often the same for all elements,
-    # and then its test leaves the loop.
-    "max": "Select({1} == {1}, Max({1}, {0}), {1})",
-    "min": "Select({1} == {1}, Min({1}, {0}), {1})",
-    "select_n": "Select({0}, {2}, {1})",
-}
 
-
-def _type(value: Value) -> str:
-    return _TYPES[value.dtype.name]
-
-
-def _constant(value: Value) -> str:
-    # True has every bit set, as the result of comparing vectors does.
-    is_flag = value.dtype == bool
-    bits = 0xFFFFFFFF * int(value.constant) if is_flag else value.constant.view(np.uint32)
-    return f"({_type(value)})Each({bits:#x}u)"
-
-
-def _template(operation: Operation) -> str:
-    if operation.primitive == "bitcast_convert_type":
-        return f"({_type(operation.result)}){{0}}"
-    if operation.primitive == "convert_element_type":
-        if operation.result.dtype == bool:
-            return f"{{0}} != ({_type(operation.operands[0])})Each(0)"
-        sign = "-" if operation.operands[0].dtype == bool else ""
-        return f"Convert<{_type(operation.result)}>({sign}{{0}})"
-    constant = any(not x.name and x.constant == x.constant for x in operation.operands[1:])
-    if operation.primitive in ("max", "min") and (constant or operation.result.dtype.kind == "i"):
-        return f"{operation.primitive.title()}({{1}}, {{0}})"  # a NaN in second place is kept
-    return _TEMPLATES[operation.primitive]
-
-
-_CPP = Language(_constant, _template, lambda to, text: f"{_type(to)} {to.name} = {text};")
-
-
-def _block(program: Program) -> str:
-    """Inputs and outputs of every type travel as the bits of `FloatPair`."""
-    lines = [
-        *(_CPP.statement(x, f"({_type(x)})in[{i}]") for i, x in enumerate(program.inputs)),
-        *_CPP.statements(program),
-        *(f"out[{i}] = (FloatPair){_CPP.text(x)};" for i, x in enumerate(program.outputs)),
-    ]
-    return "\n  ".join(["{", *lines]) + "\n}"
-
-
-def _function(name: str, program: Program) -> str:
-    return f"INLINE void {name}(const FloatPair* in, FloatPair* out) {_block(program)}"
-
-
-def _after_roots(program: Program) -> list[int]:
-    """The place just after each of its square roots."""
+def _loads(body: Step, dtypes: Operands) -> list[Access]:
+    """In the order of the inputs of `trace_element`."""
+    arrays = [(i, span) for i, span in enumerate(dtypes.spans) if span]
+    factors = "Twice(Splat(factors.shared))", "LoadFloats(kAlternates, factors.own + at - tile)"
     return [
-        i + 1 for i, operation in enumerate(program.operations) if operation.primitive == "sqrt"
+        *(Access(f"Twice(Splat(leaf.scalars[{i}]))", Scope.ALL) for i in range(body.scalar_count)),
+        *(Access(f"Each(leaf.key[{i}])", Scope.ALL) for i in range(2)),
+        Access("Indices{{uint32_t(index + at - begin)}}", Scope.ELEMENT),
+        Access("Each(index >> 32)", Scope.ALL),
+        *(Access(f"Read<{i}, {span}>(arrays[{i}], at)", Scope.of(span)) for i, span in arrays),
+        *(Access(text, Scope.ELEMENT) for text in factors if dtypes.factors),
     ]
 
 
-def _split(program: Program, cut: int, scalar_count: int) -> tuple[Program, Program]:
-    """The operations before `cut`, and the rest. The rest takes the first `scalar_count` inputs,
-    and then the outputs of the first part."""
-    inputs, operations, outputs = program
-    made = [*inputs[scalar_count:], *(operation.result for operation in operations[:cut])]
-    needed = {x.name for x in outputs} | {x.name for y in operations[cut:] for x in y.operands}
-    carried = [x for x in made if x.name in needed]
-    rest = Program([*inputs[:scalar_count], *carried], operations[cut:], outputs)
-    return Program(inputs, operations[:cut], carried), rest
+def _with_accesses(body: Step, dtypes: Operands) -> tuple[list[Operation], dict[str, Access]]:
+    """The body's operations between its loads and stores, and by name what each of those does."""
+    # A skipped step never reaches the loops.
+    program = printer.trace_element(dataclasses.replace(body, skippable=False), dtypes, huge=True)
+    accesses = dict(zip((x.name for x in program.inputs), _loads(body, dtypes), strict=True))
+    operations = [*(Operation("load", (), x) for x in program.inputs), *program.operations]
+    stored = program.inputs[-len(dtypes.flat) :]
+    for i, new in list(enumerate(program.outputs, start=1))[not body.writes_value :]:
+        target, span = f"arrays[{i}]" if i > 1 else "value", dtypes.spans[i]
+        text = f"Write<{i}, {span}>({target}, at, (FloatPair){{0}})"
+        accesses[f"stored{i}"] = Access(text, Scope.of(span))
+        # The old value counts as an operand, so that it is read before it is overwritten.
+        operations.append(Operation("store", (new, stored[i]), Value(new.dtype, f"stored{i}")))
+    return operations, accesses
 
 
-def _by_moment(name: str, programs: list[Program]) -> str:
-    cases = "\n".join(f"if (m == {m}) {_block(x)}" for m, x in enumerate(programs))
-    return f"INLINE void {name}(int m, const FloatPair* in, FloatPair* out) {{\n{cases}\n}}"
+def _loops(body: Step, dtypes: Operands) -> tuple[str, str]:
+    """The statements before the loop over tiles, and those inside it."""
+    operations, accesses = _with_accesses(body, dtypes)
+    homes = stages.schedule(operations, {name: x.scope for name, x in accesses.items()})
+    lines: dict[Loop, list[str]] = collections.defaultdict(list)
+    arrays: dict[str, str] = {}  # the type of each that carries a value to a later loop
 
+    def text(value: Value, loop: Loop) -> str:
+        home, name = homes.get(value.name, loop), value.name
+        if home == loop or home.scope is Scope.ALL:
+            return CPP.text(value)
+        place = f"all_{name}[{'i' if home.scope is Scope.ELEMENT else 'group'}]"
+        if f"all_{name}" not in arrays:
+            arrays[f"all_{name}"] = type_of(value)
+            lines[home].append(f"{place} = {name};")
+        # A group's two vectors are equal, and the compiler then works on only one.
+        return place if home.scope is Scope.ELEMENT else f"Twice({place}.first)"
 
-def _codecs(body: Step) -> str:
-    """What codes.h needs: each method of the codecs, as a function of the moment's number."""
-    lines: list[str] = []
-    if body.format:
-        programs, order = list(map(printer.trace_codec, body.format.codecs)), body.format.order
-        lines += "#define IS_CODED", f"constexpr int kOrder[] = {{{', '.join(map(str, order))}}};"
-        for each in programs:
-            cut = max(_after_roots(code := each["code"]), default=0)
-            each["roots"], each["code"] = _split(code, cut, len(code.inputs))
-        lines += [f"constexpr int kRootsCount = {max(len(x['roots'].outputs) for x in programs)};"]
-        lines += (_by_moment(name.title(), [x[name] for x in programs]) for name in programs[0])
-        lines += ["#define ADDS_TO_A_GRADIENT"] * body.rule.buffers[0].is_gradient
-    if body.source_format:
-        decode = printer.trace_codec(*body.source_format.codecs)["decode"]
-        lines += "#define IS_SOURCE_CODED", _by_moment("DecodeSource", [decode])
-    if body.weight_format:
-        methods = printer.trace_codec(*body.weight_format.codecs).items()
-        lines += ["#define IS_WEIGHT_CODED"]
-        lines += (_by_moment(f"{name.title()}Weight", [x]) for name, x in methods)
-    return "\n".join(lines)
+    for operation in (x for x in operations if x.result.name in homes):
+        (primitive, operands, result), loop = operation, homes[operation.result.name]
+        if primitive == LARGEST_OF_GROUP:
+            before, texts = Loop(loop.stage - 1, Scope.ELEMENT), [f"peaks_{result.name}[group]"]
+            arrays[f"peaks_{result.name}"] = "Floats"
+            lines[before].append(f"KeepLargest({texts[0]}, {text(operands[0], before)}, !pair);")
+        else:
+            texts = [text(x, loop) for x in operands[: 1 if primitive == "store" else None]]
+        access = accesses.get(result.name)
+        expression = (access.text if access else CPP.spelling(operation)).format(*texts)
+        is_store = primitive == "store"
+        lines[loop].append(f"{expression};" if is_store else CPP.statement(result, expression))
+    shared = lines.pop(Loop(0, Scope.ALL), [])
+    lines[Loop(0, Scope.ELEMENT)].append("Prefetch(arrays, at);")
+    tile = [f"{its_type} {name}[kTilePairs];" for name, its_type in arrays.items()]
+    for loop in sorted(lines):
+        tile += f"FOR_EACH_{loop.scope.name} {{", *lines[loop], "}"
+    return "\n".join(shared), "\n".join(tile)
 
 
 def step_source(body: Step, dtypes: Operands) -> str:
-    direction, descent = printer.trace_halves(body)
-    cut = min(_after_roots(direction), default=len(direction.operations))
-    to_root, from_root = _split(direction, cut, body.scalar_count)
+    shared, loops = _loops(body, dtypes)
     streamed = dtypes._replace(factors=()).flat
     alternates = all(dtype == jnp.bfloat16 or dtype.kind in "iu" for dtype in streamed)
     codes = ", ".join(f"Dtype({DTYPES.index(dtype)})" for dtype in dtypes.flat)
+    decoder = ""
+    if body.format and body.rule.buffers[0].is_gradient:
+        decoder = function("Decode", printer.trace_decoding(body.format))
+        decoder += "\n#define ADDS_TO_A_GRADIENT"
     return f"""#include "pairs.h"
 namespace {{
 constexpr Dtype kDtypes[] = {{{codes}}};
 constexpr int kNumberCount = {len(body.hyperparameters) + 1}, kScalarCount = {body.scalar_count};
-constexpr int kMomentCount = {len(dtypes.moments)}, kCarriedCount = {len(to_root.outputs)};
-constexpr int kFactorCount = {len(dtypes.factors)}, kWeightScales = {len(dtypes.kept.flat) - 2};
+constexpr int kStreamCount = {dtypes.spans.count(1)}, kFactorCount = {len(dtypes.factors)};
 constexpr int kActive = {SharedScalars._fields.index("active")};
-constexpr bool kAlternates = {int(alternates)}, kCopies = {int(body.rule.copies)};
+constexpr bool kAlternates = {int(alternates)}, kIsCoded = {int(bool(dtypes.scales))};
 constexpr bool kEmitsUpdate = {int(body.emits_update)}, kWritesValue = {int(body.writes_value)};
-{_function("Preparation", printer.trace_preparation(body))}
-{_function("DirectionToRoot", to_root)}
-{_function("DirectionFromRoot", from_root)}
-{_function("Descent", descent)}
-{_codecs(body)}
+{function("Preparation", printer.trace_preparation(body))}
+{decoder}
 }}
 #include "step.h"
+namespace {{
+void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {{
+BEGIN_STEP
+{shared}
+FOR_EACH_TILE {{
+BEGIN_TILE
+{loops}
+}}}}}}
 """

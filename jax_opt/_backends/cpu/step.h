@@ -1,8 +1,8 @@
-// The loads and stores around one rule's arithmetic.
+// The loads, stores and loops around one body's arithmetic.
 //
-// source.py prints that arithmetic as Preparation, the two parts of Direction, and Descent, defines
-// the constants that are used here, and then includes this file. With -ffp-contract=off each
-// operation is one of IEEE's, so the bits depend neither on the CPU nor on how the work is split.
+// source.py defines the constants that are used here and prints Preparation, includes this file, and
+// then prints StepVectors. With -ffp-contract=off each operation is one of IEEE's, so the bits depend
+// neither on the CPU nor on how the work is split.
 
 #include "codes.h"
 #include "lines.h"
@@ -30,107 +30,59 @@ INLINE TileFactors FindFactors(const Leaf& leaf, uint64_t index, int count, floa
     const float of_row = factors[0][row], *of_column = factors[1] + row / leaf.height * leaf.width;
     int stop = count - done < leaf.width - column ? count : done + leaf.width - column;
     for (; done + kLanes <= stop; done += kLanes, column += kLanes)
-      Store(kF32, (char*)products, done, of_row * Load(kF32, (const char*)of_column, column), Words{});
+      Store(kF32, (char*)products, done, of_row * Load(kF32, (const char*)of_column, column));
     while (done < stop) products[done++] = of_row * of_column[column++];
   }
   return {1, products};
 }
 
-// Each tile takes several short loops: one long chain from load to square root, division and
-// store is more than the CPU can overlap with the next. Each loop has at most one root or quotient,
-// and beside it work that need not wait for that.
-void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index) {
-  constexpr int kAhead = 512;
-  // Local copies, since a store might change `leaf` for all that the compiler knows.
-  char *value = leaf.value, *arrays[2 + kKeptCount] = {(char*)leaf.source, (char*)leaf.weight};
-  UNROLLED for (int m = 0; m < kKeptCount; ++m) arrays[2 + m] = leaf.moments[m];
-  FloatPair in[kScalarCount + 3 + kMomentCount + kCarriedCount], *operands = in + kScalarCount;
-  UNROLLED for (int i = 0; i < kScalarCount; ++i) in[i] = Twice(Splat(leaf.scalars[i]));
-  Hashes hashes(leaf.key, index, kAlternates);
-
-  for (int64_t tile = begin; tile < end; tile += kTile) {
-    int pairs = (end - tile < kTile ? end - tile : kTile) / kPairLanes;
-    WordPair hashed[kTilePairs];
-    FloatPair carried[kTilePairs][kCarriedCount];
-    FloatPair directions[kTilePairs], moments[kMomentCount + 1][kTilePairs];
-    float products[kTile];
-    TileFactors factors;
-    if (kFactorCount) factors = FindFactors(leaf, index + tile - begin, pairs * kPairLanes, products);
-
-    auto load_weight = [&](int64_t at) LAMBDA {
-#if defined(IS_WEIGHT_CODED)
-      return LoadCoded(DecodeWeight, kWeights, arrays[1], arrays[2 + kWeightScales], at);
-#else
-      return LoadPair(kAlternates, kWeights, arrays[1], at);
-#endif
-    };
-    auto start = [&](int i) LAMBDA {
-      int64_t at = tile + i * kPairLanes;
-      UNROLLED for (int k = 0; k < 2 + kMomentCount; ++k) {
-        if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kAhead) * ItemSize(kDtypes[k]));
-        if (kDtypes[k] <= kF32) operands[k] = LoadPair(kAlternates, kDtypes[k], arrays[k], at);
-      }
-#if defined(IS_WEIGHT_CODED)
-      operands[1] = load_weight(at);
-#endif
-#if defined(IS_SOURCE_CODED)
-      operands[0] = LoadCoded(DecodeSource, kDtypes[0], arrays[0],
-                              arrays[1 + kKeptCount - kFactorCount], at);
-#endif
-      if (kFactorCount)
-        operands[2 + kMomentCount] =
-            Twice(Splat(factors.shared)) * LoadFloats(kAlternates, factors.own + i * kPairLanes);
-      hashed[i] = kCopies ? Each(0) : (WordPair)operands[0];  // as `with_source` in noise.py
-      if (kDtypes[0] != kBf16) hashed[i] = hashed[i] & Each(0xFFFF0000);
-      DirectionToRoot(in, carried[i]);
-    };
-    auto direct = [&](int i) LAMBDA {
-      FloatPair out[1 + kMomentCount];
-      UNROLLED for (int k = 0; k < kCarriedCount; ++k) operands[k] = carried[i][k];
-      DirectionFromRoot(in, out);
-      hashed[i] = hashed[i] ^ hashes.Next();
-      directions[i] = out[0];
-      UNROLLED for (int m = 0; m < kMomentCount; ++m) moments[m][i] = out[1 + m];
-    };
-    auto descend = [&](int i) LAMBDA {
-      if (!kWritesValue) return;
-      int64_t at = tile + i * kPairLanes;
-      FloatPair weight = kCopies ? FloatPair{} : load_weight(at), descent;
-      operands[0] = weight, operands[1] = directions[i];
-      Descent(in, &descent);
-      FloatPair exact = kCopies ? directions[i] : weight - descent;
-#if defined(IS_WEIGHT_CODED)
-      directions[i] = exact;  // until its group is complete
-      if (int first = i + 1 - kGroupPairs; (i + 1) % kGroupPairs == 0)
-        StoreWeights(value, arrays[2 + kWeightScales], tile + first * kPairLanes, directions + first,
-                     hashed + first);
-#else
-      StorePair(kAlternates, kWeights, value, at, exact, BufferNoise(hashed[i], 0));
-#endif
-      if (kEmitsUpdate) {
-        FloatPair update =
-            kWeights == kF32 ? -descent : LoadPair(kAlternates, kWeights, value, at) - weight;
-        StorePair(kAlternates, kWeights, value, at, update, Each(0x80000000));
-      }
-    };
-
-#if defined(IS_CODED)
-    for (int i = 0; i < pairs; i += kGroupPairs)
-      LoadGroup(arrays + 2, tile + i * kPairLanes, operands + 2,
-                [&](int v) LAMBDA { start(i + v); });
-    StoreMoments(arrays + 2, tile, pairs / kGroupPairs, moments, hashed, direct, descend);
-#else
-    for (int i = 0; i < pairs; ++i) start(i);
-    for (int i = 0; i < pairs; ++i) {
-      direct(i);
-      UNROLLED for (int m = 0; m < kMomentCount; ++m)
-        StorePair(kAlternates, kDtypes[2 + m], arrays[2 + m], tile + i * kPairLanes, moments[m][i],
-                  BufferNoise(hashed[i], 1 + m));
-    }
-    for (int i = 0; i < pairs; ++i) descend(i);
-#endif
+// A pair's indices. A hash starts by multiplying them, and most of that then leaves the loop.
+struct Indices {
+  uint32_t first;
+  INLINE WordPair operator*(WordPair x) const {
+    return Places(kAlternates) * x + Each(first * x.first[0]);
   }
+};
+
+// The values at element `at` of operand `k`, each of which stands for `kSpan` elements.
+template <int k, int kSpan>
+INLINE auto Read(const char* array, int64_t at) {
+  if constexpr (kSpan > 1) return LoadScale(array, at);
+  else if constexpr (kDtypes[k] == kI8) return (IntPair)LoadCodes(true, array, at);
+  else if constexpr (ItemSize(kDtypes[k]) == 1) return (WordPair)LoadCodes(false, array, at);
+  else return LoadPair(kAlternates, kDtypes[k], array, at);
 }
+
+template <int k, int kSpan>
+INLINE void Write(char* array, int64_t at, FloatPair values) {
+  if (kSpan > 1) return StoreScale(array, at, values);
+  if (ItemSize(kDtypes[k]) == 1) return StoreCodes(kDtypes[k] == kI8, array, at, values);
+  StorePair(kAlternates, kDtypes[k], array, at, values);
+}
+
+INLINE void Prefetch(char* const* arrays, int64_t at) {
+  UNROLLED for (int k = 0; k < kStreamCount; ++k)
+    if (k != 1 || kWritesValue) __builtin_prefetch(arrays[k] + (at + kTile) * ItemSize(kDtypes[k]));
+}
+
+// The addresses are copied, since a store might change `leaf` for all that the compiler knows.
+#define BEGIN_STEP                                                                                \
+  char *value = leaf.value, *arrays[2 + kKeptCount] = {(char*)leaf.source, (char*)leaf.weight}; \
+  UNROLLED for (int m = 0; m < kKeptCount; ++m) arrays[2 + m] = leaf.moments[m];
+#define FOR_EACH_TILE for (int64_t tile = begin; tile < end; tile += kTile)
+#define BEGIN_TILE                                                   \
+  const int64_t stop = end - tile < kTile ? end : tile + kTile; \
+  float products[kTile];                                           \
+  TileFactors factors;                                             \
+  if (kFactorCount) factors = FindFactors(leaf, index + tile - begin, stop - tile, products);
+constexpr int kPairsAtOnce = kIsCoded ? kGroup / kPairLanes : 1;
+#define FOR_EACH_GROUP for (int64_t group = 0, at = tile; at < stop; ++group, at += kGroup)
+#define FOR_EACH_ELEMENT                                                           \
+  for (int64_t group = 0, i = 0, at = tile; at < stop; ++group) \
+    UNROLLED for (int pair = 0; pair < kPairsAtOnce; ++pair, ++i, at += kPairLanes)
+
+// Printed after this file.
+void StepVectors(const Leaf& leaf, int64_t begin, int64_t end, uint64_t index);
 
 void StepRange(const Leaf& leaf, int64_t begin, int64_t end) {
   constexpr int64_t kItem = ItemSize(kWeights);
@@ -154,7 +106,11 @@ void Prepare(const float* numbers, const uint32_t* seed, uint64_t count, uint32_
 
 #if defined(ADDS_TO_A_GRADIENT)
 double SumCodedChunk(const char* codes, const char* scales, float factor, int64_t size) {
-  auto load = [&](int64_t at) LAMBDA { return LoadCoded(Decode, kDtypes[2], codes, scales, at); };
+  auto load = [&](int64_t at) LAMBDA {
+    FloatPair in[] = {(FloatPair)Read<2, 1>(codes, at), LoadScale(scales, at)};
+    Decode(in, in);
+    return in[0];
+  };
   return SumColumns(load, factor, size);
 }
 
@@ -163,8 +119,8 @@ void SumCodedLines(float factor, const Strip& strip) {
     __builtin_prefetch(codes + at + 2048);
     FloatPair scale = LoadScale(scales, at);
     UNROLLED for (int offset = 0; offset < kGroup; offset += kPairLanes) {
-      FloatPair in[] = {LoadCodes(kDtypes[2] == kI8, codes, at + offset), scale, {}};
-      Decode(0, in, in);
+      FloatPair in[] = {(FloatPair)Read<2, 1>(codes, at + offset), scale};
+      Decode(in, in);
       use(offset, in[0]);
     }
   };

@@ -27,7 +27,6 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef uint8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
 
 enum Dtype : int32_t { kBf16, kF16, kF32, kE4m3, kE5m2, kI8, kU8 };  // as DTYPES in source.py
 constexpr int64_t ItemSize(Dtype dtype) { return dtype == kF32 ? 4 : dtype < kF32 ? 2 : 1; }
@@ -61,29 +60,34 @@ INLINE Words Max(Words a, Words b) { return a > b ? a : b; }
 INLINE Ints Min(Ints a, Ints b) { return a < b ? a : b; }
 INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
 
-INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
-  if (dtype == kF32) {
-    Floats x;
-    std::memcpy(&x, array + 4 * at, sizeof x);
-    return x;
-  }
+// 16-bit values, in the low halves of their lanes.
+INLINE Words LoadHalves(const char* array, int64_t at) {
   Halves halves;
   std::memcpy(&halves, array + 2 * at, sizeof halves);
-#if defined(__AVX2__) && defined(__F16C__)
-  if (dtype == kF16) {
-    Floats x;
-    asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(halves));
-    return x;
-  }
-#endif
 #if defined(__AVX2__)
   Words code;
   asm("vpmovzxwd %1, %0" : "=v"(code) : "v"(halves));  // GCC takes three steps
+  return code;
 #else
-  Words code = __builtin_convertvector(halves, Words);
+  return __builtin_convertvector(halves, Words);
 #endif
-  if (dtype == kBf16) return (Floats)(code << 16);
-  // The inverse of ShortExponentCode's lift.
+}
+
+INLINE Halves Narrowed(Words code) {
+  Halves halves;
+#if defined(HAS_AVX512)
+  asm("vpmovdw %1, %0" : "=v"(halves) : "v"(code));
+#elif defined(__AVX2__)
+  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(code));
+#else
+  halves = __builtin_convertvector(code, Halves);
+#endif
+  return halves;
+}
+
+// The values of float16 bits.
+INLINE Floats WidenHalves(Words code) {
+  // The inverse of the lift in kernels_pallas/formats/rounding.py.
   Words shifted = (code & 0x7FFF) << 13;
   Floats lifted = (Floats)(shifted + (113 << 23));
   Words magnitude = (Words)Min(lifted - 0x1p-14f, lifted * 0.5f);
@@ -91,48 +95,27 @@ INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
   return (Floats)(magnitude | (code >> 15) << 31);
 }
 
-// The next two are explained in kernels_pallas/formats/rounding.py.
-INLINE Words WithNoise(Floats x, Words noise) {  // its high half is the bfloat16
-#if defined(HAS_AVX512)  // where an addition takes a mask at no cost
-  return Abs(x) < 0x1.FEp127f ? (Words)x + (noise >> 16) : (Words)x;
-#else
-  return (Words)x + ((noise >> 16) & (Words)(Abs(x) < 0x1.FEp127f));
+INLINE Floats Load(Dtype dtype, const char* array, int64_t at) {
+  if (dtype == kBf16) return (Floats)(LoadHalves(array, at) << 16);
+  Floats x;
+#if defined(__AVX2__) && defined(__F16C__)
+  if (dtype == kF16) {
+    asm("vcvtph2ps %1, %0" : "=v"(x) : "m"(*(const char(*)[2 * kLanes])(array + 2 * at)));
+    return x;
+  }
 #endif
+  if (dtype == kF16) return WidenHalves(LoadHalves(array, at));
+  std::memcpy(&x, array + 4 * at, sizeof x);
+  return x;
 }
 
-template <int kBits, int kMantissa, uint32_t kInf, uint32_t kNan>
-INLINE Words ShortExponentCode(Floats x, Words noise, float smallest_normal, float largest) {
-  constexpr int kDropped = 23 - kMantissa;
-  Floats magnitude = Abs(x), clamped = Min(magnitude, Splat(largest));
-  Floats lifted = clamped + Max(clamped, Splat(smallest_normal));
-  Words code = ((Words)lifted - (Words)Splat(smallest_normal) + (noise >> (32 - kDropped)));
-  code = magnitude == __builtin_inff() ? Words{} + kInf : code >> kDropped;
-  code = x == x ? code : Words{} + kNan;
-  return code | ((Words)x >> 31) << (kBits - 1);
-}
-
-INLINE void Store(Dtype dtype, char* array, int64_t at, Floats x, Words noise) {
+// A bfloat16 comes in the high half of its lane, and a float16 in the low half.
+INLINE void Store(Dtype dtype, char* array, int64_t at, Floats x) {
   if (dtype == kF32) {
     std::memcpy(array + 4 * at, &x, sizeof x);
     return;
   }
-  if (ItemSize(dtype) == 1) {
-    Words code = dtype == kE4m3 ? ShortExponentCode<8, 3, 0x7F, 0x7F>(x, noise, 0x1p-6f, 448)
-                                : ShortExponentCode<8, 2, 0x7C, 0x7E>(x, noise, 0x1p-14f, 57344);
-    *(Bytes*)(array + at) = __builtin_convertvector(code, Bytes);
-    return;
-  }
-  Words code = dtype == kBf16 ? WithNoise(x, noise) >> 16
-                              : ShortExponentCode<16, 10, 0x7C00, 0x7E00>(x, noise, 0x1p-14f, 65504);
-#if defined(HAS_AVX512)
-  Halves halves;
-  asm("vpmovdw %1, %0" : "=v"(halves) : "v"(code));
-#elif defined(__AVX2__)
-  Halves halves;
-  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(code));
-#else
-  Halves halves = __builtin_convertvector(code, Halves);
-#endif
+  Halves halves = Narrowed(dtype == kBf16 ? (Words)x >> 16 : (Words)x);
   std::memcpy(array + 2 * at, &halves, sizeof halves);
 }
 

@@ -158,7 +158,8 @@ class Triton(Route):
         return None
 
     def supports(self, work: Work) -> bool:
-        return torch.float64 not in work.dtypes.flat and fits_a_kernel(work.body)
+        dtypes = work.dtypes.map(_tensors.jax_dtype)
+        return np.float64 not in dtypes.flat and fits_a_kernel(work.body, dtypes)
 
     def prepare(self, work: Work, members: Sequence[LaunchedParam]) -> Launch:
         return _StepLaunch(work, members)
