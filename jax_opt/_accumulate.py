@@ -16,7 +16,7 @@ from jax_opt._core.arguments import SharedOptions, dtype_name
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, optimizer_state, widen
-from jax_opt._core.stepping import in_place_if, leaf_keys, move_scalars, run_steps
+from jax_opt._core.stepping import in_place_if, leaf_keys, moved
 from jax_opt._core.transform import (
     FAST_GRADIENTS_ONLY,
     Update,
@@ -58,10 +58,9 @@ def _add(
     is_plain = [not x for x in has_codes]
 
     plain = call.only(is_plain)
-    scalars_in = functools.partial(move_scalars, share, 1.0, GradScaling(-factor, True))
     keys = leaf_keys(call.seed, count, plain.positions, _STREAM)
     leaves = list(map(Operands, plain.grads, itertools.compress(means, is_plain)))
-    averaged = run_steps(call.selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
+    averaged = moved(call.selection, AVERAGE, keys, leaves, share, 1.0, -factor)
 
     no = (False,) * sum(has_codes)
     coded = dataclasses.replace(call.only(has_codes), emits_update=no)
@@ -73,7 +72,7 @@ def _add(
     )
 
     results = {
-        False: zip(plain.params, (x.value for x in averaged), strict=True),
+        False: zip(plain.params, averaged, strict=True),
         True: zip(weights, (x for (x,) in held), strict=True),
     }
     pairs = [next(results[x]) for x in has_codes]

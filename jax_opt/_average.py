@@ -11,12 +11,11 @@ from jax.typing import ArrayLike
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import check_number
 from jax_opt._core.leaves import Leaves
-from jax_opt._core.stepping import move_scalars, run_steps
+from jax_opt._core.stepping import moved
 from jax_opt._round import key_words
 from kernels_pallas.elementwise.body import AVERAGE
 from kernels_pallas.elementwise.noise import derive_key
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.scaling import GradScaling
 
 
 def _is_copied(leaf: Any) -> bool:
@@ -27,10 +26,7 @@ def _is_copied(leaf: Any) -> bool:
 def _move_toward(
     selection: Selection, share: Any, words: jax.Array, positions: Any, leaves: list[Operands]
 ) -> list[jax.Array]:
-    scalars_in = functools.partial(move_scalars, share, 1.0, GradScaling(-1.0, True))
-    keys = derive_key([*words, positions])
-    results = run_steps(selection, [AVERAGE] * len(leaves), scalars_in, keys, leaves)
-    return [each.value for each in results]
+    return moved(selection, AVERAGE, derive_key([*words, positions]), leaves, share, 1.0, -1.0)
 
 
 def incremental_update(new: Any, old: Any, step_size: ArrayLike, key: jax.Array) -> Any:

@@ -4,6 +4,7 @@
 
 from jax_opt import _foreign_state as foreign_state
 from jax_opt import _loss_checks as loss_checks
+from jax_opt import _rl_losses as rl_losses
 from jax_opt._backends import dispatch
 from jax_opt._backends.backend import DeviceKind
 from jax_opt._backends.cpu import backend as cpu_kernel

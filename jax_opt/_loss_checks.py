@@ -98,12 +98,6 @@ def check_same_shape(**arrays: Any) -> None:
             )
 
 
-def is_one_for_each_row(values: Any, like: Any) -> bool:
-    """Whether the array has one value for each sequence, as GRPO's advantages do: (batch, 1) beside
-    (batch, length)."""
-    return tuple(values.shape) == (*like.shape[:-1], 1) and like.ndim > 0
-
-
 def check_pad_id(pad_id: Any) -> None:
     if pad_id is None:
         raise TypeError("pad_id is None; pass the id that the sequences were padded with")

@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_opt._backends import dispatch
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import check_backend, parse_dtype
-from jax_opt._core.stepping import move_scalars
+from jax_opt._core.stepping import moved
 from kernels_pallas.elementwise.body import COPY
 from kernels_pallas.elementwise.noise import derive_key
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.scaling import GradScaling
 from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.formats.rounding import NARROW_DTYPES, to_float32, widen
 
@@ -24,10 +22,8 @@ def round_leaves(
     selection: Selection, dtype: np.dtype, keys: jax.Array, arrays: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Rounds `arrays[i]` with `keys[i]`."""
-    scalars = move_scalars(0.0, 0.0, GradScaling(1.0, True), np.dtype(np.float32))
     leaves = [Operands(to_float32(x), jnp.zeros_like(x, dtype)) for x in arrays]
-    results = dispatch.run(selection, [COPY] * len(leaves), scalars, keys, leaves)
-    return [each.value for each in results]
+    return moved(selection, COPY, keys, leaves, 0.0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

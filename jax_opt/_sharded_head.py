@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.custom_partitioning import custom_partitioning
 
 from jax_opt._backends import sharding
 from jax_opt._backends.twins import batched_as, differentiated_as
@@ -84,33 +83,20 @@ def _on_explicit_axes(function: Callable[..., Any], arrays: Any, results: int | 
 
 
 def _on_automatic_axes(function: Callable[..., Any], arrays: Any, results: int | None) -> Any:
-    """The shardings are known only when the program is compiled."""
-
     def whole(*arrays: Any) -> Any:
         return function(Split(), *arrays)
 
-    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+    def plan(mesh: Any, operands: Any) -> Any:
         split = _split(mesh, *operands[:2])
         placed = jax.tree.map(functools.partial(jax.NamedSharding, mesh), split.specs(operands))
-
-        def local(*arrays: Any) -> Any:
-            # This is traced at compile time, under the caller's mesh, which must not reach it.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return function(split, *arrays)
-
-        return mesh, local, _of_results(placed, results), placed
+        return functools.partial(function, split), _of_results(placed, results), placed
 
     tokens = " ".join(f"token{axis}" for axis in range(arrays[4].ndim))
     of_teacher = f"{tokens} teachers", "class teachers"
     names = _laid_out(arrays, f"{tokens} width", "class width", "class", of_teacher, tokens)
     sides = names, _of_results(names, results)
-    call = custom_partitioning(whole)
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda *args: partition(*args)[2],
-        sharding_rule=" -> ".join(", ".join(jax.tree.leaves(side)) for side in sides),
-    )
-
+    rule = " -> ".join(", ".join(jax.tree.leaves(side)) for side in sides)
+    call = sharding.partitioned(whole, plan, rule)
     # A partitioned call cannot be batched or differentiated, so the compiler shards those cases.
     return differentiated_as(whole, batched_as(whole, call))(*arrays)
 

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_opt import _token_losses as chunked
-from jax_opt._backends.sharding import varying_like
 from jax_opt._loss_checks import Softmax
-from jax_opt._sharded_head import Split, on_shards
+from jax_opt._sharded_head import Split
 from jax_opt._token_losses import Inputs
 from kernels_pallas.formats.plain import compute_dtype
 
@@ -77,29 +76,10 @@ def _gradients(softmax: Softmax, reverse: bool, split: Split, *arrays: Any) -> A
     return hidden_grad.reshape(arrays[0].shape), *others
 
 
-def _forward(softmax: Softmax, reverse: bool, inputs: Inputs) -> Any:
-    summarise = functools.partial(_summarise, softmax, reverse)
-    divergences, *summary = on_shards(summarise, inputs, results=4)
-    return divergences, (inputs, summary)
-
-
-def _backward(softmax: Softmax, reverse: bool, saved: Any, cotangent: jax.Array) -> Any:
-    (inputs, summary), gradients = saved, functools.partial(_gradients, softmax, reverse)
-    grads = on_shards(gradients, (*inputs, *summary, cotangent), results=None)
-    return (Inputs._make((*grads, None, None, None)),)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _divergences(softmax: Softmax, reverse: bool, inputs: Inputs) -> jax.Array:
-    return _forward(softmax, reverse, inputs)[0]
-
-
-_divergences.defvjp(_forward, _backward)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def divergences(softmax: Softmax, reverse: bool, student: Any, teacher: Any) -> jax.Array:
     """Each model is its hidden states and its weight."""
     labels = jnp.zeros_like(student[0].sum(-1, jnp.float32), jnp.int32)  # sharded as the tokens are
     inputs = Inputs(student[0], student[1], None, teacher, labels, labels == 0)
-    return _divergences(softmax, reverse, varying_like(inputs, inputs))
+    both = [functools.partial(x, softmax, reverse) for x in (_summarise, _gradients)]
+    return chunked.with_gradients(both[0], both[1], inputs, results=1)[0]

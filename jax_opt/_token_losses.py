@@ -236,29 +236,27 @@ def _gradients(softmax: Softmax, classes: int, split: Split, *arrays: Any) -> An
     return hidden_grad.reshape(arrays[0].shape), *others
 
 
-def _forward(softmax: Softmax, inputs: Inputs) -> Any:
-    summarise = functools.partial(_summarise, softmax, len(inputs.weight))
-    losses, entropies, *summary = on_shards(summarise, inputs, results=5)
-    return (losses, entropies), (inputs, summary)
+def with_gradients(summarise: Any, gradients: Any, inputs: Inputs, results: int) -> Any:
+    """The first `results` of what `summarise` returns for each token. `gradients` is given the
+    inputs, the three others, and the cotangents."""
+
+    def forward(inputs: Inputs) -> Any:
+        found = on_shards(summarise, inputs, results + 3)
+        return found[:results], (inputs, found[results:])
+
+    def backward(saved: Any, cotangents: Any) -> Any:
+        grads = on_shards(gradients, (*saved[0], *saved[1], *cotangents), results=None)
+        return (Inputs._make((*grads, None, None, None)),)
+
+    function = jax.custom_vjp(lambda inputs: forward(inputs)[0])
+    function.defvjp(forward, backward)
+    # Inside shard_map, the cast sums the gradient of a replicated head over the devices.
+    return function(varying_like(inputs, inputs))
 
 
-def _backward(softmax: Softmax, saved: Any, cotangents: Any) -> Any:
-    inputs, summary = saved
-    gradients = functools.partial(_gradients, softmax, len(inputs.weight))
-    grads = on_shards(gradients, (*inputs, *summary, *cotangents), results=None)
-    return (Inputs._make((*grads, None, None, None)),)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-    return _forward(softmax, inputs)[0]
-
-
-_from_hidden.defvjp(_forward, _backward)
-
-
+@functools.partial(jax.jit, static_argnums=0)
 def from_hidden(softmax: Softmax, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     """The losses of a linear head, whose logits are only ever made a chunk of classes at a time,
     and its entropies, which mean nothing unless they were asked for."""
-    # Inside shard_map, the cast sums the gradient of a replicated head over the devices.
-    return _from_hidden(softmax, varying_like(inputs, inputs))
+    both = [functools.partial(x, softmax, len(inputs.weight)) for x in (_summarise, _gradients)]
+    return with_gradients(both[0], both[1], inputs, results=2)

@@ -16,7 +16,7 @@ from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.flow import Flow, try_to_trace
 from jax_opt._core.leaves import Leaves, flatten_state, is_compound, owners, shape_of
 from jax_opt._core.pending import StepCall, optimizer_state, widen
-from jax_opt._core.stepping import leaf_keys, move_scalars, run_steps
+from jax_opt._core.stepping import leaf_keys, run_steps, stacked
 from jax_opt._core.transform import (
     FAST_GRADIENTS_ONLY,
     check_state,
@@ -24,9 +24,8 @@ from jax_opt._core.transform import (
     transformation,
 )
 from jax_opt._round import round_leaves
-from kernels_pallas.elementwise.body import MOVE
+from kernels_pallas.elementwise.body import MOVE, SharedScalars
 from kernels_pallas.elementwise.operands import Operands
-from kernels_pallas.elementwise.scaling import GradScaling
 
 _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -91,7 +90,7 @@ def _write(
     results = run_steps(
         call.selection,
         [bodies[row] for row in rows],
-        functools.partial(move_scalars, -1.0, 0.0, GradScaling(1.0, active)),
+        functools.partial(stacked, SharedScalars(-1.0, active=active)),
         leaf_keys(call.seed, count, call.positions[np.array(rows, int)]),
         [Operands(updates[row], call.params[row]) for row in rows],
     )

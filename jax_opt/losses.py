@@ -15,8 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_opt import _loss_checks as _checks
-from jax_opt import _token_kl, _token_losses
-from kernels_pallas.formats import plain
+from jax_opt import _rl_losses, _token_kl, _token_losses
 
 __all__ = [
     "causal_lm_loss",
@@ -223,20 +222,8 @@ def linear_token_kl(
     return _token_kl.divergences(softmax, bool(reverse), heads[:2], teacher)
 
 
-def _masked_mean(
-    loss: Callable[..., jax.Array], mask: ArrayLike | None, by_row: bool = False, **inputs: Any
-) -> jax.Array:
-    arrays = {name: jnp.asarray(x) for name, x in inputs.items()}
-    _checks.check_same_shape(**arrays, mask=None if mask is None else jnp.asarray(mask))
-    dtype = max(plain.compute_dtype(x.dtype) for x in arrays.values())
-    wide = [x.astype(dtype) for x in arrays.values()]
-    weights = jnp.ones_like(wide[0]) if mask is None else jnp.asarray(mask).astype(dtype)
-    if by_row and weights.ndim:
-        totals = jnp.sum(weights, -1, keepdims=True)
-        weights = weights / jnp.where(totals == 0, 1, totals)
-    # Masking the inputs, not just the result, keeps NaN out of the gradient.
-    losses, total = loss(*(jnp.where(weights != 0, x, 0) for x in wide)), jnp.sum(weights)
-    return jnp.sum(losses * weights) / jnp.where(total == 0, 1, total)
+def _arrays(*given: ArrayLike | None) -> list[Any]:
+    return [None if x is None else jnp.asarray(x) for x in given]
 
 
 def divergent_span(chosen_ids: ArrayLike, rejected_ids: ArrayLike, pad_id: int) -> jax.Array:
@@ -248,13 +235,7 @@ def divergent_span(chosen_ids: ArrayLike, rejected_ids: ArrayLike, pad_id: int) 
       >>> divergent_span([5, 6, 7, 0, 0], [5, 8, 7, 9, 0], pad_id=0).tolist()
       [False, True, True, True, False]
     """
-    chosen, rejected = jnp.asarray(chosen_ids), jnp.asarray(rejected_ids)
-    _checks.check_pad_id(pad_id)
-    _checks.check_same_shape(chosen_ids=chosen, rejected_ids=rejected)
-    _checks.check_sequence(chosen, "chosen_ids")
-    is_token = (chosen != pad_id) | (rejected != pad_id)
-    tokens_left = jnp.cumsum(is_token[..., ::-1], -1)[..., ::-1]
-    return (jnp.cumsum(chosen != rejected, -1) > 0) & (tokens_left > 0)
+    return _rl_losses.divergent_span(jnp, *_arrays(chosen_ids, rejected_ids), pad_id=pad_id)
 
 
 def pairwise_reward_loss(
@@ -265,9 +246,7 @@ def pairwise_reward_loss(
     With `per_pair` it is the mean along the last axis, and then over the pairs that have any
     unmasked position. With `divergent_span` as the mask, that is DeepSpeed-Chat's loss.
     """
-    return _masked_mean(
-        lambda a, b: -jax.nn.log_sigmoid(a - b), mask, per_pair, chosen=chosen, rejected=rejected
-    )
+    return _rl_losses.pairwise_reward(jnp, *_arrays(chosen, rejected, mask), per_pair=per_pair)
 
 
 def ppo_actor_loss(
@@ -282,20 +261,7 @@ def ppo_actor_loss(
     `clip` is `(low, high)`, or one number for both. `advantages` may have a last axis of length 1,
     as in GRPO.
     """
-    fall, rise = _checks.clip_range(clip)
-    log_probs, advantages = jnp.asarray(log_probs), jnp.asarray(advantages)
-    if _checks.is_one_for_each_row(advantages, log_probs):
-        advantages = advantages + jnp.zeros_like(log_probs, advantages.dtype)
-
-    def loss(new: jax.Array, old: jax.Array, gain: jax.Array) -> jax.Array:
-        # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.
-        low, high, change = jnp.log1p(-jnp.minimum(fall, 1)), jnp.log1p(rise), new - old
-        change = jnp.where((gain >= 0) & (change > high), high, change)
-        return -gain * jnp.exp(jnp.where((gain < 0) & (change < low), low, change))
-
-    return _masked_mean(
-        loss, mask, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
-    )
+    return _rl_losses.actor(jnp, *_arrays(log_probs, old_log_probs, advantages, mask), clip=clip)
 
 
 def ppo_critic_loss(
@@ -307,12 +273,4 @@ def ppo_critic_loss(
 ) -> jax.Array:
     """Half the mean over `mask` of the larger squared error: of `values`, or of `values` clipped
     to within `clip` of `old_values`."""
-    _checks.check_clip(clip)
-
-    def loss(new: jax.Array, old: jax.Array, target: jax.Array) -> jax.Array:
-        plain, clipped = (
-            jnp.square(x - target) for x in (new, jnp.clip(new, old - clip, old + clip))
-        )
-        return jnp.where(clipped > plain, clipped, plain) / 2
-
-    return _masked_mean(loss, mask, values=values, old_values=old_values, returns=returns)
+    return _rl_losses.critic(jnp, *_arrays(values, old_values, returns, mask), clip=clip)

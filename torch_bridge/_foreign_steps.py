@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from torch_bridge._distributed import dtensor
+from torch_bridge._gradients.sums import first_elements
 from torch_bridge._rounding_mode import NARROW, address_of
 from torch_bridge._state.layout import Group
 
-_SAMPLE = 1024  # elements
 _PATIENCE = 32  # steps in which an optimizer that has no state may leave every weight alone
 
 
@@ -22,10 +21,6 @@ def check_range(optimizer_cls: type, params: Any) -> None:
             f"{optimizer_cls.__name__} has float16 parameters, and state of that dtype would lose "
             "the squares of small gradients; cast the model to bfloat16, or use SRAdamW"
         )
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return dtensor.local(tensor).detach().flatten()[:_SAMPLE].float().nan_to_num().clone()
 
 
 class UnseenWrites:
@@ -43,7 +38,7 @@ class UnseenWrites:
         params = (x for x in params if id(x) not in self._seen and x.requires_grad)
         waiting = [(x, address_of(x)) for x in params if x.dtype in NARROW]
         samples = [
-            (x, address_of(x), _sample(x))
+            (x, address_of(x), first_elements(x))
             for param, _ in waiting
             if param.grad is not None or optimizer.state.get(param)
             for x in (param, *optimizer.state.get(param, {}).values())
@@ -53,7 +48,8 @@ class UnseenWrites:
         self._seen.update(id(x) for x, at in waiting if at in written or at != address_of(x))
         untouched = (each for each in samples if each[1] == address_of(each[0]))
         has_changed = any(
-            at not in written and not torch.equal(old, _sample(x)) for x, at, old in untouched
+            at not in written and not torch.equal(old, first_elements(x))
+            for x, at, old in untouched
         )
         # Without state there may be no change to see, since that is just what rounding loses.
         has_gradients = any(param.grad is not None for param, _ in waiting)

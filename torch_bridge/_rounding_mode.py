@@ -17,7 +17,7 @@ import torch
 from jax_opt._for_torch import arguments
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._gradients.stand_in import GradientStandIn
+from torch_bridge._gradients.stand_in import GradientStandIn, written_by
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.launch import launcher
 from torch_bridge._routes.packing import elements_at_once
@@ -51,17 +51,6 @@ _entries = itertools.count(1)
 class _Operation(NamedTuple):
     is_pointwise: bool
     is_over_lists: bool  # as are the `foreach` and `fused` forms
-
-
-@functools.cache
-def _written(func: Any) -> tuple[tuple[int, str], ...]:
-    """The position and name of each argument that it writes."""
-    pairs = enumerate(func._schema.arguments)
-    return tuple((i, x.name) for i, x in pairs if x.alias_info and x.alias_info.is_write)
-
-
-def _outputs(func: Any, args: Any, kwargs: Any) -> list[Any]:
-    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(func)]
 
 
 def address_of(tensor: torch.Tensor) -> int | None:
@@ -138,7 +127,7 @@ class RoundingMode(TorchDispatchMode):
         ):
             return NotImplemented  # The subclass goes first, and its own operations come here.
         self.written.update(
-            map(address_of, filter(torch.is_tensor, _flat(_outputs(func, args, kwargs))))
+            map(address_of, filter(torch.is_tensor, _flat(written_by(func, args, kwargs))))
         )
         # A sparse gradient may be added to a dense weight, but no sparse tensor is rounded.
         is_sparse = any(
@@ -195,7 +184,7 @@ class RoundingMode(TorchDispatchMode):
         return target
 
     def _run(self, func: Any, operation: _Operation, args: Any, kwargs: Any) -> Any:
-        outputs = _outputs(func, args, kwargs)
+        outputs = written_by(func, args, kwargs)
         tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
         targets, dtype = list(filter(_is_narrow, _flat(outputs))), _result_dtype(tensors)
         # Widening a DTensor of partial sums may complete them, and they could not be written back.
@@ -260,7 +249,7 @@ class RoundingMode(TorchDispatchMode):
             results += (
                 self._run(func, operation, own, kwargs) if has_narrow else func(*own, **kwargs)
             ) or []
-        return None if _written(func) else results
+        return results if func._schema.returns else None
 
 
 class DitheringMode(RoundingMode):

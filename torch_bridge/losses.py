@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from jax_opt._for_torch import loss_checks as _checks
+from jax_opt._for_torch import rl_losses as _rl_losses
 from torch_bridge import _token_kl, _token_losses
 from torch_bridge._distributed import dtensor, head
 
@@ -210,28 +211,9 @@ def linear_token_kl(
     return own.gather(divergences.reshape(own.hidden.shape[:-1]))
 
 
-def _masked_mean(
-    loss: Callable[..., Tensor], mask: Tensor | None, by_row: bool = False, **inputs: Tensor
-) -> Tensor:
-    _checks.check_same_shape(**inputs, mask=mask)
-    dtype = _token_losses.wide_dtype(*inputs.values())
-    wide = [x.to(dtype) for x in inputs.values()]
-    weights = torch.ones_like(wide[0]) if mask is None else mask.to(dtype)
-    if by_row:
-        totals = weights.sum(-1, keepdim=True)
-        weights = weights / torch.where(totals == 0, 1, totals)
-    # Masking the inputs, not just the result, keeps NaN out of the gradient.
-    losses, total = loss(*(torch.where(weights != 0, x, 0) for x in wide)), weights.sum()
-    return (losses * weights).sum() / torch.where(total == 0, 1, total)
-
-
 def divergent_span(chosen_ids: Tensor, rejected_ids: Tensor, pad_id: int) -> Tensor:
     """A mask, from the first position at which a pair differs to the end of the longer one."""
-    _checks.check_pad_id(pad_id)
-    _checks.check_same_shape(chosen_ids=chosen_ids, rejected_ids=rejected_ids)
-    _checks.check_sequence(chosen_ids, "chosen_ids")
-    tokens_left = ((chosen_ids != pad_id) | (rejected_ids != pad_id)).flip(-1).cumsum(-1).flip(-1)
-    return ((chosen_ids != rejected_ids).cumsum(-1) > 0) & (tokens_left > 0)
+    return _rl_losses.divergent_span(torch, chosen_ids, rejected_ids, pad_id=pad_id)
 
 
 def pairwise_reward_loss(
@@ -239,11 +221,7 @@ def pairwise_reward_loss(
 ) -> Tensor:
     """The mean over `mask` of -log sigmoid(chosen - rejected), for rewards of one shape. With
     `per_pair` it is the mean along the last axis, and then over the pairs."""
-
-    def loss(a: Tensor, b: Tensor) -> Tensor:
-        return -torch.nn.functional.logsigmoid(a - b)
-
-    return _masked_mean(loss, mask, per_pair, chosen=chosen, rejected=rejected)
+    return _rl_losses.pairwise_reward(torch, chosen, rejected, mask, per_pair=per_pair)
 
 
 def ppo_actor_loss(
@@ -257,21 +235,7 @@ def ppo_actor_loss(
 
     `clip` is `(low, high)`, or one number for both.
     """
-    fall, rise = _checks.clip_range(clip)
-    if _checks.is_one_for_each_row(advantages, log_probs):
-        advantages = advantages.expand_as(log_probs)
-
-    def loss(new: Tensor, old: Tensor, gain: Tensor) -> Tensor:
-        # Clipping before exp keeps a huge ratio from making the gradient 0 * inf.
-        low, high = math.log1p(-fall) if fall < 1 else -math.inf, math.log1p(rise)
-        return (
-            -gain
-            * torch.where(gain >= 0, (new - old).clamp(max=high), (new - old).clamp(min=low)).exp()
-        )
-
-    return _masked_mean(
-        loss, mask, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
-    )
+    return _rl_losses.actor(torch, log_probs, old_log_probs, advantages, mask, clip=clip)
 
 
 def ppo_critic_loss(
@@ -279,10 +243,4 @@ def ppo_critic_loss(
 ) -> Tensor:
     """Half the mean over `mask` of the larger squared error: of `values`, or of `values` clipped
     to within `clip` of `old_values`."""
-    _checks.check_clip(clip)
-
-    def loss(new: Tensor, old: Tensor, target: Tensor) -> Tensor:
-        plain, clipped = ((x - target).square() for x in (new, new.clamp(old - clip, old + clip)))
-        return torch.where(clipped > plain, clipped, plain) / 2
-
-    return _masked_mean(loss, mask, values=values, old_values=old_values, returns=returns)
+    return _rl_losses.critic(torch, values, old_values, returns, mask, clip=clip)

@@ -12,14 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    SdyShardingRule,
-    custom_partitioning,
-)
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 
 from jax_opt._backends.backend import Backend
-from jax_opt._backends.sharding import mesh_of
+from jax_opt._backends.sharding import mesh_of, partitioned
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import Key, starting_at
@@ -88,20 +84,13 @@ def per_shard(
             check_vma=False,
         )(scalars, keys, list(leaves))
 
-    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+    def plan(mesh: Any, operands: Any) -> Any:
         specs = [_even_spec(mesh, leaf) for leaf in operands[2]]
         splits = [jax.NamedSharding(mesh, spec) for spec in specs]
         everywhere = jax.NamedSharding(mesh, jax.P())
-
-        def local(*args: Any) -> list[Results]:
-            # This is traced at compile time, under the caller's mesh, which must not reach it.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return on_shards(specs, *args)
-
         shardings = everywhere, everywhere, for_operands(splits)
-        return mesh, local, for_results(splits), shardings
+        return functools.partial(on_shards, specs), for_results(splits), shardings
 
-    call = custom_partitioning(lambda scalars, keys, leaves: run(scalars, keys, leaves))
     axes = []
     for row, leaf in enumerate(leaves):
         names = [f"leaf{row}axis{i}" for i in range(leaf.source.ndim)]
@@ -110,12 +99,9 @@ def per_shard(
         of_elements, of_scales = ArrayMapping(*names), ArrayMapping(*names[:-1], f"groups{row}")
         axes.append(leaf.like(of_elements if span == 1 else of_scales for span in leaf.spans))
     shared = ArrayMapping("scalar"), ArrayMapping("leaf", "word")
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda *args: partition(*args)[2],
-        sharding_rule=SdyShardingRule(
-            (*shared, *(x for each in axes for x in each.flat)),
-            tuple(x for each in axes for x in each.kept.flat),
-        ),
+    rule = SdyShardingRule(
+        (*shared, *(x for each in axes for x in each.flat)),
+        tuple(x for each in axes for x in each.kept.flat),
     )
+    call = partitioned(lambda scalars, keys, leaves: run(scalars, keys, leaves), plan, rule)
     return call(scalars, keys, list(leaves))

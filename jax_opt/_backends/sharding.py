@@ -96,23 +96,40 @@ def automatic_mesh(example: Any) -> Any:
     return mesh if mesh.size > 1 and mesh.are_all_axes_auto else None
 
 
+def partitioned(whole: Callable[..., Any], plan: Callable[..., Any], rule: Any) -> Any:
+    """`whole`, for shardings that are known only when the program is compiled. From the mesh and
+    the operands, `plan` gives the function of each device's shards, the shardings of its results,
+    and those of its operands."""
+
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        of_shards, *shardings = plan(mesh, operands)
+
+        def local(*shards: Any) -> Any:
+            # This is traced at compile time, under the caller's mesh, which must not reach it.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return of_shards(*shards)
+
+        return mesh, local, *shardings
+
+    call = custom_partitioning(whole)
+    call.def_partition(
+        partition, infer_sharding_from_operands=lambda *x: partition(*x)[2], sharding_rule=rule
+    )
+    return call
+
+
 @jax.custom_batching.custom_vmap
 def _taking_shardings(new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
-    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+    def plan(_: Any, operands: Any) -> Any:
         wanted = [x.sharding for x in operands[1]]
-        return mesh, lambda new, _: new, wanted, (wanted, wanted)
+        return lambda new, _: new, wanted, (wanted, wanted)
 
     def axes(side: str) -> str:
         each = (" ".join(f"{side}{row}_{i}" for i in range(x.ndim)) for row, x in enumerate(new))
         return ", ".join(each)
 
-    call = custom_partitioning(lambda new, _: new)
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda *args: partition(*args)[2],
-        sharding_rule=f"{axes('new')}, {axes('old')} -> {axes('old')}",
-    )
-    return call(new, old)
+    rule = f"{axes('new')}, {axes('old')} -> {axes('old')}"
+    return partitioned(lambda new, _: new, plan, rule)(new, old)
 
 
 # Neither a batch nor a derivative can pass through a partitioned call, so they go around it.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import ONLY_XLA, Selection
@@ -30,7 +29,7 @@ def leaf_keys(seed: Any, count: jax.Array, positions: Any, stream: Any = 0) -> j
     return derive_key(step_words(seed, count, positions, stream))
 
 
-def _stack(scalars: Sequence[Any], dtype: np.dtype) -> jax.Array:
+def stacked(scalars: Sequence[Any], dtype: np.dtype) -> jax.Array:
     values = [jnp.asarray(x, dtype) for x in scalars]
     # Stacking fails if only some values are under a vmap over a sharded batch. This puts all
     # of them there, and compiles to nothing.
@@ -45,14 +44,7 @@ def step_scalars(
     """The vector of scalars that `body` takes."""
     # A negative zero that depends on the count, which is never negative, stays out of sight.
     times = guarded_product(opaque(jnp.where(count < 0, 1.0, -0.0), dtype))
-    return _stack(body.scalars(opaque(hyper, dtype), count, *scaling, times), dtype)
-
-
-def move_scalars(
-    rate: ArrayLike, decay: ArrayLike, scaling: GradScaling, dtype: np.dtype
-) -> jax.Array:
-    """The vector of scalars of a rule that has none of its own, such as `MOVE`."""
-    return _stack(SharedScalars(rate, decay, *scaling), dtype)
+    return stacked(body.scalars(opaque(hyper, dtype), count, *scaling, times), dtype)
 
 
 def in_place_if(
@@ -95,14 +87,20 @@ def run_steps(
     return [results[row] for row in range(len(leaves))]
 
 
+def moved(
+    selection: Selection, body: Step, keys: jax.Array, leaves: Sequence[Operands], *scalars: Any
+) -> list[jax.Array]:
+    """Each leaf's new weight under a rule without moments. `scalars` start `SharedScalars`."""
+    scalars_in = functools.partial(stacked, SharedScalars(*scalars))
+    return [x.value for x in run_steps(selection, [body] * len(leaves), scalars_in, keys, leaves)]
+
+
 @jax.jit(static_argnums=0)
 def add_stochastically(
     emits_update: bool, seed: Any, count: jax.Array, positions: Any, leaves: list[Operands]
 ) -> list[jax.Array]:
     """Each weight plus its source, rounded; or with `emits_update` the distance to that."""
-    scalars_in = functools.partial(move_scalars, -1.0, 0.0, GradScaling(1.0, True))
     keys = leaf_keys(seed, count, positions, _ADDITION_STREAM)
     body = dataclasses.replace(ADDITION, emits_update=emits_update)
     # XLA fuses this with the arithmetic that made the sources, which a kernel could not.
-    results = run_steps(ONLY_XLA, [body] * len(leaves), scalars_in, keys, leaves)
-    return [each.value for each in results]
+    return moved(ONLY_XLA, body, keys, leaves, -1.0)

@@ -54,14 +54,8 @@ class _OverExperts(Method):
         origins = Key.from_array(key).origin(huge=True).plus_multiple(numbers, Index.of(size))
         keys = starting_at(jnp.broadcast_to(key, (experts, *key.shape)), origins)
 
-        def of_expert(context: Context, momentum: Any, grad: Any, old: Any, key: Any) -> Any:
-            block = Block(momentum, grad)
-            whole = Layer(lambda _: block, layer.is_narrow)
-            new, finish = self.inner.direction(context, plan.of_expert, whole, old, key)
-            return new, finish(block)
-
         def on_device(context: Context, *stacked: Any) -> Any:
-            each = functools.partial(of_expert, context)
+            each = functools.partial(self.inner.of_whole, context, plan.of_expert, layer.is_narrow)
             if self.sharder.mesh is not None and self.sharder.devices == 1:
                 return jax.vmap(each)(*stacked)  # a loop over a sharded axis would gather it
             return over_layers(each, size, *stacked)

@@ -12,7 +12,7 @@ import numpy as np
 from jax_opt._core.stepping import leaf_keys
 from jax_opt._matrix import loop
 from jax_opt._matrix.layers import Stack
-from jax_opt._matrix.method import Block, Context, Layer, Method
+from jax_opt._matrix.method import Context, Method
 from jax_opt._matrix.step import METHOD_STREAM
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import starting_at
@@ -57,18 +57,12 @@ def _of_layers(
 ) -> tuple[jax.Array, Any]:
     """The direction and new state of one leaf, with all of its layers worked on at once."""
     plan, layering = static.plan, static.plan.layering
-
-    def of_layer(layer: jax.Array, grad: Any, own: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        block = Block(layer.astype(plan.dtype), grad)
-        whole = Layer(lambda _: block, loop.is_narrow(momentum))
-        new, finish = static.method.direction(context, plan, whole, own, key)
-        return finish(block), new
-
+    of_layer = functools.partial(static.method.of_whole, context, plan, loop.is_narrow(momentum))
     layers, grads = jax.tree.map(
         lambda x: layering.to_layers(x.reshape(layering.shape), 0, layering.count),
         (loop.decoded(momentum), grad),
     )
-    found, new = loop.over_first_axis(of_layer, layers, grads, own, keys)
+    new, found = loop.over_first_axis(of_layer, layers, grads, own, keys)
     return layering.from_view(layering.from_layers(found)), new
 
 

@@ -171,9 +171,8 @@ def in_pieces(
         start, local = shared
 
         def one_layer(old: Any, is_present: Any, momentum: Any, grad: Any, key: Any) -> Any:
-            block = Block(momentum.astype(plan.dtype), grad)
-            new, finish = method.direction(local, plan, Layer(lambda _: block, narrow), old, key)
-            return jax.tree.map(functools.partial(jnp.where, is_present), new, old), finish(block)
+            new, found = method.of_whole(local, plan, narrow, momentum, grad, old, key)
+            return jax.tree.map(functools.partial(jnp.where, is_present), new, old), found
 
         def read_own(x: jax.Array) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, start, len(present), axis).swapaxes(0, axis)

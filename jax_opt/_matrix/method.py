@@ -88,6 +88,21 @@ class Method(abc.ABC):
         """Which of a layer's own buffers a step may change."""
         return ()
 
+    def of_whole(
+        self,
+        context: Context,
+        plan: Any,
+        is_narrow: bool,
+        momentum: Any,
+        grad: Any,
+        own: Any,
+        key: Any,
+    ) -> tuple[Any, jax.Array]:
+        """The own buffers and the direction of a layer that is worked on in one block."""
+        block = Block(momentum.astype(plan.dtype), grad)
+        new, finish = self.direction(context, plan, Layer(lambda _: block, is_narrow), own, key)
+        return new, finish(block)
+
     @abc.abstractmethod
     def direction(
         self, context: Context, plan: Any, layer: Layer, own: Any, key: jax.Array

@@ -15,12 +15,12 @@ from jax_opt._backends.sharding import keeping_shardings, letting_xla_shard
 from jax_opt._core import guard
 from jax_opt._core.elementwise import step_rule
 from jax_opt._core.pending import StepCall
-from jax_opt._core.stepping import leaf_keys, move_scalars
+from jax_opt._core.stepping import leaf_keys, stacked
 from jax_opt._matrix.layers import LeafPlan, stacks
 from jax_opt._matrix.loop import Arrays, Part
 from jax_opt._matrix.method import Context, Method
 from jax_opt._matrix.stack import run_stack
-from kernels_pallas.elementwise.body import MOVE
+from kernels_pallas.elementwise.body import MOVE, SharedScalars
 from kernels_pallas.elementwise.indexing import Index, strides
 from kernels_pallas.elementwise.noise import starting_at
 from kernels_pallas.elementwise.operands import Operands
@@ -126,7 +126,7 @@ def _step(
     def scalars_in(dtype: np.dtype) -> jax.Array:
         rate, decay = guard.opaque((hyper["learning_rate"], hyper["weight_decay"]), dtype)
         decay = decay * rate ** DECAY_METHODS[spec.decay_method]
-        return move_scalars(rate, decay, GradScaling(1.0, scaling.active), dtype)
+        return stacked(SharedScalars(rate, decay, active=scaling.active), dtype)
 
     def keep(parts: Sequence[Part], targets: Sequence[jax.Array]) -> list[jax.Array]:
         pairs = zip(parts, targets, strict=True)

@@ -16,9 +16,9 @@ from jax.typing import ArrayLike
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import buffer_noise, cycled_count, step_words, with_source
 from kernels_pallas.elementwise.operands import Operands, Results, Stored, values_of
-from kernels_pallas.formats import coded, rounding
+from kernels_pallas.formats import coded, plain, rounding
 from kernels_pallas.formats.coded import Format
-from kernels_pallas.formats.plain import Plain, compute_dtype
+from kernels_pallas.formats.plain import compute_dtype
 from kernels_pallas.rules.move import Copy, Move
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
 
@@ -38,6 +38,11 @@ def guarded_product(zero: ArrayLike) -> Product:
     """A `Product` for compilers that cannot be told to make no FMAs. Adding a negative zero that
     they cannot see gives the same bits, in an FMA or not."""
     return lambda x, y: x * y + zero
+
+
+def _with_decay(x: Any, weight: Any, decay: Any, times: Product) -> jax.Array:
+    # Without decay an infinite weight must stay so. Mosaic broadcasts no scalar condition.
+    return jnp.where(jnp.full_like(weight, decay) != 0, x + times(weight, decay), x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,36 +97,18 @@ class Step:
         rate, own = self.rule.scalars(hyper, count, times)
         return [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
 
-    def _split(self, scalars: Sequence[Any]) -> tuple[SharedScalars, Any]:
-        shared = len(SharedScalars._fields)
-        return SharedScalars(*scalars[:shared]), self.rule.Scalars(*scalars[shared:])
-
-    def _add_decay(self, x: Any, weight: Any, decay: Any, times: Product) -> jax.Array:
-        # Without decay an infinite weight must stay so. Mosaic broadcasts no scalar condition.
-        return jnp.where(jnp.full_like(weight, decay) != 0, x + times(weight, decay), x)
-
-    def direction(
-        self, scalars: Sequence[Any], values: Operands, times: Product
+    def _descent(
+        self, shared: SharedScalars, own: Any, values: Operands, times: Product
     ) -> tuple[jax.Array, Moments]:
-        """The first half of the arithmetic, on decoded values. The factors' product, if the rule
-        reads it, follows the moments."""
-        if self.rule.copies:
-            return rounding.quiet_nans(values.source), ()
-        shared, own = self._split(scalars)
+        """What to take from the weight, and the new moments. All values are decoded."""
         grad = times(values.source, shared.grad_factor)
         if self.decays and self.rule.decay == "l2":
-            grad = self._add_decay(grad, values.weight, shared.decay, times)
-        return self.rule.direction(own, grad, values.moments, times)
-
-    def descent(
-        self, scalars: Sequence[Any], weight: jax.Array, direction: jax.Array, times: Product
-    ) -> jax.Array:
-        """The second half: what to take from the weight."""
-        shared, _ = self._split(scalars)
+            grad = _with_decay(grad, values.weight, shared.decay, times)
+        direction, moments = self.rule.direction(own, grad, values.moments, times)
         descent = times(direction, shared.rate)
         if self.decays and self.rule.decay == "decoupled":
-            descent = self._add_decay(descent, weight, shared.decay, times)
-        return descent
+            descent = _with_decay(descent, values.weight, shared.decay, times)
+        return descent, moments
 
     def __call__(
         self,
@@ -135,7 +122,8 @@ class Step:
     ) -> Results:
         """Steps stored values. If anything is coded, the last axis of every array is one group,
         and that of a scale has length 1."""
-        shared, _ = self._split(scalars)
+        count = len(SharedScalars._fields)
+        shared, own = SharedScalars(*scalars[:count]), self.rule.Scalars(*scalars[count:])
         times = times or guarded_product(shared.zero)
         wide = compute_dtype(stored.weight.dtype)
 
@@ -146,33 +134,32 @@ class Step:
             """`first` numbers the first slot's noise."""
             noises = [buffer_noise(hashed, first + number) for number in range(len(slots))]
             if not format:
-                formats = (Plain(slot.dtype, differentiable) for slot in slots)
-                return tuple(map(Plain.encode, formats, values, noises))
+                each = zip(values, noises, [slot.dtype for slot in slots], strict=True)
+                return tuple(plain.encode(*x, differentiable) for x in each)
             narrowed = list(map(rounding.to_float32, values))
             return tuple(map(Stored, *format.encode(narrowed, noises, largest_of_group, times)))
 
         (source,) = decoded(self.source_format, stored.source)
         if self.rule.copies:
-            value, _ = self.direction(scalars, Operands(source.astype(wide), None), times)
+            value = rounding.quiet_nans(source.astype(wide))
             return Results(*encoded(self.weight_format, [stored.weight], [value], 0))
         (weight,) = decoded(self.weight_format, stored.weight)
         held = decoded(self.format, *stored.moments)
         if stored.factors:
             held = (*held, stored.factors[0] * stored.factors[1])
         hashed = with_source(hashed, source)
-        values = Operands(source, weight, held).map(lambda x: Plain(x.dtype).decode(x, wide))
+        values = Operands(source, weight, held).map(lambda x: x.astype(wide))
 
-        direction, moments = self.direction(scalars, values, times)
-        descent = self.descent(scalars, values.weight, direction, times)
+        descent, moments = self._descent(shared, own, values, times)
         weight = stored.weight
         if self.rule.moves_weight:
             (weight,) = encoded(self.weight_format, [weight], [values.weight - descent], 0)
         new = Results(weight, encoded(self.format, stored.moments, moments, 1))
         unchanged = stored.kept
         if self.emits_update:
-            plain, exact = Plain(stored.weight.dtype, differentiable), stored.weight.dtype == wide
-            update = -descent if exact else plain.decode(new.value, wide) - values.weight
-            new = new._replace(value=plain.encode(update, rounding.HALFWAY))
+            dtype = stored.weight.dtype
+            update = -descent if dtype == wide else new.value.astype(wide) - values.weight
+            new = new._replace(value=plain.encode(update, rounding.HALFWAY, dtype, differentiable))
             unchanged = unchanged._replace(value=jnp.zeros_like(stored.weight))
         if self.skippable:
 

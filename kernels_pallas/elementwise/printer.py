@@ -71,6 +71,7 @@ class Value(NamedTuple):
     dtype: np.dtype
     name: str = ""
     constant: Any = None
+    is_input: bool = False
 
 
 class Operation(NamedTuple):
@@ -143,7 +144,7 @@ def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
 def trace(function: Callable[..., Any], *dtypes: Any) -> Program:
     """`function` takes scalars in trees like `dtypes`. The program's lists are flat."""
     closed, _ = traced(function, *jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x), dtypes))
-    inputs = [Value(aval.dtype, f"x{i}") for i, aval in enumerate(closed.in_avals)]
+    inputs = [Value(aval.dtype, f"x{i}", is_input=True) for i, aval in enumerate(closed.in_avals)]
     operations: list[Operation] = []
     outputs = _inline(closed, inputs, operations)
     return Program(inputs, operations, outputs)

@@ -1,6 +1,6 @@
 """The plain format: one floating-point array of the parameter's shape."""
 
-import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,25 +17,12 @@ def compute_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:
     return jnp.dtype("float64" if jnp.dtype(dtype) == jnp.float64 else "float32")
 
 
-@dataclasses.dataclass(frozen=True)
-class Plain:
-    """Values of one dtype, rounded stochastically if that has fewer than 32 bits."""
-
-    dtype: np.dtype
-    # JAX's own compiler can carry a derivative through a rounding. Kernels have no need to.
-    differentiable: bool = False
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.dtype in rounding.NARROW_DTYPES
-
-    def decode(self, stored: jax.Array, wide: np.dtype) -> jax.Array:
-        return stored.astype(wide)
-
-    def encode(self, value: jax.Array, noise: rounding.Noise) -> jax.Array:
-        if not self.is_narrow:
-            return value.astype(self.dtype)
-        return (_round_as_a_cast if self.differentiable else _round)(value, noise, self.dtype)
+def encode(value: jax.Array, noise: rounding.Noise, dtype: np.dtype, differentiable: bool) -> Any:
+    """Rounds stochastically if `dtype` has fewer than 32 bits. JAX's own compiler can carry a
+    derivative through that, and kernels have no need to."""
+    if dtype not in rounding.NARROW_DTYPES:
+        return value.astype(dtype)
+    return (_round_as_a_cast if differentiable else _round)(value, noise, dtype)
 
 
 def _round(value: jax.Array, noise: rounding.Noise, dtype: np.dtype) -> jax.Array:

@@ -84,7 +84,9 @@ def every_variant_of_the_rules():
 
 @pytest.mark.parametrize("rule", list(every_variant_of_the_rules()), ids=repr)
 def test_no_rule_of_ours_uses_an_operation_that_kernels_lack(rule):
-    assert fits_a_kernel(Step(rule))
+    each = jnp.dtype("bfloat16")
+    factors = (jnp.dtype("float32"),) * 2 * rule.reads_factors
+    assert fits_a_kernel(Step(rule), Operands(each, each, (each,) * len(rule.buffers), factors))
 
 
 def test_one_minus_a_power_is_accurate_for_every_beta_and_count():

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import torch
 
-from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
+from torch_bridge._gradients.stand_in import GradientStandIn, is_alias, written_by
 from torch_bridge._routes.packing import Packed
 
 
@@ -151,16 +151,6 @@ class PackedGradient(GradientStandIn):
         return _on_decoded(function, args, kwargs)
 
 
-def _written(function: Any, args: Any, kwargs: Any) -> list[Any]:
-    if function.namespace == "c10d":  # whose schemas do not say
-        return jax.tree.leaves((args, kwargs))
-    schema = function._schema.arguments
-    given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
-    return jax.tree.leaves(
-        [given.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write]
-    )
-
-
 def _on_decoded(function: Any, args: Any, kwargs: Any) -> Any:
     wholes: dict[int, torch.Tensor] = {}  # by the id of each `Packed`, so that views share values
     stand_ins: dict[int, PackedGradient] = {}  # by the id of each decoded argument
@@ -175,7 +165,9 @@ def _on_decoded(function: Any, args: Any, kwargs: Any) -> Any:
 
     plain, options = jax.tree.map(decoded, (args, kwargs))
     result = function(*plain, **options)
-    written = [x for x in _written(function, args, kwargs) if isinstance(x, PackedGradient)]
+    # The schemas of collectives do not say what they write.
+    targets = (args, kwargs) if function.namespace == "c10d" else written_by(function, args, kwargs)
+    written = [x for x in jax.tree.leaves(targets) if isinstance(x, PackedGradient)]
     # A collective has only been started.
     for each in jax.tree.leaves(result) if written and "c10d" in function.namespace else ():
         if isinstance(each, torch.ScriptObject):

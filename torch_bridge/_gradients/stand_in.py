@@ -21,6 +21,17 @@ def is_alias(function: Any, args: Any) -> bool:
     return function in aliases and (len(args) == 1 or tuple(args[1]) == args[0].shape)
 
 
+@functools.cache
+def _written(func: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that it writes."""
+    pairs = enumerate(func._schema.arguments)
+    return tuple((i, x.name) for i, x in pairs if x.alias_info and x.alias_info.is_write)
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in _written(func)]
+
+
 def _sum_of_squares(
     finish: Any, grad: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:

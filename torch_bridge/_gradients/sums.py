@@ -41,8 +41,8 @@ def _seed_key(group: Group) -> str:
     return "halfstep_seed" if "halfstep_seed" in group else "seed"
 
 
-def _first_elements(values: torch.Tensor) -> torch.Tensor:
-    return dtensor.local(values).reshape(-1)[:_SAMPLE].nan_to_num()
+def first_elements(values: torch.Tensor) -> torch.Tensor:
+    return dtensor.local(values).detach().reshape(-1)[:_SAMPLE].float().nan_to_num()
 
 
 def _can_stall(grad: Any) -> bool:
@@ -53,7 +53,7 @@ def _can_stall(grad: Any) -> bool:
 
 
 def _refuse_if_averaged(param: torch.Tensor, sample: torch.Tensor) -> None:
-    if param.grad is not None and not torch.equal(sample, _first_elements(param.grad)):
+    if param.grad is not None and not torch.equal(sample, first_elements(param.grad)):
         raise RuntimeError(
             f"DistributedDataParallel has averaged this sum {_MOST_REDUCTIONS} times, rounding it "
             "to nearest each time, and further micro-batches would be lost. Run all but the last "
@@ -140,7 +140,7 @@ class _Sum:
         if not was_hooked and hooks.is_latest(self):
             self._hook_the_node()
         if self.count == _MOST_REDUCTIONS and dist.is_available() and dist.is_initialized():
-            check = functools.partial(_refuse_if_averaged, self.param, _first_elements(grad))
+            check = functools.partial(_refuse_if_averaged, self.param, first_elements(grad))
             # DDP's own callback, which writes the average, may be queued after the first of these.
             hooks.after_this_pass(lambda: hooks.after_this_pass(check))
 

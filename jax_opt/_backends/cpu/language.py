@@ -1,5 +1,6 @@
 """Spells a traced program in C++. Every value is a pair of `pairs.h`."""
 
+import numpy as np
 
 from kernels_pallas.elementwise.printer import LARGEST_OF_GROUP, Language, Operation, Program, Value
 
@@ -19,8 +20,8 @@ _TEMPLATES = {
 
 
 def type_of(value: Value) -> str:
-    """Floats that C++ cannot compute with are held as their bits."""
-    if value.dtype.name in _FLOATS:
+    """Floats that C++ cannot compute with are held as their bits, but a load widens float16."""
+    if value.dtype.name in _FLOATS or (value.dtype == np.float16 and value.is_input):
         return "FloatPair"
     return "IntPair" if value.dtype.kind in "ib" else "WordPair"
 
@@ -38,7 +39,7 @@ def _template(operation: Operation) -> str:
         shift = " << Each(16)" * (target == "bfloat16") + " >> Each(16)" * (source == "bfloat16")
         return f"({type_of(operation.result)})((WordPair){{0}}{shift})"
     if operation.primitive == "convert_element_type" and source == "float16":
-        return "WidenHalves({0})"
+        return "{0}" if operation.operands[0].is_input else "WidenHalves({0})"
     if operation.primitive == "convert_element_type":
         if operation.result.dtype == bool:
             return f"{{0}} != ({type_of(operation.operands[0])})Each(0)"

@@ -123,7 +123,6 @@ INLINE FloatPair LoadFloats(bool alternates, const float* values) {
 }
 
 INLINE FloatPair WidenHalves(WordPair x) { return {WidenHalves(x.first), WidenHalves(x.second)}; }
-INLINE FloatPair WidenHalves(FloatPair loaded) { return loaded; }  // a load has widened them
 
 INLINE void StorePair(bool alternates, Dtype dtype, char* array, int64_t at, FloatPair x) {
   if (!alternates) {
