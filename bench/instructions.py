@@ -13,6 +13,7 @@ from bench._options import Options
 from bench._table import Row, Table
 from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.operands import Operands, Stored
+from kernels_pallas.formats import error_byte
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.factored import factored
@@ -49,10 +50,16 @@ class _Kernel(NamedTuple):
     long_indices: bool = False
 
 
-def _step(rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False) -> _Kernel:
+def _step(
+    rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False, feedback: str | None = None
+) -> _Kernel:
     format = Int8.of(rule.buffers) if dtypes.kept.scales else None
     of_source = _GRADIENT if type(dtypes.source) is Stored else None
-    body = Step(rule, rule.moves_weight, format=format, source_format=of_source)
+    body = Step(
+        rule, rule.moves_weight, format=format, source_format=of_source, error_feedback=feedback
+    )
+    if feedback == "int8":
+        dtypes = dtypes._replace(moments=(*dtypes.moments, error_byte.DTYPE))
     jitted = source.load(source.step_source(body, dtypes, huge, gaps))
     return _Kernel(jitted, long_indices=huge or gaps > 1 or bool(dtypes.factors))
 
@@ -62,6 +69,13 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
         f"{name}, {state}": partial(_step, rule, dtypes(rule))
         for name, rule in _RULES.items()
         for state, dtypes in (("bf16", _plain), ("int8", _int8))
+    },
+    **{
+        f"AdamW, {state}, errors in {setting}": partial(
+            _step, _ADAMW, dtypes(_ADAMW), feedback=setting
+        )
+        for state, dtypes in (("bf16", _plain), ("int8", _int8))
+        for setting in ("momentum", "int8")
     },
     "AdamW, fp16": partial(_step, _ADAMW, _plain(_ADAMW, _F16)),
     "AdamW, fp32": partial(_step, _ADAMW, _plain(_ADAMW, _F32, _F32)),

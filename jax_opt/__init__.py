@@ -9,6 +9,7 @@ from jax_opt._adam import sr_adam, sr_adamw
 from jax_opt._adopt import adopt_state
 from jax_opt._average import incremental_update
 from jax_opt._lion import sr_lion
+from jax_opt._master_weights import master_weights, set_master_weights
 from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._muon.optimizer import sr_muon
 from jax_opt._psgd._presets import psgd_kron, psgd_pro, scale_by_psgd_kron
@@ -25,11 +26,13 @@ __all__ = [
     "dot_general",
     "incremental_update",
     "losses",
+    "master_weights",
     "psgd_kron",
     "psgd_plan",
     "psgd_pro",
     "reduced_precision_reduction",
     "scale_by_psgd_kron",
+    "set_master_weights",
     "sr_adam",
     "sr_adamw",
     "sr_lion",

@@ -63,7 +63,7 @@ def _add(
     averaged = moved(call.selection, AVERAGE, keys, leaves, share, 1.0, -factor)
 
     no = (False,) * sum(has_codes)
-    coded = dataclasses.replace(call.only(has_codes), emits_update=no)
+    coded = call.only(has_codes).for_moments_alone()
     hyper = {"learning_rate": 0.0, "weight_decay": 0.0, "kept": 1 - share}
     held = [[x] for x in itertools.compress(means, has_codes)]
     # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.

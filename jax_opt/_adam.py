@@ -40,6 +40,7 @@ def sr_adamw(
     nesterov: bool = False,
     factored: bool = False,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -77,6 +78,9 @@ def sr_adamw(
         parameters: float16 moments lose gradients below about 1e-6. "int8" stores those of
         matrices and convolutions in a byte an element. "int8_matrices" leaves out kernels of
         shape (outputs, inputs, *window), to restore a checkpoint in which those have 16 bits.
+      error_feedback: where a 16-bit weight's rounding error waits for later steps, so that errors
+        do not add up in a long run. "momentum" puts it in `m`, at no cost in memory. "int8" keeps
+        it in a byte of its own, which `master_weights` adds to the weight. With None it is dropped.
       seed: of the rounding noise.
       backend: "auto", "xla", "pallas" or "cpu". `python -m jax_opt.info` shows what "auto" is.
       max_grad_norm: clips the unscaled gradients to this global norm.
@@ -91,7 +95,9 @@ def sr_adamw(
       '0.9999'
     """
     own_dtypes = (("mu_dtype", "mu", mu_dtype),)
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes, error_feedback
+    )
     hyper = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root, "weight_decay": weight_decay}
     rule = _rule("decoupled", amsgrad, nesterov, eps_root)
     check_flag("factored", factored)
@@ -116,6 +122,7 @@ def sr_adam(
     mu_dtype: DTypeLike | None = None,
     nesterov: bool = False,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -126,7 +133,9 @@ def sr_adam(
     It is `sr_adamw`, except that `weight_decay * p` is added to the gradient (L2 decay).
     """
     own_dtypes = (("mu_dtype", "mu", mu_dtype),)
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes, error_feedback
+    )
     hyper = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root, "weight_decay": weight_decay}
     rule = _rule("l2", amsgrad, nesterov, eps_root)
     return elementwise_optimizer(rule, learning_rate, hyper, mask, options)

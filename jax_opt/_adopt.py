@@ -10,7 +10,8 @@ import optax
 from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
 from jax_opt._core import moments
-from jax_opt._core.conversion import in_form_of
+from jax_opt._core.conversion import in_form_of, without_feedback
+from jax_opt._core.feedback import ErrorFeedbackState, setting_of, states_in
 from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.pending import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
@@ -41,6 +42,11 @@ def _fields(node: Any) -> tuple[str, ...]:
 
 def _is_injected(node: Any) -> bool:
     return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+
+def _has_moments(node: Any) -> bool:
+    """Whether it is the state of one of halfstep's optimizers, and of no wrapper around another."""
+    return bool(setting_of(node)) or (is_optimizer_state(node) and not hasattr(node, "inner_state"))
 
 
 def _form_of_state(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -116,6 +122,11 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
         return jnp.array(theirs, wanted.dtype)
     if not (jax.tree.leaves(wanted) or jax.tree.leaves(theirs)):
         return wanted
+    if _has_moments(wanted) and [setting_of(wanted)] != list(map(setting_of, states_in(theirs))):
+        theirs = jax.tree.map(without_feedback, theirs, is_leaf=lambda x: bool(setting_of(x)))
+        if setting_of(wanted):
+            inner_state = _adopt(path, wanted.inner_state, theirs)
+            return ErrorFeedbackState(inner_state, *optax.tree.zeros_like(wanted[1:]))
     if is_optimizer_state(wanted) and type(theirs) is not type(wanted):
         ours = [x for x in _parts(theirs, type(wanted)) if is_optimizer_state(x)]
         if len(ours) == len(_parts(theirs, type(wanted))) == 1:  # taken out of a chain
@@ -135,7 +146,11 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
         theirs = theirs._replace(hyperparams={**wanted.hyperparams, **kept})
     (children, form), (their_children, their_form) = _one_level(wanted), _one_level(theirs)
     holders = [child for _, child in children if jax.tree.leaves(child)]
-    if type(wanted) is tuple and len(holders) == 1 and type(holders[0]) in _COUNTERPARTS:
+    if (
+        type(wanted) is tuple
+        and len(holders) == 1
+        and type(holders[0]) in (*_COUNTERPARTS, ErrorFeedbackState)
+    ):
         # The only link that has state takes all of theirs, however that is nested.
         return tuple(_adopt(path, x, theirs) if x is holders[0] else x for x in wanted)
     if form != their_form:
@@ -149,7 +164,7 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
 def adopt_state(tx: optax.GradientTransformation, state: Any, params: Any) -> Any:
     """`tx`'s state, from its optax counterpart's or from its own in another form.
 
-    The form may differ in `state_dtype`, in `factored`, or in the `dtype` of `accumulate`.
+    It may differ in `state_dtype`, `factored`, `error_feedback` or the `dtype` of `accumulate`.
     The moments and the count of steps carry over, so a schedule goes on where it was. It works
     through `chain`, `partition`, `masked` and `inject_hyperparams`. `state` is left as it is.
 

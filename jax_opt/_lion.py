@@ -27,6 +27,7 @@ def sr_lion(
     weight_decay: Rate = 1e-3,
     mask: Mask = None,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -44,6 +45,7 @@ def sr_lion(
       mu_dtype: optax's name for the momentum's dtype. It overrides `state_dtype`.
       weight_decay: decoupled decay: a number or a schedule.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+      error_feedback: None or "int8", as in `sr_adamw`.
 
     Example:
       >>> import jax.numpy as jnp, jax_opt
@@ -53,6 +55,8 @@ def sr_lion(
       Array([2.75, -2.75], dtype=bfloat16)
     """
     own_dtypes = (("mu_dtype", "mu", mu_dtype),)
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes, error_feedback
+    )
     hyper = {"b1": b1, "b2": b2, "weight_decay": weight_decay}
     return elementwise_optimizer(Lion("decoupled"), learning_rate, hyper, mask, options)

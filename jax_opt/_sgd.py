@@ -29,6 +29,7 @@ def sr_sgd(
     *,
     accumulator_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -48,6 +49,7 @@ def sr_sgd(
       weight_decay: L2 decay, added to the gradient: a number or a schedule.
       accumulator_dtype: optax's name for the momentum's dtype. It overrides `state_dtype`.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+      error_feedback: as in `sr_adamw`. "momentum" needs a momentum.
 
     Example:
       >>> import jax.numpy as jnp, jax_opt
@@ -62,7 +64,9 @@ def sr_sgd(
     if momentum is None:  # optax then ignores nesterov
         momentum, nesterov = 0.0, False
     own_dtypes = (("accumulator_dtype", "momentum", accumulator_dtype),)
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes, error_feedback
+    )
     hyper = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
     rule = Sgd("l2", has_momentum=not is_zero(momentum), nesterov=bool(nesterov))
     return elementwise_optimizer(rule, learning_rate, hyper, mask, options)

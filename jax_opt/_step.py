@@ -15,15 +15,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.extend.core import get_opaque_trace_state
 
 from jax_opt import _foreign_state as foreign
-from jax_opt._core.arguments import seed_words
+from jax_opt._core.arguments import feedback_refusal, seed_words
+from jax_opt._core.feedback import HIDDEN_FROM_LINKS, bytes_in, feeds_momentum
 from jax_opt._core.flow import Flow, mark, try_to_trace
-from jax_opt._core.leaves import is_absent, is_narrow
-from jax_opt._core.pending import Output, PendingStep, intercepted_by, is_optimizer_state, widen
+from jax_opt._core.leaves import Leaves, is_absent, is_narrow
+from jax_opt._core.pending import (
+    Links,
+    Output,
+    PendingStep,
+    intercepted_by,
+    is_optimizer_state,
+    widen,
+)
 from jax_opt._core.stepping import add_stochastically
 from jax_opt._core.transform import Update
 from kernels_pallas.elementwise.operands import Operands
@@ -42,12 +49,15 @@ class _Findings:
     # weights such an optimizer steps in the outermost trace.
     untouched_grads: set[int] = dataclasses.field(default_factory=set)
     direct_weights: set[int] = dataclasses.field(default_factory=set)
+    # For each of those calls, from row to position: the weights whose updates later links scale,
+    # and whose errors go into the momentum.
+    linked: list[dict[int, int]] = dataclasses.field(default_factory=list)
 
 
-def _examine(update: Callable[[], Any], params: Any) -> _Findings:
+def _examine(update: Callable[[], Any], params: Any, state: Any) -> _Findings:
     treedef: Any
     weights, treedef = jax.tree.flatten(params)
-    findings, seen = _Findings(), []
+    findings, seen, fed = _Findings(), [], []
 
     def rehearse() -> Any:
         level, stand_ins = get_opaque_trace_state(), []
@@ -59,6 +69,7 @@ def _examine(update: Callable[[], Any], params: Any) -> _Findings:
                 return list(map(mark, results)), new_state
             leaves = pending.leaves
             seen.append([leaves.nodes[position] for position in leaves.positions])
+            fed.append((pending.options.error_feedback, pending.rows_with_momentum()))
             stand_ins.append([mark(widen(x)) for x in leaves.arrays])
             return stand_ins[-1], pending.state
 
@@ -69,8 +80,10 @@ def _examine(update: Callable[[], Any], params: Any) -> _Findings:
 
     # Without jit, a call that is nested in this trace would be direct in the real one.
     if jax.config.values["jax_disable_jit"] or not (trace := try_to_trace(rehearse)):
+        if feeds_momentum(state):
+            raise feedback_refusal("the links around the optimizer cannot be traced")
         return _Findings()
-    (flows, _, _), (names, _, stand_in_names) = trace.flows, trace.names
+    (flows, state_flows, _), (names, _, stand_in_names) = trace.flows, trace.names
     findings.frozen = {i for i, flow in enumerate(flows) if flow is Flow.ZERO}
     findings.rounded = {i for i, flow in enumerate(flows) if flow in (Flow.KEPT, Flow.MOVED)}
     uses = collections.Counter(jax.tree.leaves(trace.names))
@@ -86,7 +99,50 @@ def _examine(update: Callable[[], Any], params: Any) -> _Findings:
             else:
                 outputs.append(Output.EXACT_UPDATE)
         findings.outputs.append(outputs)
+    if not feeds_momentum(state):
+        return findings
+    settled = findings.fused | findings.frozen
+    moved = {id(x): i for i, x in enumerate(weights) if is_narrow(x) and i not in settled}
+    for its_weights, (_, rows) in zip(seen, fed, strict=True):
+        ids = {row: id(its_weights[row]) for row in rows}
+        findings.linked.append({row: moved[x] for row, x in ids.items() if x in moved})
+    linked = [flows[i] for each in findings.linked for i in each.values()]
+    keeps_updates = max(jax.tree.leaves(state_flows), default=Flow.ZERO) >= Flow.KEPT
+    if linked and (keeps_updates or not set(linked) <= {Flow.KEPT, Flow.SCALED}):
+        raise feedback_refusal("a later link does more than scale the updates")
+    is_hidden = feeds_momentum(state) > sum(setting == "momentum" for setting, _ in fed)
+    if is_hidden and any(flows[i] >= Flow.SCALED for i in moved.values()):
+        raise feedback_refusal(HIDDEN_FROM_LINKS)
     return findings
+
+
+def _links(update: Callable[[], Any], findings: _Findings, params: Any) -> dict[int, Links]:
+    """Measures what the later links do to the updates of the linked weights."""
+    treedef: Any
+    weights, treedef = jax.tree.flatten(params)
+
+    def through_the_links(ours: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        level, linked = get_opaque_trace_state(), iter(findings.linked)
+
+        def stand_in(pending: PendingStep) -> tuple[list[jax.Array], Any]:
+            if get_opaque_trace_state() != level:
+                return pending.take(Output.UPDATE)
+            own, zeros = next(linked), map(jnp.zeros_like, pending.leaves.arrays)
+            return [
+                ours[own[row]] if row in own else x for row, x in enumerate(zeros)
+            ], pending.state
+
+        with intercepted_by(stand_in):
+            changes = treedef.flatten_up_to(update()[0])
+        return {i: widen(changes[i]) for i in ours}
+
+    zeros = {
+        i: jnp.zeros_like(weights[i], jnp.float32) for x in findings.linked for i in x.values()
+    }
+    if not zeros:
+        return {}
+    offsets, factors = jax.jvp(through_the_links, (zeros,), (optax.tree.ones_like(zeros),))
+    return {i: Links(factors[i], offsets[i]) for i in zeros}
 
 
 def _widened_inputs(findings: _Findings, grads: Any, params: Any) -> tuple[Any, Any]:
@@ -165,32 +221,45 @@ def step(
         return tx.update(grads, wide_state, params, **extra)
 
     foreign.check_range(narrow, grads, lambda x: update(x, foreign.widened(params))[1])
-    findings = _examine(lambda: update(grads, params), params)
+    findings = _examine(lambda: update(grads, params), params, state)
+    inputs = _widened_inputs(findings, grads, params)
+    links, linked = _links(lambda: update(*inputs), findings, params), iter(findings.linked)
     level, planned, seeds = get_opaque_trace_state(), iter(findings.outputs), []
 
     def take_planned(pending: PendingStep) -> tuple[list[jax.Array], Any]:
         if get_opaque_trace_state() != level:
             return pending.take(Output.UPDATE)
         seeds.append(pending.options.seed)
-        return pending.take(next(planned, Output.UPDATE))
+        outputs: Any
+        outputs, own = next(planned, Output.UPDATE), next(linked, {})
+        if not own:
+            return pending.take(outputs)
+        # These are stepped at once, and the links are given zeros.
+        for row, i in own.items():
+            pending.leaves.arrays[row], outputs[row] = weights[i], Output.WEIGHT
+        results, new_state = pending.take(outputs, {row: links[i] for row, i in own.items()})
+        for row, i in own.items():
+            weights[i], results[row] = results[row], jnp.zeros_like(links[i].offset)
+        return results, new_state
 
     count = _noise_count(state, weights)
     with intercepted_by(take_planned):
-        updates, state = update(*_widened_inputs(findings, grads, params))
+        updates, state = update(*inputs)
 
     seed, to_round = seed_words(seeds[0] if seeds else 0), {}
     for i, (weight, change) in enumerate(zip(weights, treedef.flatten_up_to(updates), strict=True)):
         if i in findings.fused:
             weights[i] = change
-        elif i in findings.frozen or is_absent(change):
+        elif i in findings.frozen or i in links or is_absent(change):
             continue
         elif is_narrow(weight):
             to_round[i] = Operands(jnp.broadcast_to(change, weight.shape), jnp.asarray(weight))
         else:
             weights[i] = optax.apply_updates(weight, change)
     if to_round:
-        positions = np.array([*to_round], np.uint32)
-        rounded = add_stochastically(False, seed, count, positions, [*to_round.values()])
+        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+        bytes_at = bytes_in(state, Leaves(params).in_state(paths))
+        rounded, state = add_stochastically(False, seed, count, to_round, state, bytes_at)
         for i, weight in zip(to_round, rounded, strict=True):
             weights[i] = weight
     state = foreign.with_sums_cleared(foreign.rounded_back(state, narrow, seed, count))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import guard
 from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.feedback import states_in
 from jax_opt._core.flow import Flow, try_to_trace
 from jax_opt._core.leaves import Leaves, flatten_state, is_compound, owners, shape_of
 from jax_opt._core.pending import StepCall, optimizer_state, widen
@@ -139,6 +140,11 @@ def with_stochastic_rounding(
 
     def init(leaves: Leaves) -> StochasticRoundingState:
         inner_state = inner.init(leaves.unflatten(map(widen, leaves.arrays)))
+        if states_in(inner_state):
+            raise ValueError(
+                "tx has error_feedback, but inside with_stochastic_rounding it rounds no weight. "
+                "Step tx itself with jax_opt.step, or leave error_feedback out."
+            )
         flat, treedef = flatten_state(inner_state)
         for i, row in leaves.mirrors(inner_state).items():
             if not is_compound(flat[i]):

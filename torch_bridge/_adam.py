@@ -56,6 +56,9 @@ class SRAdamW(_Adam):
       factored: keeps each matrix's second moment by rows and columns, as Adafactor does (Shazeer
         and Stern, 2018), and holds each element's step to 3 times the rate. This is another
         algorithm than AdamW.
+      error_feedback: where a 16-bit weight's rounding error waits for later steps, so that errors
+        do not add up in a long run. "momentum" puts it in "exp_avg", at no cost in memory. "int8"
+        keeps it in a byte of its own, which `master_weights` adds to the weight. None drops it.
       seed: of the rounding noise. torch's own generators are never used.
       backend: "auto", "triton", "cpu", "torch", "pallas" or "xla".
       max_grad_norm: clips the unscaled gradients of all groups together to this norm.
@@ -90,6 +93,7 @@ class SRAdamW(_Adam):
         factored: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
+        error_feedback: str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,
@@ -126,6 +130,7 @@ class SRAdam(_Adam):
         decoupled_weight_decay: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
+        error_feedback: str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import (
+    ErrorFeedbackState,
     PSGDState,
     check_state,
     flatten_state,
     layers,
     make_state,
     psgd_plans,
+    setting_of,
     state_type_of,
 )
 from kernels_pallas.elementwise.noise import LAST_COUNT
@@ -28,7 +30,7 @@ from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._routes.devices import before_using_jax
 from torch_bridge._routes.route import count_for_jax
 from torch_bridge._state import layout
-from torch_bridge._state.layout import Group, State
+from torch_bridge._state.layout import LAST_RATE, WEIGHT_ERROR, Group, State
 
 
 class _Pairing:
@@ -45,6 +47,7 @@ class _Pairing:
             id(p): g for g in optimizer.param_groups for p in g["params"] if optimizer.state.get(p)
         }
         # Mapping turns a group's own "params" into the plain list that an optax state has.
+        self.treedef: Any
         self.params, self.treedef = jax.tree.flatten(jax.tree.map(lambda p: p, params))
         if sorted(map(id, self.params)) != sorted(groups) or not groups:
             raise ValueError(
@@ -56,6 +59,14 @@ class _Pairing:
         live = (id(p) for group in optimizer.param_groups for p in group["params"])
         by_id = dict(zip(live, keys, strict=True))
         self.states: list[State] = [self.saved["state"][by_id[id(p)]] for p in self.params]
+        settings = {
+            optimizer._settings_reader.read(x).options.error_feedback for x in groups.values()
+        }
+        if len(settings) > 1:
+            raise ValueError(
+                "the groups differ in error_feedback, and an optax state cannot; use one value"
+            )
+        self.error_feedback = settings.pop()
         self.stacks: list[layers.Stack] = []
         self.moments: tuple[Buffer, ...]
         if isinstance(optimizer, PSGDKron | PSGDPro):
@@ -141,7 +152,16 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
         count_for_jax(steps.pop()),
         min(int(optimizer.param_groups[0]["skipped_steps"]), LAST_COUNT),
     )
-    return make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
+    own = make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
+    if pairing.error_feedback == "momentum":
+        rates = [state.get(LAST_RATE, 0.0) for state in states]
+        return ErrorFeedbackState(own, None, jnp.array(rates, jnp.float32))
+    errors = (_to_jax(x[WEIGHT_ERROR]) if WEIGHT_ERROR in x else None for x in states)
+    return (
+        ErrorFeedbackState(own, pairing.treedef.unflatten(errors), None)
+        if pairing.error_feedback
+        else own
+    )
 
 
 def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) -> None:
@@ -150,8 +170,20 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     Settings such as the rate are not part of an optax state, and stay as they are.
     """
     pairing = _Pairing(optimizer, params)
-    check_state(state, pairing.state_type)
-    states = [{**each, "step": int(state.count)} for each in pairing.states]
+    setting = setting_of(state)
+    feedback: list[State] = [{}] * len(pairing.states)
+    if setting == "momentum":
+        feedback = [{LAST_RATE: rate} for rate in state.last_rates.tolist()]
+    elif setting:
+        errors = pairing.treedef.flatten_up_to(state.weight_error)
+        feedback = [{} if x is None else {WEIGHT_ERROR: _to_torch(x)} for x in errors]
+    check_state(state := state.inner_state if setting else state, pairing.state_type)
+    states: list[State] = [
+        {k: x for k, x in old.items() if k not in (LAST_RATE, WEIGHT_ERROR)}
+        | new
+        | {"step": int(state.count)}
+        for old, new in zip(pairing.states, feedback, strict=True)
+    ]
     buffers = {buffer.jax_name: buffer for buffer in pairing.moments}
     for field in set(state._fields) - {"count", "skipped", "preconditioners"}:
         treedef: Any
@@ -177,6 +209,8 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
         saved_group["skipped_steps"] = int(state.skipped)
         if format := format_in(jax.tree.leaves(state, is_leaf=is_coded), pairing.moments):
             saved_group["state_dtype"] = format.name
+        if setting:
+            saved_group["error_feedback"] = setting
         if any(KEYS.rows in each for each in states):
             saved_group["factored"] = True
         pairs = zip(group["params"], saved_group["params"], strict=True)

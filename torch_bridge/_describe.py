@@ -116,9 +116,20 @@ def _state(optimizer: Any, group: Group, param: torch.Tensor) -> tuple[str, floa
             unreached.append(f"state_dtype={group['state_dtype']!r}: {_MISFIT}")
         if settings.factored and not settings.matrices(param):
             unreached.append("factored=True: vectors and small or thin matrices keep full moments")
+        if (
+            settings.options.error_feedback
+            and param.itemsize == 2
+            and not settings.feedback_for(param)
+        ):
+            unreached.append(
+                "error_feedback='momentum': only AdamW's step gives errors back; use 'int8'"
+            )
     format = rule and layout.format_in(buffers, rule.buffers)
     largest = sorted(buffers.values(), key=lambda x: -math.prod(x.shape))
-    kinds = [format.name] if format else dict.fromkeys(dtype_name(x.dtype) for x in largest)
+    floats = (x.dtype for x in largest if x is not buffers.get(layout.WEIGHT_ERROR))
+    kinds = [format.name] if format else list(dict.fromkeys(map(dtype_name, floats)))
+    if rule and (setting := settings.feedback_for(param)):
+        kinds.append(f"errors in {setting}")
     total = sum(math.prod(x.shape) * x.dtype.itemsize for x in largest)
     return ", ".join(kinds) or "none", total, unreached
 

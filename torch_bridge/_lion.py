@@ -12,8 +12,8 @@ from torch_bridge._state.settings import constructor_arguments
 class SRLion(ElementwiseOptimizer):
     """Lion, with weights and momentum rounded stochastically: see `jax_opt.sr_lion`.
 
-    The weight decay is decoupled. The keyword arguments are as in `SRAdamW`. Its counterpart, for
-    checkpoints, is any Lion that keeps just "exp_avg".
+    The weight decay is decoupled. The keyword arguments are as in `SRAdamW`, but `error_feedback`
+    cannot be "momentum". Its counterpart, for checkpoints, is any Lion that keeps just "exp_avg".
     """
 
     _kind = "SRLion"
@@ -31,6 +31,7 @@ class SRLion(ElementwiseOptimizer):
         capturable: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
+        error_feedback: str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

@@ -65,6 +65,7 @@ class SRMuon(MatrixOptimizer):
         with `"transposed": True`, the second.
       adam_lr: AdamW's rate, by default `lr`. A schedule scales both.
       adam_betas, adam_eps, factored: AdamW's.
+      error_feedback: as in `SRAdamW`. "momentum" reaches only what takes AdamW's step.
 
     `process_group` has ranks with the same parameters and gradients, such as DDP's, which then
     share the work. With None each rank does its own. No checkpoint or copy keeps it.
@@ -121,6 +122,7 @@ class SRMuon(MatrixOptimizer):
         maximize: bool = False,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
+        error_feedback: str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,
@@ -128,6 +130,11 @@ class SRMuon(MatrixOptimizer):
         process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, constructor_arguments(locals()))
+        has_adamw = any(self._takes_adamw(x, y) for x in self.param_groups for y in x["params"])
+        if any(x.get("error_feedback") == "momentum" for x in self.param_groups) and not has_adamw:
+            raise arguments.feedback_refusal(
+                "no parameter takes AdamW's step, and Muon's would not give an error back"
+            )
 
     @classmethod
     def _parse(cls, group: Group) -> Settings:

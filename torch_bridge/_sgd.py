@@ -36,6 +36,7 @@ class SRSGD(ElementwiseOptimizer):
         fused: bool | None = None,
         state_dtype: torch.dtype | str | None = None,
         grad_dtype: torch.dtype | str | None = None,
+        error_feedback: str | None = None,
         seed: int = 0,
         backend: str = "auto",
         max_grad_norm: float | None = None,

@@ -158,3 +158,7 @@ def sharded_like(state: jax.Array, param: Any) -> jax.Array:
         return state
     never = lax.optimization_barrier(jnp.array(False))
     return jnp.where(never, param.astype(state.dtype), state)
+
+
+def zeros_like(param: jax.Array, dtype: Any) -> jax.Array:
+    return sharded_like(jnp.zeros_like(param, dtype), param)

@@ -25,7 +25,7 @@ def _check(launcher: Launcher, device: Any, body: Step, dtypes: Operands) -> Non
     got = jax.jit(functools.partial(launch.run, launcher, *work))(*arrays)
     wanted = jax.jit(functools.partial(Xla().run, *work))(*arrays)
     for each in zip(leaves, got, wanted, strict=True):
-        trial.check(*each)
+        trial.check(body, *each)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from jax_opt._core import callers
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import FORMATS, Format
 from kernels_pallas.formats.plain import DTYPES
+from kernels_pallas.rules.feedback import SETTINGS
 from kernels_pallas.rules.rule import Hyper, Range, Rule
 
 Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
@@ -163,6 +164,12 @@ def seed_words(seed: Any) -> Any:
     return np.array([int(seed) % 2**32, int(seed) >> 32], np.uint32)
 
 
+def feedback_refusal(obstacle: str) -> ValueError:
+    return ValueError(
+        f"error_feedback='momentum' cannot work here: {obstacle}. Use error_feedback='int8'."
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class SharedOptions:
     """The keyword arguments of every optimizer, checked."""
@@ -174,6 +181,7 @@ class SharedOptions:
     skip_nonfinite: bool
     # optax's arguments for the dtype of one buffer, as (the argument, the buffer, its value).
     own_dtypes: tuple[tuple[str, str, DTypeLike | None], ...] = ()
+    error_feedback: str | None = None
 
     @functools.cached_property
     def format_type(self) -> type[Format] | None:
@@ -202,7 +210,15 @@ class SharedOptions:
                 "floating-point one"
             )
 
+    def check_feedback(self, rule: Rule, hyper: Hyper) -> None:
+        if self.error_feedback == "momentum" and (obstacle := rule.why_no_feedback(_known(hyper))):
+            raise feedback_refusal(obstacle)
+
     def __post_init__(self) -> None:
+        if not (isinstance(self.error_feedback, str | None) and self.error_feedback in SETTINGS):
+            raise ValueError(
+                f"error_feedback must be one of {SETTINGS}, got {self.error_feedback!r}"
+            )
         parse_state_dtype(self.state_dtype)
         for argument, _, dtype in self.own_dtypes:
             if dtype is not None:

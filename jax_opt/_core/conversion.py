@@ -6,14 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import factors, rows
+from jax_opt._core.feedback import ErrorFeedbackState, setting_of
 from jax_opt._core.leaves import flatten_state, shape_of
 from jax_opt._core.pending import is_optimizer_state
 from kernels_pallas.formats import coded
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.formats.coded import Format, format_in
+from kernels_pallas.rules.feedback import without_errors
 
 _CODED_TOGETHER = (("momentum",), ("mu", "nu_sqrt"), ("mean",))  # fields of the optax states
 
@@ -66,27 +69,56 @@ def converted(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[A
     return [jnp.asarray(x, each.dtype) for x, each in zip(wide, like, strict=True)]
 
 
-def _with_fields_converted(wanted: Any, state: Any, fields: tuple[str, ...]) -> Any:
-    names = [name for name in fields if getattr(wanted, name, None) is not None]
-    ours, others = ([flatten_state(getattr(x, name)) for name in names] for x in (wanted, state))
-    if not names or any(form != ours[0][1] for _, form in others):
-        return state
-    buffers = tuple(Buffer(x, x, is_root=x == "nu_sqrt", is_gradient=x == "mean") for x in names)
-    new = []
-    for row in range(len(ours[0][0])):
-        like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
-        fits = all(shape_of(x) == shape_of(like[0]) for x in held)
-        new.append(converted(buffers, held, like) if fits else held)
-    columns = ([row[i] for row in new] for i in range(len(names)))
-    return state._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
+def _with_moments_mapped(function: Any, state: Any, wanted: Any) -> Any:
+    """Calls `function(buffers, held, like)` with each parameter's moments in the two states. Those
+    that do not fit are left as they are."""
+    for fields in _CODED_TOGETHER:
+        names = [name for name in fields if getattr(wanted, name, None) is not None]
+        ours, others = (
+            [flatten_state(getattr(x, name)) for name in names] for x in (wanted, state)
+        )
+        if not names or any(form != ours[0][1] for _, form in others):
+            continue
+        buffers = tuple(
+            Buffer(x, x, is_root=x == "nu_sqrt", is_gradient=x == "mean") for x in names
+        )
+        new = []
+        for row in range(len(ours[0][0])):
+            like, held = ([flat[row] for flat, _ in each] for each in (ours, others))
+            fits = all(shape_of(x) == shape_of(like[0]) for x in held)
+            new.append(function(buffers, held, like) if fits else held)
+        columns = ([row[i] for row in new] for i in range(len(names)))
+        state = state._replace(**dict(zip(names, map(ours[0][1].unflatten, columns), strict=True)))
+    return state
+
+
+def without_feedback(state: Any) -> Any:
+    """The optimizer's own state, with a momentum that is safe at any rate."""
+    if setting_of(state) != "momentum":
+        return state.inner_state if setting_of(state) else state
+
+    def cleaned(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[Any]) -> Any:
+        if len(buffers) == 1 and hasattr(state, "mu"):  # Muon's momentum has no errors
+            return held
+        wide = jax.ShapeDtypeStruct((), jnp.float32)
+        mean, *root = converted(buffers, held, [wide] * len(held))
+        means, own_factors = factors.split(held)
+        new = [without_errors(mean, next(iter(root), None), state.count), *root][: len(means)]
+        return [*converted(buffers[: len(means)], new, means), *filter(None, [own_factors])]
+
+    return _with_moments_mapped(cleaned, state.inner_state, state.inner_state)
 
 
 def in_form_of(wanted: Any, state: Any) -> Any:
-    """One optimizer's state, with its own moments in the form of `wanted`'s. Those that do not fit
-    are left as they are."""
-    for fields in _CODED_TOGETHER:
-        state = _with_fields_converted(wanted, state, fields)
-    return state
+    """One optimizer's state, with its own moments and its error feedback in the form of
+    `wanted`'s."""
+    if setting_of(wanted) != setting_of(state):
+        state = without_feedback(state)
+        if setting_of(wanted):
+            state = ErrorFeedbackState(state, *optax.tree.zeros_like(wanted[1:]))
+    if setting_of(wanted):
+        return state._replace(inner_state=in_form_of(wanted.inner_state, state.inner_state))
+    return _with_moments_mapped(converted, state, wanted)
 
 
 def all_in_form_of(wanted: Any, state: Any) -> Any:
@@ -95,7 +127,7 @@ def all_in_form_of(wanted: Any, state: Any) -> Any:
     def convert(like: Any, node: Any) -> Any:
         if not is_optimizer_state(node):
             return node
-        if hasattr(node, "inner_state"):
+        if hasattr(node, "inner_state") and not setting_of(node):
             node = node._replace(inner_state=all_in_form_of(like.inner_state, node.inner_state))
         return in_form_of(like, node)
 

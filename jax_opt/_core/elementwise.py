@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jax_opt._core import factors, guard, moments, rows
@@ -25,7 +27,9 @@ from jax_opt._core.pending import StepCall, optimizer_state
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import check_state, transformation
 from kernels_pallas.elementwise.body import Step
+from kernels_pallas.elementwise.operands import Results
 from kernels_pallas.elementwise.scaling import GradScaling
+from kernels_pallas.rules.feedback import next_rate
 from kernels_pallas.rules.rule import Hyper, Rule
 
 _State = TypeVar("_State", bound=type)
@@ -75,7 +79,7 @@ def step_rule(
     scaling: GradScaling,
     held: list[list[Any]],
     stream: Any = 0,
-) -> tuple[list[jax.Array], list[list[Any]]]:
+) -> tuple[list[Any], list[list[Any]]]:
     """Returns each parameter's new weight or update, and its new moments."""
     held, leading = list(held), rule
     for row, (means, old) in enumerate(map(factors.split, held)):
@@ -87,17 +91,52 @@ def step_rule(
         for body, x in zip(call.bodies(Step(rule), decaying), held, strict=True)
     ]
     leaves = list(map(moments.operands, call.grads, call.params, held))
+    # The leaves of one list share their scalars. Each one with links has its own rate.
+    alike: dict[Any, tuple[Any, list[int]]] = {}
+    for row, (body, leaf, links) in enumerate(zip(bodies, leaves, call.links, strict=True)):
+        rate = hyper["learning_rate"]
+        if body.error_feedback == "int8":
+            leaves[row] = leaf._replace(moments=(*leaf.moments, call.feedback[row]))
+        if links:
+            peak = jnp.max(jnp.abs(links.factor), initial=0)
+            own = links.factor / jnp.where(peak == 0, 1, peak), links.offset
+            leaves[row], rate = leaf._replace(factors=(*leaf.factors, *own)), rate * peak
+            bodies[row] = dataclasses.replace(body, has_links=True)
+        alike.setdefault(row if links else body.error_feedback, (rate, []))[1].append(row)
     kernels = {i: x for i, x in enumerate(leaves) if x.scales and rows.is_kernel(x.source.shape)}
-    results = run_steps(
-        call.selection,
-        bodies,
-        functools.partial(step_scalars, Step(leading), hyper, count, scaling),
-        leaf_keys(call.seed, count, call.positions, stream),
-        [rows.operands_as_rows(x) if i in kernels else x for i, x in enumerate(leaves)],
-    )
+    keys = leaf_keys(call.seed, count, call.positions, stream)
+    stepped: dict[int, Results] = {}
+    feedback: dict[int, jax.Array] = {}
+    for rate, same in alike.values():
+        numbers, setting = {**hyper, "learning_rate": rate}, bodies[same[0]].error_feedback
+        if setting == "momentum":
+            numbers["last_rate"] = last = _lowest([call.feedback[row] for row in same])
+            following = next_rate(jnp.asarray(rate, jnp.float32), last, scaling.active)
+            feedback |= dict.fromkeys(same, following)
+        body = Step(leading, error_feedback=setting)
+        found = run_steps(
+            call.selection,
+            [bodies[i] for i in same],
+            functools.partial(step_scalars, body, numbers, count, scaling),
+            keys if len(alike) == 1 else keys[np.array(same)],
+            [rows.operands_as_rows(leaves[i]) if i in kernels else leaves[i] for i in same],
+        )
+        stepped.update(zip(same, found, strict=True))
+    results = [stepped[row] for row in range(len(leaves))]
     restored = rows.results_from_rows(results, kernels, call.selection.allows_custom_calls)
     results = [restored.get(i, x) for i, x in enumerate(results)]
-    return [each.value for each in results], list(map(moments.held_in, results, held))
+    for row in (i for i, body in enumerate(bodies) if body.error_feedback == "int8"):
+        *others, feedback[row] = results[row].moments
+        results[row] = results[row]._replace(moments=tuple(others))
+    values = [(x.value, feedback[i]) if i in feedback else x.value for i, x in enumerate(results)]
+    return values, list(map(moments.held_in, results, held))
+
+
+def _lowest(last_rates: list[jax.Array]) -> jax.Array:
+    """They differ only if some leaves have missed steps. The lowest then shrinks the others'
+    momenta more than they need, which is safe. Zeros stand for leaves that owe nothing."""
+    rates = jnp.stack(last_rates)
+    return jnp.min(rates, where=rates > 0, initial=jnp.max(rates))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -130,6 +169,7 @@ def elementwise_optimizer(
     check_rate(learning_rate)
     check_mask(mask)
     options.check_format(rule)
+    options.check_feedback(rule, hyper)
     state_type, names = state_type_of(rule), [buffer.jax_name for buffer in rule.buffers]
 
     def init(leaves: Leaves) -> Any:

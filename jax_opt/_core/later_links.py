@@ -12,15 +12,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.extend.core import get_opaque_trace_state
 
-from jax_opt._core.arguments import seed_words
+from jax_opt._core.arguments import feedback_refusal, seed_words
 from jax_opt._core.callers import OuterUpdate, outer_update
+from jax_opt._core.feedback import HIDDEN_FROM_LINKS, bytes_in, feeds_momentum
 from jax_opt._core.flow import Flow, mark, try_to_trace
 from jax_opt._core.leaves import is_narrow
-from jax_opt._core.pending import Output, PendingStep, intercepted_by, is_optimizer_state, widen
+from jax_opt._core.pending import (
+    Links,
+    Output,
+    PendingStep,
+    intercepted_by,
+    is_optimizer_state,
+    widen,
+)
 from jax_opt._core.stepping import add_stochastically
 from kernels_pallas.elementwise.operands import Operands
 
@@ -139,24 +146,52 @@ def update_for_apply_updates(pending: PendingStep) -> tuple[list[jax.Array], Any
     _check_foreign_state(outer.state)
     if not (rows := [row for row, key in enumerate(keys) if key in scaled]):
         return pending.take(Output.UPDATE)
-    outputs = [Output.EXACT_UPDATE if key in scaled else Output.UPDATE for key in keys]
-    updates, state = pending.take(outputs)
 
     def through_the_links(ours: Sequence[jax.Array]) -> list[jax.Array]:
         results, _ = _repeat(outer, lambda x: [*ours] if _keys(x) == keys else x.leaves.arrays)
         return [results[keys[row]] for row in rows]
 
-    narrowed = [x.astype(like.dtype) for x, like in zip(updates, weights, strict=True)]
-    wanted = through_the_links(narrowed if is_in_branch else updates)
     # The links will work in the weights' dtype, so their factors are measured in that too.
     zeros, ones = (list(map(fill, weights)) for fill in (jnp.zeros_like, jnp.ones_like))
     offsets, factors = jax.jvp(through_the_links, (zeros,), (ones,))
     # A wrapper may have given this optimizer other weights than those that the updates go to.
     targets = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(outer.params)}
-    leaves = [Operands(x, targets[keys[row]]) for x, row in zip(wanted, rows, strict=True)]
-    positions = np.array(pending.leaves.positions, np.uint32)[rows]
-    seed, count = seed_words(pending.options.seed), pending.state.count
-    distances = add_stochastically(True, seed, count, positions, leaves)
-    for row, update in zip(rows, map(_undone, distances, factors, offsets), strict=True):
-        narrowed[row] = update
+    links = {}
+    if feeds_momentum(pending.state):
+        if not pending.options.error_feedback:
+            raise feedback_refusal(HIDDEN_FROM_LINKS)
+        linear = offsets, factors
+        if not is_in_branch:
+            linear = jax.jvp(
+                through_the_links, (list(map(widen, zeros)),), (list(map(widen, ones)),)
+            )
+        fed = pending.rows_with_momentum()
+        links = {
+            row: Links(widen(a), widen(b))
+            for row, b, a in zip(rows, *linear, strict=True)
+            if row in fed
+        }
+    exact = [row for row in rows if row not in links]
+    outputs = [Output.EXACT_UPDATE if row in exact else Output.UPDATE for row in range(len(keys))]
+    updates, state = pending.take(outputs, links)
+    narrowed = [x.astype(like.dtype) for x, like in zip(updates, weights, strict=True)]
+    distances = dict(enumerate(narrowed))
+    if exact:
+        wanted = dict(
+            zip(rows, through_the_links(narrowed if is_in_branch else updates), strict=True)
+        )
+        changes = {
+            pending.leaves.positions[row]: Operands(wanted[row], targets[keys[row]])
+            for row in exact
+        }
+        seed, bytes_at = (
+            seed_words(pending.options.seed),
+            bytes_in(state, pending.leaves.node_paths),
+        )
+        rounded, state = add_stochastically(
+            True, seed, pending.state.count, changes, state, bytes_at
+        )
+        distances.update(zip(exact, rounded, strict=True))
+    for row, factor, offset in zip(rows, factors, offsets, strict=True):
+        narrowed[row] = _undone(distances[row], factor, offset)
     return narrowed, state

@@ -188,6 +188,12 @@ class Leaves:
     def state_buffer(self, name: str, tree: Any) -> list[jax.Array]:
         return self.matching(f"state.{name}", tree, STATE_CURE)
 
+    def in_state(self, paths: Sequence[Any]) -> Sequence[Any]:
+        """How these parameters' paths end in a state. Lookahead's is of its fast weights."""
+        if not isinstance(self.params, optax.LookaheadParams):
+            return paths
+        return [path[1:] if path[0].name == "fast" else path for path in paths]
+
     def mirrors(self, state: Any) -> dict[int, int]:
         """Maps each leaf of `state` that mirrors a parameter, by number, to that one's row.
 
@@ -195,12 +201,9 @@ class Leaves:
         never count: they could as well be hyperparameters.
         """
         flat, _ = flatten_state(state)
-        paths = self.paths
-        if isinstance(self.params, optax.LookaheadParams):  # its state is of the fast weights
-            paths = [path[1:] if path[0].name == "fast" else path for path in paths]
         return {
             i: row
-            for i, row in owners(paths, state).items()
+            for i, row in owners(self.in_state(self.paths), state).items()
             if shape_of(flat[i]) and shape_of(flat[i]) == self.arrays[row].shape
         }
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_opt._backends.sharding import sharded_like
+from jax_opt._backends.sharding import zeros_like
 from jax_opt._core import factors, rows
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.conversion import converted
@@ -59,10 +59,6 @@ def format_of(rule: Rule, held: Sequence[Any]) -> Format | None:
     return format_in(held, rule_for(rule, held).buffers)
 
 
-def zeros(param: jax.Array, dtype: np.dtype) -> jax.Array:
-    return sharded_like(jnp.zeros_like(param, dtype), param)
-
-
 def _committed_sharding(param: jax.Array) -> Any:
     """None if the parameter is traced, or free to move to another device."""
     is_placed = not isinstance(param, jax.core.Tracer) and getattr(param, "committed", True)
@@ -77,8 +73,8 @@ def _zero_scales(param: jax.Array) -> jax.Array:
     # The scales take their sharding from a traced array of their shape.
     if rows.is_kernel(param.shape):
         by_output = param.max(axis=tuple(range(1, param.ndim)))
-        return zeros(jnp.broadcast_to(by_output[:, None], shape), coded.SCALE_DTYPE)
-    return zeros(coded.in_groups(param)[..., 0], coded.SCALE_DTYPE)
+        return zeros_like(jnp.broadcast_to(by_output[:, None], shape), coded.SCALE_DTYPE)
+    return zeros_like(coded.in_groups(param)[..., 0], coded.SCALE_DTYPE)
 
 
 def _new(
@@ -91,8 +87,10 @@ def _new(
         return [*means, jax.device_put(new, sharding_of(new, sharding)) if sharding else new]
     if format := options.format_for(rule.buffers, param.shape):
         check_groups_are_whole(leaves.name(row), param)
-        return [format.Arrays(zeros(param, x.dtype), _zero_scales(param)) for x in format.codecs]
-    return [zeros(param, options.plain_dtype(x, param.dtype)) for x in rule.buffers]
+        return [
+            format.Arrays(zeros_like(param, x.dtype), _zero_scales(param)) for x in format.codecs
+        ]
+    return [zeros_like(param, options.plain_dtype(x, param.dtype)) for x in rule.buffers]
 
 
 def _check_codes(rule: Rule, format: Format, leaves: Leaves, row: int, held: list[Any]) -> None:

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import SharedOptions, check_number, seed_words
 from jax_opt._core.guard import find_scaling
-from jax_opt._core.leaves import Leaves
+from jax_opt._core.leaves import STATE_CURE, Leaves
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.scaling import GradScaling, Limits
 from kernels_pallas.formats.plain import compute_dtype
@@ -47,10 +47,21 @@ class Output(enum.Enum):
     EXACT_UPDATE = enum.auto()  # the change before any rounding, in float32
 
 
+class Links(NamedTuple):
+    """Later links of a chain make factor * update + offset of one leaf's update. An error can go
+    into the momentum only if the optimizer does that itself, before it rounds the weight."""
+
+    factor: jax.Array
+    offset: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StepCall:
-    """One call's checked arguments, as a pytree for the optimizer's jitted part."""
+    """One call's checked arguments, as a pytree for the optimizer's jitted part.
+
+    A leaf that has `feedback` gets a pair as its result: its value, and its new feedback.
+    """
 
     grads: list[jax.Array]
     params: list[jax.Array]
@@ -60,21 +71,36 @@ class StepCall:
     selection: Selection = dataclasses.field(metadata={"static": True})
     skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
     emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
+    feedback: list[Any]  # for each leaf: its error's byte, its last rate, or None
+    links: list[Links | None]
 
     def only(self, chosen: Sequence[bool]) -> "StepCall":
         """The same call for only the chosen leaves."""
-        columns: list[Any] = [self.grads, self.params, self.emits_update]
-        grads, params, emits_update = (list(itertools.compress(x, chosen)) for x in columns)
+        own: Any = {
+            name: type(each := getattr(self, name))(itertools.compress(each, chosen))
+            for name in ("grads", "params", "emits_update", "feedback", "links")
+        }
         positions = self.positions[np.flatnonzero(np.array(chosen, bool))]
+        return dataclasses.replace(self, positions=positions, **own)
+
+    def for_moments_alone(self) -> "StepCall":
+        """The same call for a rule that leaves the weights as they are."""
+        none: list[Any] = [None] * len(self.params)
         return dataclasses.replace(
-            self, grads=grads, params=params, positions=positions, emits_update=tuple(emits_update)
+            self, emits_update=(False,) * len(none), feedback=none, links=none
         )
 
     def bodies(self, body: Step, decaying: Sequence[bool]) -> list[Step]:
         """`body`, as each leaf's weight needs it."""
+        settings = (
+            x if x is None else "int8" if x.dtype.itemsize == 1 else "momentum"
+            for x in self.feedback
+        )
         return [
-            Step(body.rule, decays, emits_update, self.skip_nonfinite)
-            for decays, emits_update in zip(decaying, self.emits_update, strict=True)
+            Step(body.rule, decays, emits_update, self.skip_nonfinite, error_feedback=setting)
+            for decays, emits_update, setting in zip(
+                decaying, self.emits_update, settings, strict=True
+            )
         ]
 
     def scaling(self) -> GradScaling:
@@ -107,8 +133,19 @@ class PendingStep(NamedTuple):
     state: Any
     extra: dict[str, Any]
 
-    def take(self, outputs: Output | Sequence[Output]) -> tuple[list[jax.Array], Any]:
-        """Takes the step. Returns what was asked for each trained leaf, and the new state."""
+    def rows_with_momentum(self) -> set[int]:
+        """The rows whose errors go into their momentum. Muon's matrices have no "mu" for that."""
+        if self.options.error_feedback != "momentum":
+            return set()
+        name = "mu" if hasattr(self.state, "mu") else "momentum"
+        nodes = self.leaves.nodes_of(f"state.{name}", getattr(self.state, name), STATE_CURE)
+        return {row for row, i in enumerate(self.leaves.positions) if jax.tree.leaves(nodes[i])}
+
+    def take(
+        self, outputs: Output | Sequence[Output], links: Mapping[int, Links] | None = None
+    ) -> tuple[list[jax.Array], Any]:
+        """Takes the step. Returns what was asked for each trained leaf, and the new state. The
+        results of the rows in `links` have been through those."""
         options, leaves, extra = self.options, self.leaves, dict(self.extra)
         each = [outputs] * len(leaves.arrays) if isinstance(outputs, Output) else outputs
         call = StepCall(
@@ -123,10 +160,11 @@ class PendingStep(NamedTuple):
             selection=select(options.backend, device_kind(*leaves.arrays[:1])),
             skip_nonfinite=bool(options.skip_nonfinite),
             emits_update=tuple(output is not Output.WEIGHT for output in each),
+            feedback=[None] * len(each),
+            links=[(links or {}).get(row) for row in range(len(each))],
         )
-        with intercepted_by(
-            _plain_update
-        ):  # a wrapped optimizer's update is for its wrapper to round
+        # A wrapped optimizer's update is for its wrapper to round.
+        with intercepted_by(_plain_update):
             return self.advance(leaves, call, self.state, extra)
 
 

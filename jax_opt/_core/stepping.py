@@ -13,6 +13,7 @@ from jax import lax
 from jax_opt._backends import dispatch
 from jax_opt._backends.selection import ONLY_XLA, Selection
 from jax_opt._core.guard import opaque
+from jax_opt._core.leaves import flatten_state
 from kernels_pallas.elementwise.body import ADDITION, SharedScalars, Step, guarded_product
 from kernels_pallas.elementwise.noise import derive_key, step_words
 from kernels_pallas.elementwise.operands import Operands, Results
@@ -96,11 +97,36 @@ def moved(
 
 
 @jax.jit(static_argnums=0)
-def add_stochastically(
+def _added(
     emits_update: bool, seed: Any, count: jax.Array, positions: Any, leaves: list[Operands]
-) -> list[jax.Array]:
-    """Each weight plus its source, rounded; or with `emits_update` the distance to that."""
+) -> list[Results]:
     keys = leaf_keys(seed, count, positions, _ADDITION_STREAM)
     body = dataclasses.replace(ADDITION, emits_update=emits_update)
+    bodies = [
+        dataclasses.replace(body, error_feedback="int8") if x.moments else body for x in leaves
+    ]
     # XLA fuses this with the arithmetic that made the sources, which a kernel could not.
-    return moved(ONLY_XLA, body, keys, leaves, -1.0)
+    return run_steps(
+        ONLY_XLA, bodies, functools.partial(stacked, SharedScalars(-1.0)), keys, leaves
+    )
+
+
+def add_stochastically(
+    emits_update: bool,
+    seed: Any,
+    count: jax.Array,
+    changes: dict[int, Operands],
+    state: Any,
+    bytes_at: dict[int, int],
+) -> tuple[list[jax.Array], Any]:
+    """Each weight plus its source, rounded; or with `emits_update` the distance to that. Both dicts
+    go by the weights' positions. `bytes_at` has the leaves of `state` that keep their errors."""
+    flat, treedef = flatten_state(state)
+    leaves = [
+        x._replace(moments=(flat[bytes_at[i]],)) if i in bytes_at else x for i, x in changes.items()
+    ]
+    results = _added(emits_update, seed, count, np.array([*changes], np.uint32), leaves)
+    for i, each in zip(changes, results, strict=True):
+        if each.moments:
+            flat[bytes_at[i]] = each.moments[0]
+    return [each.value for each in results], treedef.unflatten(flat)

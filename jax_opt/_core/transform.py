@@ -1,5 +1,6 @@
 """Makes an optax transformation of an optimizer that can also write the weights itself."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jax_opt._core import feedback
 from jax_opt._core.arguments import SharedOptions
+from jax_opt._core.conversion import without_feedback
 from jax_opt._core.later_links import check_directions_are_rounded, update_for_apply_updates
-from jax_opt._core.leaves import Leaves
-from jax_opt._core.pending import INTERCEPTOR, Advance, Output, PendingStep
+from jax_opt._core.leaves import Leaves, is_narrow
+from jax_opt._core.pending import INTERCEPTOR, Advance, Output, PendingStep, StepCall
 
 FAST_GRADIENTS_ONLY = "halfstep: only the fast weights have gradients"
 
@@ -55,9 +58,27 @@ def transformation(
     later links, and `jax_opt.step` leaves them alone."""
 
     def init_fn(params: Any) -> Any:
-        return init(Leaves(params))
+        return feedback.around(options.error_feedback, leaves := Leaves(params), init(leaves))
 
-    return optax.GradientTransformationExtraArgs(init_fn, Update(options, advance, moves_weights))
+    def with_feedback(leaves: Leaves, call: StepCall, state: Any, extra: dict[str, Any]) -> Any:
+        if feedback.setting_of(state) != options.error_feedback:
+            state = _with_setting(options.error_feedback, leaves, call, state)
+        if not options.error_feedback:
+            return advance(leaves, call, state, extra)
+        call = dataclasses.replace(call, feedback=feedback.hand_out(state, leaves, call))
+        return feedback.take_back(state, leaves, *advance(leaves, call, state.inner_state, extra))
+
+    return optax.GradientTransformationExtraArgs(
+        init_fn, Update(options, with_feedback, moves_weights)
+    )
+
+
+def _with_setting(setting: str | None, leaves: Leaves, call: StepCall, state: Any) -> Any:
+    """Converts the state of an optimizer that had another `error_feedback`."""
+    if setting == "int8" and not any(map(is_narrow, call.params)):
+        # A chain may have widened the weights, which hides those that need a byte.
+        raise ValueError("state has another error_feedback; convert it with jax_opt.adopt_state")
+    return feedback.around(setting, Leaves(leaves.params), without_feedback(state))
 
 
 def check_transformation(tx: Any) -> None:

@@ -41,8 +41,13 @@ class Part(NamedTuple):
             return lax.slice_in_dim(view, self.start, self.start + length, axis=self.axis)
         return lax.dynamic_slice_in_dim(view, self.start, length, self.axis)
 
+    def put(self, view: jax.Array, chunk: jax.Array) -> jax.Array:
+        if chunk.shape == view.shape:
+            return chunk
+        return lax.dynamic_update_slice_in_dim(view, chunk, self.start, self.axis)
 
-Write = Callable[[Sequence[Part], Sequence[jax.Array]], Sequence[jax.Array]]
+
+Write = Callable[[Sequence[Part], Sequence[Any]], Sequence[Any]]
 """Takes some parts and the matching chunks of their targets, and returns the chunks' new
 values."""
 
@@ -52,7 +57,7 @@ class Arrays(NamedTuple):
 
     momenta: Mapping[int, Any]
     grads: Mapping[int, jax.Array]
-    targets: Mapping[int, jax.Array]  # what `Write` replaces
+    targets: Mapping[int, Any]  # what `Write` replaces: trees of arrays of the leaf's shape
     keys: jax.Array  # of every row
     sharded: Mapping[int, jax.Array]  # whose mesh is used: a kernel's results do not tell theirs
 
@@ -85,13 +90,9 @@ def _select(number: Any, branches: Sequence[Callable[[], Any]]) -> Any:
 def _written(write: Write, parts: list[Part], views: dict[int, jax.Array]) -> dict[int, jax.Array]:
     """Applies `write` to the chunks of the targets' views that the parts cover, and returns the
     new views."""
-    targets, views = [part.of(views[part.row]) for part in parts], dict(views)
+    targets, views = [jax.tree.map(part.of, views[part.row]) for part in parts], dict(views)
     for part, new in zip(parts, write(parts, targets), strict=True):
-        old = views[part.row]
-        is_whole = new.shape == old.shape
-        views[part.row] = (
-            new if is_whole else lax.dynamic_update_slice_in_dim(old, new, part.start, part.axis)
-        )
+        views[part.row] = jax.tree.map(part.put, views[part.row], new)
     return views
 
 
@@ -231,7 +232,7 @@ def in_pieces(
         return _write_one_of(number, writers, views), own
 
     views = {
-        row: layering.view(arrays.targets[row])
+        row: jax.tree.map(layering.view, arrays.targets[row])
         for row, layering in stack.layerings.items()
         if row in arrays.targets
     }

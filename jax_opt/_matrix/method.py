@@ -64,6 +64,7 @@ class Method(abc.ABC):
     """Subclasses are frozen dataclasses, as jitted functions are specialised on them."""
 
     name: ClassVar[str]  # for error messages
+    leaves_some_to_adamw: ClassVar[bool] = False
     state_field: ClassVar[str | None] = None  # of the optax state, for the method's own buffers
     shaping_arguments: ClassVar[str] = "arguments"  # those that set the shapes of these buffers
 

@@ -1,5 +1,6 @@
 """Makes an optax transformation of a method."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import optax
 
 from jax_opt._backends.sharding import varying_axes
 from jax_opt._core import guard, moments
-from jax_opt._core.arguments import Mask, Rate, SharedOptions, is_zero, rate_at
+from jax_opt._core.arguments import Mask, Rate, SharedOptions, feedback_refusal, is_zero, rate_at
 from jax_opt._core.elementwise import algorithm_type_of, make_state, state_type_of, step_rule
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, is_optimizer_state
@@ -78,8 +79,18 @@ def _step(
 ) -> Any:
     scaling, (count, skipped) = call.scaling(), counts
     flat = [tuple(jax.tree.leaves(each)) for each in own] or [() for _ in stacks(spec.plans)]
+    own_call = call.only(is_matrix)
+    # Only a byte keeps a matrix's error.
+    errors = [x if x is not None and x.dtype.itemsize == 1 else None for x in own_call.feedback]
     values, momenta, flat = matrix_step(
-        spec, call.only(is_matrix), hypers[0], scaling, count, positions, held[0], flat
+        spec,
+        dataclasses.replace(own_call, feedback=errors),
+        hypers[0],
+        scaling,
+        count,
+        positions,
+        held[0],
+        flat,
     )
     own = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(flat))
     new, results = [momenta], {True: iter(values)}
@@ -109,6 +120,7 @@ def matrix_optimizer(
     `writes_weights`, the updates are the directions themselves."""
     state_type, field = state_type_of(method), method.state_field
     rules = [MOMENTUM_RULE, *([auxiliary.rule] if auxiliary else [])]
+    options.check_feedback(rules[-1], auxiliary.hyper if auxiliary else hyper)
 
     def divide(leaves: Leaves) -> tuple[tuple[bool, ...], list[Any], list[Leaves]]:
         """Which leaves are the method's, their plans, and the leaves of each of `rules`."""
@@ -120,6 +132,10 @@ def matrix_optimizer(
     def init(leaves: Leaves) -> Any:
         _, plans, parts = divide(leaves)
         parts[0].select(mask, mask_name)
+        if options.error_feedback == "momentum" and leaves.arrays and not parts[-1].arrays:
+            raise feedback_refusal(
+                f"no leaf takes AdamW's step, and {method.name}'s would not give an error back"
+            )
         fields: dict[str, Any] = {}
         for rule, part in zip(rules, parts, strict=True):
             fields |= moments.new_fields(rule, options, part)

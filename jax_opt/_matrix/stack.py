@@ -43,4 +43,6 @@ def run_stack(
         own = jax.tree.map(lambda *each: jnp.stack(each), *layers)
     else:
         views, own = in_pieces(method, context, stack, sharder, arrays, own, write)
-    return {row: stack.layerings[row].from_view(view) for row, view in views.items()}, own
+    return {
+        row: jax.tree.map(stack.layerings[row].from_view, view) for row, view in views.items()
+    }, own

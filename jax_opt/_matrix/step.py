@@ -1,6 +1,5 @@
 """A whole step in JAX: the momentum, then each stack's loop with the rounded write."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -61,23 +60,27 @@ def _move(
     keys: jax.Array,
     weights: Sequence[jax.Array],
     parts: Sequence[Part],
-    targets: Sequence[jax.Array],
-) -> list[jax.Array]:
+    targets: Sequence[Any],
+) -> list[Any]:
     """Steps each part with the noise of its place in the whole leaf."""
     bodies = call.bodies(MOVE, [on and spec.decay_method != "l2" for on in spec.decaying])
     numbers = [spec.rows.index(part.row) for part in parts]
     leaves, wholes, origins = [], [], []
     for part, target, number in zip(parts, targets, numbers, strict=True):
         view = part.layering.view(weights[number])
-        leaves.append(
-            Operands(part.direction, part.of(view) if call.emits_update[number] else target)
-        )
+        weight, *error = jax.tree.leaves(target)
+        weight = part.of(view) if call.emits_update[number] else weight
+        leaves.append(Operands(part.direction, weight, tuple(error)))
         wholes.append(view.shape)
         origins.append(_origin(part.start, strides(view.shape)[part.axis]))
     keys = starting_at(keys[np.array(numbers)], Index(*map(jnp.array, zip(*origins, strict=True))))
     scalars, own = scalars_in(spec.plans[parts[0].row].dtype), tuple(bodies[i] for i in numbers)
     results = _run(call.selection, own, scalars, keys, leaves, tuple(wholes))
-    return [each.value for each in results]
+    return [(x.value, *x.moments) if x.moments else x.value for x in results]
+
+
+def _with_errors(call: StepCall, weights: Sequence[jax.Array]) -> list[Any]:
+    return [x if y is None else (x, y) for x, y in zip(weights, call.feedback, strict=True)]
 
 
 def matrix_step(
@@ -97,11 +100,12 @@ def matrix_step(
     """
     if not call.params:
         return [], [], owns
-    step = letting_xla_shard(functools.partial(_step, spec), (call.params, momenta, owns))
+    before = _with_errors(call, call.params)
+    step = letting_xla_shard(functools.partial(_step, spec), (before, momenta, owns))
     results, new, owns = step(call, hyper, scaling, count, positions, momenta, owns)
     # Leaves of one shape are joined, and meet their factors, so shardings would spread among them.
     if call.selection.allows_custom_calls:
-        results, new = keeping_shardings((results, new), (list(call.params), list(momenta)))
+        results, new = keeping_shardings((results, new), (before, list(momenta)))
     return results, new, owns
 
 
@@ -116,11 +120,10 @@ def _step(
     owns: list[Any],
 ) -> tuple[list[jax.Array], list[Any], list[Any]]:
     l2 = [on and spec.decay_method == "l2" for on in spec.decaying]
-    in_place = dataclasses.replace(call, emits_update=(False,) * len(call.params))
     momentum_hyper = {name: hyper[name] for name in ("learning_rate", "weight_decay", "momentum")}
     # The kernel has had the weights' memory. Reading the old ones would make XLA copy them first.
     weights, momenta = step_rule(
-        MOMENTUM_RULE, l2, in_place, momentum_hyper, count, scaling, momenta
+        MOMENTUM_RULE, l2, call.for_moments_alone(), momentum_hyper, count, scaling, momenta
     )
 
     def scalars_in(dtype: np.dtype) -> jax.Array:
@@ -133,14 +136,14 @@ def _step(
         return [jnp.where(scaling.active, x.direction, 0).astype(y.dtype) for x, y in pairs]
 
     write: Any = keep
-    targets = list(map(jnp.zeros_like, call.grads))
+    targets: list[Any] = list(map(jnp.zeros_like, call.grads))
     if spec.writes_weights:
         # Without the barrier, XLA hashes every leaf's key again for each piece.
         keys = lax.optimization_barrier(leaf_keys(call.seed, count, call.positions))
         scalars = {x: scalars_in(x) for x in {plan.dtype for plan in spec.plans}}
         write = functools.partial(_move, spec, call, scalars.__getitem__, keys, weights)
         pairs = zip(weights, call.emits_update, strict=True)
-        targets = [jnp.zeros_like(x) if emits_update else x for x, emits_update in pairs]
+        targets = _with_errors(call, [jnp.zeros_like(x) if emits else x for x, emits in pairs])
 
     def by_row(each: Sequence[Any]) -> dict[int, Any]:
         return dict(zip(spec.rows, each, strict=True))

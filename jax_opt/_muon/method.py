@@ -133,6 +133,7 @@ class Muon(Method):
     adaptive: bool = False
 
     name = "Muon"
+    leaves_some_to_adamw = True
 
     @property
     def reads_gradient(self) -> bool:

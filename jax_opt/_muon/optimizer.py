@@ -98,6 +98,7 @@ def sr_muon(
     stacked: Mask = None,
     by_role: bool = False,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -132,6 +133,7 @@ def sr_muon(
         Embeddings, heads, routers, depthwise kernels and vectors take AdamW. Other matrices take
         Muon, and each scanned layer or expert by itself.
       state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+      error_feedback: as in `sr_adamw`. "momentum" reaches only the leaves that take AdamW.
 
     Example:
       >>> import jax.numpy as jnp, jax_opt
@@ -140,7 +142,9 @@ def sr_muon(
       >>> params, state = jax_opt.step(tx, params, tx.init(params), params)
     """
     own_dtypes = tuple(("mu_dtype", name, mu_dtype) for name in ("momentum", "mu"))
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, own_dtypes, error_feedback
+    )
     adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     for name, flag in {"nesterov": nesterov, "adaptive": adaptive, "by_role": by_role}.items():
         check_flag(name, flag)

@@ -57,6 +57,7 @@ def psgd_kron(
     max_dense_skew: float | None = None,
     stacked: Mask = None,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -91,6 +92,7 @@ def psgd_kron(
         its own factors: True for the first, an axis, a tuple of axes, or
         "leading" for all but the last two, which suits experts. By default, none.
       mask, state_dtype, seed, backend, max_grad_norm, skip_nonfinite: as in `sr_adamw`.
+      error_feedback: None or "int8", as in `sr_adamw`.
 
     Example:
       >>> import jax.numpy as jnp, jax_opt
@@ -108,7 +110,9 @@ def psgd_kron(
         "precond_interval": precond_interval,
         "precond_ramp_steps": precond_ramp_steps,
     }
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, (), error_feedback
+    )
     plans = _kron_plans(max_dense_size, max_dense_skew, stacked)
     return psgd_optimizer(_KRON, plans, learning_rate, hyper, mask, options, weight_decay_method)
 
@@ -177,6 +181,7 @@ def psgd_pro(
     max_update_rms: ArrayLike = 0.0,
     max_dense_size: int | None = None,
     state_dtype: DTypeLike | None = None,
+    error_feedback: str | None = None,
     seed: ArrayLike = 0,
     backend: str = "auto",
     max_grad_norm: ArrayLike | None = None,
@@ -207,7 +212,9 @@ def psgd_pro(
         "max_update_rms": max_update_rms,
     }
     size = _settings.shape_limit("max_dense_size", max_dense_size, _settings.PRO_MAX_DENSE_SIZE)
-    options = SharedOptions(state_dtype, seed, backend, max_grad_norm, skip_nonfinite)
+    options = SharedOptions(
+        state_dtype, seed, backend, max_grad_norm, skip_nonfinite, (), error_feedback
+    )
 
     def make_plans(leaves: Leaves) -> list[_plan.Factoring]:
         return [

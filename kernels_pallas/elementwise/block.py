@@ -73,18 +73,19 @@ def run_block(
     positions = (lanes + start).astype(jnp.uint32)
     if kernel.huge:  # Mosaic does not broadcast the branches of a selection
         key = key._replace(origin_high=jnp.full_like(positions, key.origin_high))
-    hashed = element_hash(key, kernel.indices(key, positions))
+    index = kernel.indices(key, positions)
+    hashed = element_hash(key, index)
     scalars = [refs.scalars[i] for i in range(refs.scalars.shape[0])]
     if stored.scales:
         pairs = zip(stored.flat, stored.spans, strict=True)
         stored = stored.like(over_rows(x) if span > 1 else x for x, span in pairs)
         results = kernel.body(
-            scalars, hashed, stored, largest_of_group=lambda x: over_rows(x.max(axis=1))
+            scalars, hashed, index.low, stored, largest_of_group=lambda x: over_rows(x.max(axis=1))
         )
         scales = (x.astype(jnp.float32).max(axis=1).astype(x.dtype) for x in results.scales)
         results = results.like([*results.flat[: 1 + len(results.moments)], *scales])
     else:
-        results = kernel.body(scalars, hashed, stored)
+        results = kernel.body(scalars, hashed, index.low, stored)
 
     def store_all(targets: Results) -> None:
         pairs = list(zip(targets.flat, results.flat, strict=True))

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from kernels_pallas.elementwise.indexing import Index
 from kernels_pallas.elementwise.noise import buffer_noise, cycled_count, step_words, with_source
 from kernels_pallas.elementwise.operands import Operands, Results, Stored, values_of
-from kernels_pallas.formats import coded, plain, rounding
+from kernels_pallas.formats import coded, error_byte, plain, rounding
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.rules import feedback
 from kernels_pallas.rules.move import Copy, Move
 from kernels_pallas.rules.rule import Hyper, Moments, Product, Rule
 
@@ -56,6 +58,10 @@ class Step:
       format: that of the moments, or None if they are plain floating-point arrays.
       source_format, weight_format: the same for the gradient, and for the weight. A coded weight
         is always written, and never emits an update.
+      error_feedback: where the weight's rounding error waits. With "int8" the last of the moments
+        is its byte, and with "momentum" the hyperparameters have a "last_rate".
+      has_links: whether the last two factors are those of later links of an optax chain, which
+        make factor * update + offset of the update. Only XLA runs such a body.
     """
 
     rule: Rule
@@ -65,6 +71,8 @@ class Step:
     format: Format | None = None
     source_format: Format | None = None
     weight_format: Format | None = None
+    error_feedback: str | None = None
+    has_links: bool = False
 
     @property
     def overwrites_weight(self) -> bool:
@@ -81,7 +89,12 @@ class Step:
 
     @property
     def scalar_count(self) -> int:
-        return len(SharedScalars._fields) + len(self.rule.Scalars._fields)
+        return sum(len(each._fields) for each in self._scalar_types)
+
+    @property
+    def _scalar_types(self) -> list[Any]:
+        more = [feedback.FeedbackScalars] * (self.error_feedback == "momentum")
+        return [SharedScalars, self.rule.Scalars, *more]
 
     def key_words(self, seed: Any, count: Index, position: Any) -> list[Any]:
         """The words that are hashed to a tensor's key, after `count` steps."""
@@ -95,37 +108,60 @@ class Step:
         """The scalars of the step that follows `count` others, in the order in which kernels take
         them."""
         rate, own = self.rule.scalars(hyper, count, times)
-        return [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
+        scalars = [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
+        if self.error_feedback == "momentum":
+            rates = rate, hyper["learning_rate"], hyper["last_rate"]
+            scalars += feedback.scalars(self.rule, own, *rates)
+        return scalars
 
     def _descent(
-        self, shared: SharedScalars, own: Any, values: Operands, times: Product
+        self, scalars: Sequence[Any], values: Operands, spacing: Any, times: Product
     ) -> tuple[jax.Array, Moments]:
         """What to take from the weight, and the new moments. All values are decoded."""
+        (shared, own, *owed), moments, slack = scalars, values.moments, None
+        if owed:
+            moments = feedback.at_this_rate(self.rule, owed[0], moments[0], spacing), *moments[1:]
+            slack = feedback.owed_direction(owed[0], spacing, times)
         grad = times(values.source, shared.grad_factor)
         if self.decays and self.rule.decay == "l2":
             grad = _with_decay(grad, values.weight, shared.decay, times)
-        direction, moments = self.rule.direction(own, grad, values.moments, times)
-        descent = times(direction, shared.rate)
+        direction, moments = self.rule.direction(own, grad, moments, times)
+        descent = times(self.rule.bounded(own, direction, slack), shared.rate)
         if self.decays and self.rule.decay == "decoupled":
             descent = _with_decay(descent, values.weight, shared.decay, times)
+        if self.has_links:
+            descent = times(descent, values.factors[-2]) - values.factors[-1]
         return descent, moments
+
+    def _fed_back(
+        self, scalars: Sequence[Any], error: Any, moments: Moments, values: Operands, times: Product
+    ) -> Moments:
+        (shared, own, owed), read = scalars, (*moments, *values.moments[len(moments) :])
+        # An infinite weight has no error, and must not spoil its momentum.
+        error = jnp.where(error == error, error, jnp.zeros_like(error))
+        if self.has_links:
+            error = error / jnp.where(values.factors[-2] == 0, np.inf, values.factors[-2])
+        grad = times(values.source, shared.grad_factor)
+        payback = self.rule.payback(own, owed, grad, read, self.format is not None, times)
+        return moments[0] - times(error, payback), *moments[1:]
 
     def __call__(
         self,
         scalars: Sequence[Any],
         hashed: jax.Array,
+        index: jax.Array,
         stored: Operands,
         *,
         differentiable: bool = False,
         times: Product | None = None,
         largest_of_group: Callable[[jax.Array], jax.Array] = coded.largest_in_last_axis,
     ) -> Results:
-        """Steps stored values. If anything is coded, the last axis of every array is one group,
-        and that of a scale has length 1."""
-        count = len(SharedScalars._fields)
-        shared, own = SharedScalars(*scalars[:count]), self.rule.Scalars(*scalars[count:])
-        times = times or guarded_product(shared.zero)
-        wide = compute_dtype(stored.weight.dtype)
+        """Steps stored values, given each one's hash and the low word of its index. If anything is
+        coded, the last axis of every array is one group, and that of a scale has length 1."""
+        rest = iter(scalars)
+        scalars = [each._make(next(rest) for _ in each._fields) for each in self._scalar_types]
+        shared, dtype = scalars[0], stored.weight.dtype
+        times, wide = times or guarded_product(shared.zero), compute_dtype(dtype)
 
         def decoded(format: Format | None, *slots: Any) -> tuple[Any, ...]:
             return format.decode(*zip(*slots, strict=True)) if format else slots
@@ -143,22 +179,30 @@ class Step:
         if self.rule.copies:
             value = rounding.quiet_nans(source.astype(wide))
             return Results(*encoded(self.weight_format, [stored.weight], [value], 0))
-        (weight,) = decoded(self.weight_format, stored.weight)
-        held = decoded(self.format, *stored.moments)
-        if stored.factors:
+        hashed, count = with_source(hashed, source), len(self.rule.buffers)
+        byte: Sequence[Any]
+        slots, byte = stored.moments[:count], stored.moments[count:]
+        (weight,), held = decoded(self.weight_format, stored.weight), decoded(self.format, *slots)
+        if self.rule.reads_factors:
             held = (*held, stored.factors[0] * stored.factors[1])
-        hashed = with_source(hashed, source)
-        values = Operands(source, weight, held).map(lambda x: x.astype(wide))
+        master = error_byte.joined(weight, byte[0], index) if byte else weight
+        values = Operands(source, master, held, stored.factors).map(lambda x: x.astype(wide))
 
-        descent, moments = self._descent(shared, own, values, times)
-        weight = stored.weight
-        if self.rule.moves_weight:
-            (weight,) = encoded(self.weight_format, [weight], [values.weight - descent], 0)
-        new = Results(weight, encoded(self.format, stored.moments, moments, 1))
+        is_fed_back = self.error_feedback == "momentum"
+        spacing = feedback.spacing_at(values.weight, dtype) if is_fed_back else None
+        descent, moments = self._descent(scalars, values, spacing, times)
+        exact, rounded = values.weight - descent, stored.weight
+        if byte:
+            rounded, *byte = error_byte.split(exact, buffer_noise(hashed, 0), index, dtype)
+        elif self.rule.moves_weight:
+            (rounded,) = encoded(self.weight_format, [rounded], [exact], 0)
+        if is_fed_back:
+            error = exact - decoded(self.weight_format, rounded)[0].astype(wide)
+            moments = self._fed_back(scalars, error, moments, values, times)
+        new = Results(rounded, (*encoded(self.format, slots, moments, 1), *byte))
         unchanged = stored.kept
         if self.emits_update:
-            dtype = stored.weight.dtype
-            update = -descent if dtype == wide else new.value.astype(wide) - values.weight
+            update = -descent if dtype == wide else rounded.astype(wide) - weight.astype(wide)
             new = new._replace(value=plain.encode(update, rounding.HALFWAY, dtype, differentiable))
             unchanged = unchanged._replace(value=jnp.zeros_like(stored.weight))
         if self.skippable:

@@ -7,7 +7,7 @@ starts no JAX client and runs no program.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -179,11 +179,14 @@ def trace_preparation(body: Step) -> Program:
     """What a kernel derives for each tensor before it steps the elements.
 
     The inputs are the body's hyperparameters, the gradients' factor, the two words of the seed and
-    of the count, and the tensor's position. The outputs are the scalars and the key's two words.
+    of the count, the tensor's position, and the rate of its last step.
+    The outputs are the scalars and the key's two words.
     """
 
-    def prepare(hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any) -> Any:
-        named: Mapping[str, Any] = dict(zip(body.hyperparameters, hyper, strict=True))
+    def prepare(
+        hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any, last_rate: Any
+    ) -> Any:
+        named = dict(zip(body.hyperparameters, hyper, strict=True), last_rate=last_rate)
         scalars = body.scalars(named, cycled_count(count), grad_factor, 1.0, operator.mul)
         words = body.key_words(seed, count, position)
         return (
@@ -194,7 +197,7 @@ def trace_preparation(body: Step) -> Program:
 
     number, word = jnp.float32, jnp.uint32
     hyper = [number] * len(body.hyperparameters)
-    return trace(prepare, hyper, number, [word] * 2, Index(word, word), word)
+    return trace(prepare, hyper, number, [word] * 2, Index(word, word), word, number)
 
 
 def trace_element(body: Step, dtypes: Operands, huge: bool = False) -> Program:
@@ -206,7 +209,14 @@ def trace_element(body: Step, dtypes: Operands, huge: bool = False) -> Program:
 
     def element(scalars: Any, key: Key, index: Index, stored: Operands) -> Any:
         hashed = element_hash(key, index)
-        return body(scalars, hashed, stored, times=operator.mul, largest_of_group=largest_of_group)
+        return body(
+            scalars,
+            hashed,
+            index.low,
+            stored,
+            times=operator.mul,
+            largest_of_group=largest_of_group,
+        )
 
     word = jnp.uint32
     scalars = [jnp.float32] * body.scalar_count
@@ -256,4 +266,4 @@ def fits_a_kernel(body: Step, dtypes: Operands) -> bool:
         trace_element(body, dtypes)
     except Unprintable:
         return False
-    return True
+    return not body.has_links

@@ -19,6 +19,7 @@ FACTORS = 2**18  # more than any index of the sample reaches
 
 # A GPU's root and division are up to 2 ulp off, which turns a few roundings the other way.
 _MOST_DIFFERING_GROUPS = 16
+_MOST_DIFFERING_BYTES = 0.1  # as a share; they are 256 times finer than the weights
 _FLOAT32_SLACK = 1e-5
 # One such turn moves a coded root by up to a sixteenth, and with it a mean and its group's scale.
 _CODED_SLACK = 0.16
@@ -57,7 +58,7 @@ def _compare(name: str, got: Any, wanted: Any, reach: Any, span: int = 1) -> Non
         raise ArithmeticError(f"{len(differing)} of {wanted.size} {name} differ from the expected")
 
 
-def check(leaf: Operands, got: Results, wanted: Results) -> None:
+def check(body: Step, leaf: Operands, got: Results, wanted: Results) -> None:
     """Raises unless a kernel's results for this sample are near those of another back end."""
     dtypes = wanted.map(lambda x: x.dtype)
     got, wanted, old = (
@@ -68,8 +69,13 @@ def check(leaf: Operands, got: Results, wanted: Results) -> None:
     slots = zip(*((x.value, *x.moments) for x in (got, wanted, old, dtypes)), strict=True)
     for slot, (new, right, before, dtype) in enumerate(slots):
         reach: Any = _CODED_SLACK * 127
-        if (
-            type(dtype) is not Stored
-        ):  # an update is the difference of two weights, and has their ulp
+        if slot > len(body.rule.buffers):  # the error's byte
+            if np.mean(new != right) > _MOST_DIFFERING_BYTES:
+                raise ArithmeticError("the weights' errors differ from the expected")
+            continue
+        if slot == 1 and body.error_feedback == "momentum":
+            reach = np.inf  # a weight that is rounded the other way puts another error there
+        elif type(dtype) is not Stored:
+            # An update is the difference of two weights, and has their ulp.
             reach = 2 * float(jnp.finfo(dtype).eps) * (np.abs(right) + np.abs(before))
         _compare("moments" if slot else "values", values_of(new), values_of(right), reach)

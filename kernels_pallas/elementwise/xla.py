@@ -22,10 +22,11 @@ def run_at(body: Step, scalars: jax.Array, key: Key, index: Index, operands: Ope
     """Runs `body` on elements with the given indices, with which the key's words broadcast."""
     hashed = element_hash(key, index)
     if not operands.scales:
-        return body(list(scalars), hashed, operands, differentiable=True)
+        return body(list(scalars), hashed, index.low, operands, differentiable=True)
     factors = (jnp.broadcast_to(x, operands.source.shape) for x in operands.factors)
     grouped = operands._replace(factors=tuple(factors)).in_groups(lambda x: x[..., None])
-    results = body(list(scalars), coded.in_groups(hashed), grouped, differentiable=True)
+    hashed, low = coded.in_groups(hashed), coded.in_groups(index.low)
+    results = body(list(scalars), hashed, low, grouped, differentiable=True)
     return results.map(coded.out_of_groups)
 
 

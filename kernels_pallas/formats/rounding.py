@@ -36,25 +36,35 @@ def _code(value: float, dtype: np.dtype) -> np.uint32:
     return np.uint32(np.array(value).astype(dtype).view(f"uint{8 * dtype.itemsize}"))
 
 
-def _bfloat16_code(x: jax.Array, noise: Noise) -> jax.Array:
-    # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
-    in_range = jnp.abs(x) < np.float32(jnp.finfo(jnp.bfloat16).max)
-    return (_bits(x) + jnp.where(in_range, noise >> 16, jnp.zeros_like(x, jnp.uint32))) >> 16
+def lifted(magnitude: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Doubles a normal value of `dtype` and lifts a subnormal one into the binade below those, so
+    that one subtraction turns the bits of either into its code, with the dropped bits below."""
+    return magnitude + jnp.maximum(magnitude, np.float32(jnp.finfo(dtype).smallest_normal))
 
 
-def _short_exponent_code(x: jax.Array, noise: Noise, dtype: np.dtype) -> jax.Array:
-    info = jnp.finfo(dtype)
-    dropped = _MANTISSA_BITS - info.nmant
-    smallest_normal = np.float32(info.smallest_normal)
-    magnitude = jnp.abs(x)
-    clamped = jnp.minimum(magnitude, np.float32(info.max))
-    # This doubles a normal value and lifts a subnormal one into the binade below those,
-    # so that one subtraction turns either into the target's code, with `dropped` more bits.
-    lifted = clamped + jnp.maximum(clamped, smallest_normal)
-    code = (_bits(lifted) - smallest_normal.view(np.uint32) + (noise >> (32 - dropped))) >> dropped
-    code = jnp.where(magnitude == np.inf, _code(np.inf, dtype), code)
-    code = jnp.where(magnitude <= np.inf, code, _code(np.nan, dtype))
-    return code | ((_bits(x) & _SIGN) >> (32 - info.bits))
+def dropped_bits(dtype: np.dtype) -> int:
+    return _MANTISSA_BITS - jnp.finfo(dtype).nmant
+
+
+def with_noise(x: jax.Array, noise: Noise, dtype: np.dtype) -> jax.Array:
+    """The result's code above its dropped bits. Only for bfloat16 does it have the sign."""
+    info, noise = jnp.finfo(dtype), noise >> (32 - dropped_bits(dtype))
+    if dtype == jnp.bfloat16:
+        # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
+        in_range = jnp.abs(x) < np.float32(info.max)
+        return _bits(x) + jnp.where(in_range, noise, jnp.zeros_like(x, jnp.uint32))
+    clamped = jnp.minimum(jnp.abs(x), np.float32(info.max))
+    return _bits(lifted(clamped, dtype)) - np.float32(info.smallest_normal).view(np.uint32) + noise
+
+
+def truncated(x: jax.Array, noisy: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The rounded value, given what `with_noise` made of `x`."""
+    code = noisy >> dropped_bits(dtype)
+    if dtype != jnp.bfloat16:
+        code = jnp.where(jnp.abs(x) == np.inf, _code(np.inf, dtype), code)
+        code = jnp.where(jnp.abs(x) <= np.inf, code, _code(np.nan, dtype))
+        code = code | ((_bits(x) & _SIGN) >> (32 - 8 * dtype.itemsize))
+    return lax.bitcast_convert_type(code.astype(f"uint{8 * dtype.itemsize}"), dtype)
 
 
 def round_with_noise(x: jax.Array, noise: Noise, dtype: DTypeLike) -> jax.Array:
@@ -62,12 +72,7 @@ def round_with_noise(x: jax.Array, noise: Noise, dtype: DTypeLike) -> jax.Array:
 
     NaNs must be quiet, as every result of arithmetic is: see `quiet_nans`.
     """
-    dtype = jnp.dtype(dtype)
-    if dtype == jnp.bfloat16:
-        code = _bfloat16_code(x, noise)
-    else:
-        code = _short_exponent_code(x, noise, dtype)
-    return lax.bitcast_convert_type(code.astype(f"uint{8 * dtype.itemsize}"), dtype)
+    return truncated(x, with_noise(x, noise, jnp.dtype(dtype)), jnp.dtype(dtype))
 
 
 def quiet_nans(x: jax.Array) -> jax.Array:

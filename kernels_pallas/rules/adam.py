@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ NO_EPS_ROOT = np.float32(0)
 
 # Up to this b2, the RMS itself varies far more than the noise of rounding it does.
 _NOISE_MATTERS_ABOVE = 0.951
+_IDLE_BELOW = np.float32(64)  # a gradient so many times below its root counts as none
 
 
 in_a_kernel = jax.make_user_context(default_value=False)
@@ -54,6 +55,8 @@ class Adam(Rule):
     amsgrad: bool = False
     nesterov: bool = False
     has_eps_root: bool = False
+
+    normalises: ClassVar = True
 
     class Scalars(NamedTuple):
         b1: ArrayLike
@@ -100,14 +103,39 @@ class Adam(Rule):
         direction = self._normalised(s, grad, mean, peak[0] if self.amsgrad else rms, times)
         return direction, (mean, rms, *peak)
 
-    def _normalised(self, s: Scalars, grad: Any, mean: Any, rms: Any, times: Product) -> jax.Array:
+    def _spread(self, s: Scalars, rms: Any, times: Product) -> jax.Array:
         spread = times(rms, s.rms_correction)
-        if self.has_eps_root:
-            # A traced zero must give the bits of a plain one.
-            padded = safe_root(times(spread, spread) + s.eps_root)
-            spread = jnp.where(jnp.full_like(spread, s.eps_root) != 0, padded, spread)
+        if not self.has_eps_root:
+            return spread
+        # A traced zero must give the bits of a plain one.
+        padded = safe_root(times(spread, spread) + s.eps_root)
+        return jnp.where(jnp.full_like(spread, s.eps_root) != 0, padded, spread)
+
+    def _normalised(self, s: Scalars, grad: Any, mean: Any, rms: Any, times: Product) -> jax.Array:
         numerator = times(mean, s.ahead) + times(grad, s.one_minus_b1) if self.nesterov else mean
-        return numerator / (spread + s.eps)
+        return numerator / (self._spread(s, rms, times) + s.eps)
+
+    def why_no_feedback(self, known: Mapping[str, float]) -> str | None:
+        return "with a first beta of 0 there is no momentum" if known.get("b1") == 0 else None
+
+    def reach(self, s: Any) -> tuple[Any, Any, Any]:
+        reach = s.b1 / s.one_minus_b1 * (s.ahead if self.nesterov else 1)
+        of_noise = jnp.sqrt(s.one_minus_b1 / (1 + s.b1))
+        # Without gradients the root decays too, so the momentum moves the weight for longer.
+        idle = 1 if self.amsgrad else jnp.maximum(jnp.sqrt(s.b2) - s.b1, 0) / s.one_minus_b1
+        return reach, of_noise, idle
+
+    def payback(
+        self, s: Any, owed: Any, grad: jax.Array, moments: Moments, is_coded: bool, times: Product
+    ) -> Any:
+        spread = self._spread(s, moments[-1], times)
+        divisor, is_idle = spread + s.eps, jnp.maximum(jnp.abs(grad) * _IDLE_BELOW, s.eps) < spread
+        if is_coded and not self.reads_factors:
+            # A mean is coded as a multiple of its root. If that is far below eps, the multiple
+            # would be so large as to spoil its group's scale.
+            divisor = jnp.minimum(divisor, 4 * spread)
+        shares = (jnp.full_like(divisor, x) for x in (owed.idle_share, owed.share))
+        return divisor * jnp.where(is_idle, *shares)
 
     def why_not_coded(self) -> str | None:
         reason = "AMSGrad's maximum would keep the largest noise of rounding, and shrink every step"

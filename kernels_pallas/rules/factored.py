@@ -141,8 +141,11 @@ class FactoredAdam(Adam):
     ) -> tuple[jax.Array, Moments]:
         mean, rms = moments
         mean = times(mean, s.b1) + times(grad, s.one_minus_b1)
-        direction = self._normalised(s, grad, mean, rms, times)
-        return jnp.maximum(jnp.minimum(direction, s.bound), -s.bound), (mean,)
+        return self._normalised(s, grad, mean, rms, times), (mean,)
+
+    def bounded(self, s: Any, direction: jax.Array, slack: Any) -> jax.Array:
+        bound = s.bound if slack is None else s.bound + slack
+        return jnp.maximum(jnp.minimum(direction, bound), -bound)
 
 
 @functools.cache

@@ -43,6 +43,7 @@ class Rule(abc.ABC):
         noise follows from the two words of the count alone, which a GPU can draw for itself.
       reads_factors: whether `direction` is given one more value after its moments, which it does
         not return: the product of a factor for the element's row and one for its column.
+      normalises: whether a direction's size is about 1, whatever that of the gradients.
       Scalars: a NamedTuple of what `direction` needs that is the same for every element.
     """
 
@@ -50,6 +51,7 @@ class Rule(abc.ABC):
     moves_weight: ClassVar[bool] = True
     copies: ClassVar[bool] = False
     reads_factors: ClassVar[bool] = False
+    normalises: ClassVar[bool] = False
     Scalars: ClassVar[Any]
 
     @property
@@ -71,6 +73,27 @@ class Rule(abc.ABC):
         self, s: Any, grad: jax.Array, moments: Moments, times: Product
     ) -> tuple[jax.Array, Moments]:
         """The direction of ascent, and the new moments."""
+
+    def bounded(self, s: Any, direction: jax.Array, slack: Any) -> jax.Array:
+        """The direction within the rule's bound, if it has one, which `slack` widens."""
+        return direction
+
+    def why_no_feedback(self, known: Mapping[str, float]) -> str | None:
+        """Why its first moment cannot give a rounding error back. If it can, the rule has the next
+        two methods, which `feedback.py` explains."""
+        return "a sign or a preconditioner would not give an error back in full"
+
+    def reach(self, s: Any) -> tuple[Any, Any, Any]:
+        """The momentum's reach; the part of it that gradients usually fill; and the reach over that
+        of an element which gets no gradient."""
+        raise NotImplementedError
+
+    def payback(
+        self, s: Any, owed: Any, grad: jax.Array, moments: Moments, is_coded: bool, times: Product
+    ) -> Any:
+        """The momentum that moves the weight by 1 over all later steps, beside these moments.
+        `owed` has the `FeedbackScalars`."""
+        return owed.share
 
     def decay_rate(self, hyper: Hyper) -> Any:
         """The factor of the weight decay: the weight times this is added to the gradient for "l2"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,13 @@ class Sgd(Rule):
         (velocity,) = moments
         velocity = times(velocity, s.momentum) + times(grad, s.gradient_share)
         return (grad + times(velocity, s.momentum) if self.nesterov else velocity), (velocity,)
+
+    def why_no_feedback(self, known: Mapping[str, float]) -> str | None:
+        return None if self.has_momentum and known.get("momentum") != 0 else "there is no momentum"
+
+    def reach(self, s: Any) -> tuple[Any, Any, Any]:
+        # Of the momentum at hand. An error can be as much as two spacings.
+        return s.momentum / (1 - s.momentum) * (s.momentum if self.nesterov else 1), 0.25, 1
 
     def conflict(self, known: Mapping[str, float]) -> str | None:
         if self.nesterov and (not self.has_momentum or known.get("dampening")):

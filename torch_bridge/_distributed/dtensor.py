@@ -63,6 +63,10 @@ class Place(NamedTuple):
     gaps: Gaps = ()
     huge: bool = False  # whether indices in the whole tensor need a high word
 
+    def index_at(self, position: Any) -> Any:
+        """The index in the whole tensor of the element at this position in the flattened shard."""
+        return self.origin + position + sum(position // run * gap for run, gap in self.gaps)
+
 
 def _refusal(tensor: Any, name: str) -> TypeError:
     return TypeError(

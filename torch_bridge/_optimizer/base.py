@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,7 +19,7 @@ from torch_bridge._optimizer import scaling, swaps
 from torch_bridge._optimizer.swaps import ParameterList
 from torch_bridge._routes.devices import is_capturing, refuse_in_capture
 from torch_bridge._routes.route import Number, Tensors
-from torch_bridge._state import checkpoint, counterpart, factoring, layout, recoding
+from torch_bridge._state import checkpoint, counterpart, factoring, feedback, layout, recoding
 from torch_bridge._state.layout import Group, Layout, State, param_name
 from torch_bridge._state.settings import (
     OMITTED_AT_DEFAULT,
@@ -190,7 +190,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
 
     def _new_state(self, group: Group, param: torch.Tensor, name: str) -> State:
         refuse_in_capture("create state")
-        return layout.zeros(self._layout(group, param, name), param)
+        state = layout.zeros(self._layout(group, param, name), param)
+        if self._settings_for(group, param).feedback_for(param) == "momentum":
+            state[layout.LAST_RATE] = 0.0
+        return state
 
     def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:
         """New state for those of the group's trained parameters that have taken no step and lack
@@ -233,9 +236,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         old, expected = self.state.get(param) or {"step": 0}, self._layout(group, param, name)
         refuse_in_capture(f"check {name}, which is new or has changed,")
         count = layout.step_count(name, old)
-        rule = self._settings_for(group, param).rule
+        rule = (settings := self._settings_for(group, param)).rule
         old = counterpart.with_writes_taken_up(name, rule, old, expected)
-        is_untouched = old is self.state.get(param)
+        has_setting = feedback.setting_of(old) == settings.feedback_for(param)
+        is_untouched = has_setting and old is self.state.get(param)
         if is_untouched and layout.is_ready(old, count, expected, param):
             if not layout.is_count(old["step"], param):
                 old["step"] = count
@@ -250,6 +254,10 @@ class HalfstepOptimizer(torch.optim.Optimizer):
             new |= layout.own_copy(
                 name, old | {"step": count}, expected, param, not count, widens=True
             )
+        elif layout.WEIGHT_ERROR in expected.keys() & old.keys():  # from `set_master_weights`
+            error: State = {"step": 0, layout.WEIGHT_ERROR: old[layout.WEIGHT_ERROR]}
+            if (kept := error[layout.WEIGHT_ERROR]).shape == param.shape and not kept.is_meta:
+                new |= layout.own_copy(name, error, expected, param)
         self.state[param] = new
         return new
 
@@ -259,7 +267,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         if not settings.rule:
             return state
         state = factoring.in_layout(name, settings.rule, state, wanted, param)
-        return recoding.in_layout(name, settings.rule_for(param), state, wanted, param)
+        state = recoding.in_layout(name, rule := settings.rule_for(param), state, wanted, param)
+        return feedback.with_setting(name, rule, state, settings.feedback_for(param), wanted, param)
 
     # The plan
 
@@ -288,7 +297,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 return job
         job = self._job(position, *place, grad)
         one = one._replace(states=[self.state[param]])
-        detector = ChangeDetector(one, [job.moments + job.own], guards=PlainGuards)
+        detector = ChangeDetector(one, [job.keys], guards=PlainGuards)
         self._jobs[position] = (place, outline), detector, job
         return job
 
@@ -359,7 +368,7 @@ class HalfstepOptimizer(torch.optim.Optimizer):
                 "these tensors; keep them on the GPU in bfloat16, float16 or float32, and see "
                 "`python -m jax_opt.info`"
             )
-        rates = learning_rates([group["lr"] for group in self.param_groups], plan.devices)
+        rates = learning_rates([group["lr"] for group in self.param_groups], plan.rate_devices)
         options, decision = settings[0].options, _UNSCALED
         is_scaled = hasattr(self, "grad_scale") or hasattr(self, "found_inf")  # by a GradScaler
         if is_scaled or options.skip_nonfinite or options.max_grad_norm is not None:
@@ -393,6 +402,54 @@ class HalfstepOptimizer(torch.optim.Optimizer):
     def _is_capturable(self) -> bool:
         return all(group.get("capturable") for group in self.param_groups)
 
+    # Master weights
+
+    def _all_named(self) -> Iterator[tuple[Group, Any, str]]:
+        for number, group in enumerate(self.param_groups):
+            yield from ((group, param, name) for param, name in self._named(number))
+
+    def _error_of(self, group: Group, param: torch.Tensor, name: str) -> torch.Tensor | None:
+        is_trained = param.requires_grad or self.state.get(param)
+        if not is_trained or self._settings_for(group, param).feedback_for(param) != "int8":
+            return None
+        return self._ready_state(group, param, name)[layout.WEIGHT_ERROR]
+
+    @torch.no_grad()
+    def master_weights(self) -> list[torch.Tensor]:
+        """A float32 copy of each parameter, in the order of the groups: its weight plus the error
+        that `error_feedback="int8"` holds. A DTensor's is sharded as that is."""
+        return [
+            param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
+            if (error := self._error_of(group, param, name)) is None
+            else feedback.master_weight(param, error)
+            for group, param, name in self._all_named()
+        ]
+
+    @torch.no_grad()
+    def set_master_weights(self, tensors: Iterable[torch.Tensor]) -> None:
+        """The inverse of `master_weights`. With `error_feedback="int8"`, a weight keeps 8 more bits
+        than its dtype has. Any other is rounded to nearest. The tensors may be on any device, and
+        whole where the parameters are sharded."""
+        named, given = list(self._all_named()), list(tensors)
+        if len(given) != len(named):
+            raise ValueError(
+                f"tensors has {len(given)} entries for {len(named)} parameters; give one for each, "
+                "in the order of the groups"
+            )
+        for (_, param, name), master in zip(named, given, strict=True):
+            is_float = torch.is_tensor(master) and master.is_floating_point() and not master.is_meta
+            if not is_float or master.shape != param.shape:
+                raise ValueError(
+                    f"tensors must have floating-point values of shape {tuple(param.shape)} for "
+                    f"{name}; give them in the order of the groups"
+                )
+        errors = [self._error_of(*each) for each in named]
+        for (_, param, _), master, error in zip(named, given, errors, strict=True):
+            if error is None:
+                dtensor.local(param).copy_(dtensor.local(dtensor.placed_like(master, param)))
+            else:
+                feedback.set_master_weight(param, error, dtensor.placed_like(master, param))
+
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
@@ -406,6 +463,8 @@ class HalfstepOptimizer(torch.optim.Optimizer):
         for key, state in saved["state"].items():
             if isinstance(state, dict) and (type(state), type(state.get("step", 0))) != (dict, int):
                 saved["state"][key] = {**state, "step": int(state["step"])}
+                if layout.LAST_RATE in state:
+                    saved["state"][key][layout.LAST_RATE] = float(state[layout.LAST_RATE])
         for group in saved["param_groups"]:
             group["skipped_steps"] = int(group["skipped_steps"])
             for name, value in group.items():

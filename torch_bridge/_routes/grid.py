@@ -63,9 +63,8 @@ def _with_own_factors(chunk: Chunk, operands: Operands) -> Operands:
     """Looks up each element's two factors, if the rule reads them."""
     if not operands.factors:
         return operands
-    (member, start, size, _), place = chunk, chunk.member.place
-    position = torch.arange(start, start + size, device=operands.model.device)
-    index = place.origin + position + sum(position // run * gap for run, gap in place.gaps)
+    member, start, size, _ = chunk
+    index = member.place.index_at(torch.arange(start, start + size, device=operands.model.device))
     places = factor_places(index, *member.matrix[1:])
     return operands._replace(factors=tuple(map(torch.take, operands.factors, places)))
 

@@ -29,7 +29,7 @@ def _on_the_host(chunks: list[Chunk]) -> list[LaunchedParam]:
     numbers, members = itertools.count(), []
     for member, start, size, _ in chunks:
         place = member.place
-        origin = place.origin + start + sum(start // run * gap for run, gap in place.gaps)
+        origin = place.index_at(start)
         operands = member.operands.map(lambda _: next(numbers))
         members.append(
             member._replace(size=size, place=place._replace(origin=origin), operands=operands)

@@ -8,7 +8,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,14 +23,17 @@ class Fields(NamedTuple):
     position: int
     group: int
     steps: int
+    last_rate: int = 0  # the bits of a float64
 
 
 _STEPS, _ADDRESSES = Fields._fields.index("steps"), len(Fields._fields)
 
 
-def copier(indices: Sequence[int], room: np.ndarray) -> Callable[[Sequence[int]], None]:
-    """A function that fills the int64 `room` with the items at `indices` of its argument."""
-    pack, view = struct.Struct(f"{len(indices)}Q").pack_into, room.data
+def copier(
+    indices: Sequence[int], room: np.ndarray, code: str = "Q"
+) -> Callable[[Sequence[Any]], None]:
+    """A function that fills the 64-bit `room` with the items at `indices` of its argument."""
+    pack, view = struct.Struct(f"{len(indices)}{code}").pack_into, room.data
     pick = operator.itemgetter(*indices)
     if len(indices) == 1:
         return lambda items: pack(view, 0, pick(items))
@@ -55,6 +58,7 @@ class Table:
         """Keeps the values in `room`, a part of a larger array that already has them."""
         self.values = room.reshape(self.values.shape)
         self._copy_counts = copier(self.rows, self.values[_STEPS])
+        self._copy_rates = [copier(self.rows, self.values[_STEPS + 1], code) for code in "dQ"]
         self._copy_addresses = copier(self._operands.ravel().tolist(), self.values[_ADDRESSES:])
         self._copy_sources = copier(self._operands[0].tolist(), self.values[_ADDRESSES])
         self._addresses: tuple[int, ...] = ()
@@ -62,6 +66,8 @@ class Table:
 
     def refresh(self, step: StepValues, tensors: Tensors) -> None:
         self._copy_counts(step.counts)
+        if step.last_rates:
+            self._copy_rates[step.on_device.counts_are_addresses](step.last_rates)
         if tensors.addresses is not self._addresses:
             knows_others = tensors.only_sources_move and self._addresses
             (self._copy_sources if knows_others else self._copy_addresses)(tensors.addresses)

@@ -50,9 +50,10 @@ def _scalars_and_keys(
     static: tuple[Step, int], numbers: jax.Array, words: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The body's scalars, and the two words of the key at each of so many positions. `numbers` and
-    the seed in `words` are a group's in `StepValues`. The last two words are the count of steps."""
+    the seed in `words` are a group's in `StepValues`, but that the last rate comes first. The last
+    two words are the count of steps."""
     (body, position_count), count = static, Index(words[2], words[3])
-    hyper = dict(zip(body.hyperparameters, numbers, strict=False))
+    hyper = dict(zip(("last_rate", *body.hyperparameters), numbers, strict=False))
     scaling = GradScaling(numbers[-1], True)
     scalars = step_scalars(body, hyper, cycled_count(count), scaling, numbers.dtype)
     keys = derive_key(body.key_words(words, count, jnp.arange(position_count)))
@@ -94,10 +95,14 @@ class TracedRoute(Route):
             alike = collections.defaultdict(list)
             for member in members:
                 kernel = Kernel(work.body, member.place.gaps, member.place.huge)
-                alike[kernel, step.groups[member.group], step.counts[member.row]].append(member)
-            for (kernel, (low, high, *numbers), count), same in alike.items():
+                past = (
+                    step.counts[member.row],
+                    step.last_rates[member.row] if step.last_rates else 0,
+                )
+                alike[kernel, step.groups[member.group], *past].append(member)
+            for (kernel, (low, high, *numbers), count, last_rate), same in alike.items():
                 words = np.array([low, high, *Index.of(count)], np.uint32)
-                arrays = np.array(numbers, precision), words
+                arrays = np.array([last_rate, *numbers], precision), words
                 shared = self._for_scalars().run(
                     _scalars_and_keys, static, *arrays, elementwise=True
                 )

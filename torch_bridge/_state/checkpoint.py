@@ -19,7 +19,7 @@ _LOCAL_KEYS = ("params", "param_names", "backend", "capturable", "offload", "gra
 
 # If one of these was passed, on or off, that holds against the checkpoint. So does any
 # `state_dtype` but None, which asks for no particular one.
-REQUESTS = ("factored", *FOR_ALL_GROUPS)
+REQUESTS = ("factored", "error_feedback", *FOR_ALL_GROUPS)
 
 
 def stamp(kind: str) -> Group:

@@ -8,7 +8,7 @@ import torch
 
 from kernels_pallas.formats.buffer import Buffer
 from kernels_pallas.rules.rule import Rule
-from torch_bridge._state import factoring, recoding
+from torch_bridge._state import factoring, feedback, recoding
 from torch_bridge._state.checkpoint import STAMP_KEYS
 from torch_bridge._state.layout import (
     BufferLayout,
@@ -21,7 +21,15 @@ from torch_bridge._state.layout import (
 )
 from torch_bridge._state.settings import SHARED_OPTIONS, SettingsReader
 
-_NOT_IN_TORCH = (*STAMP_KEYS, *SHARED_OPTIONS, "skipped_steps", "offload", "factored", "grad_dtype")
+_NOT_IN_TORCH = (
+    *STAMP_KEYS,
+    *SHARED_OPTIONS,
+    "skipped_steps",
+    "offload",
+    "factored",
+    "grad_dtype",
+    "error_feedback",
+)
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
@@ -92,7 +100,8 @@ def torch_state_dict(
         for key in group["params"]:
             # torch.optim has no state for a parameter before its first step.
             if (state := saved["state"].get(key)) and state["step"]:
-                state = _plain(f"parameter {key}", rule, state)
+                name = f"parameter {key}"
+                state = feedback.safe_at_any_rate(name, rule, _plain(name, rule, state))
                 states[key] = _to_torch_optim(state, rule.buffers, counts_steps)
     return {
         "state": {key: state for key, state in states.items() if state},

@@ -1,6 +1,7 @@
 """What a parameter's state holds: "step", and a tensor for each buffer.
 
-"step" is an int or, where a CUDA graph has to count its own steps, an int64 on the device.
+"step" is an int or, where a CUDA graph has to count its own steps, an int64 on the device. With
+error_feedback="momentum" there is also "last_lr": a float or, likewise, a float32 on the device.
 """
 
 import functools
@@ -22,6 +23,7 @@ Group = dict[str, Any]
 State = dict[str, Any]
 
 _HOST = torch.device("cpu")
+WEIGHT_ERROR, LAST_RATE = "weight_error", "last_lr"
 
 
 class BufferLayout(NamedTuple):
@@ -31,7 +33,7 @@ class BufferLayout(NamedTuple):
     dtype: torch.dtype  # when it is new; a checkpoint may bring another trainable one
     follows_parameter: bool  # in its sharding
     on_host: bool = False
-    is_coded: bool = False  # a moment's codes or scales, whose dtype is fixed
+    is_coded: bool = False  # codes, scales or an error's bytes, whose dtype is fixed
     is_minimum: bool = False  # whether a narrower dtype is widened to `dtype` at the next step
     is_exact: bool = False  # whether any other dtype is cast to `dtype`, which kernels assume
     by_layer: bool = False  # whether its first axis is the parameter's, and is sharded as that is
@@ -191,6 +193,13 @@ def step_count(name: str, state: State) -> int:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise ValueError(f"the state 'step' of {name} is {step!r}; set it to the steps taken so far")
+
+
+def last_rate(name: str, state: State) -> float:
+    rate = state.get(LAST_RATE, 0.0)
+    rate = rate.item() if torch.is_tensor(rate) and rate.numel() == 1 else rate
+    arguments.check_number(f"the state {LAST_RATE!r} of {name}", rate)
+    return float(rate)
 
 
 def _may_differ(found: torch.Tensor, stored: BufferLayout) -> bool:

@@ -14,7 +14,15 @@ from jax_opt._for_torch import arguments
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Matrices, factored
 from torch_bridge._routes.devices import is_capturing
-from torch_bridge._state.layout import Group, Layout, format_for, plain_layout, rule_layout
+from torch_bridge._state.layout import (
+    WEIGHT_ERROR,
+    BufferLayout,
+    Group,
+    Layout,
+    format_for,
+    plain_layout,
+    rule_layout,
+)
 from torch_bridge._tensors import dtype_name
 
 FOR_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
@@ -22,6 +30,7 @@ SHARED_OPTIONS = ("state_dtype", "seed", "backend", *FOR_ALL_GROUPS)
 
 OMITTED_AT_DEFAULT: Group = {
     "factored": False,
+    "error_feedback": None,
     "stacked": None,
     "split": None,
     "adam_lr": None,
@@ -112,19 +121,24 @@ class Settings:
         the rule is that of its momentum. `more_backends` are those that JAX does not have."""
         arguments.check_backend(backend := group["backend"], more_backends)
         for_jax = {**group, "backend": "auto" if backend in more_backends else backend}
-        self.options = arguments.SharedOptions(*(for_jax[name] for name in SHARED_OPTIONS))
+        self.options = arguments.SharedOptions(
+            **{name: for_jax[name] for name in SHARED_OPTIONS},
+            error_feedback=group["error_feedback"],
+        )
         self.decay_method = group.get("weight_decay_method", "decoupled")
         if method and self.decay_method != "l2":  # the momentum's pass then reads no weight
             rule = dataclasses.replace(rule, decay="decoupled")
         if rule:
             self.options.check_format(rule)
+            if not (method and method.leaves_some_to_adamw):
+                self.options.check_feedback(rule, hyper)
         self.hyper, self.rule, self.method, self.backend = hyper, rule, method, backend
         self.numbers = [hyper[x] for x in ("weight_decay", *rule.hyperparameters)] if rule else []
         self.seed = tuple(map(int, arguments.seed_words(self.options.seed)))
         self.sign = -1 if group["maximize"] else 1
         self.offload, self.factored = bool(group.get("offload")), bool(group.get("factored"))
         self.capturable = bool(group.get("capturable"))
-        flags = self.offload, self.factored, self.capturable
+        flags = self.offload, self.factored, self.capturable, self.options.error_feedback
         # Those on which a plan depends.
         self.structure = rule, method, self.decay_method, self.options.state_dtype, backend, flags
 
@@ -138,10 +152,18 @@ class Settings:
     def format_for(self, param: torch.Tensor) -> Format | None:
         return format_for(self.options, self.rule_for(param).buffers, param)
 
+    def feedback_for(self, param: torch.Tensor) -> str | None:
+        """Where this parameter's rounding errors wait."""
+        setting = self.options.error_feedback if param.itemsize == 2 else None
+        return None if self.method and setting == "momentum" else setting
+
     def layout(self, param: torch.Tensor, name: str) -> Layout:
         """That of a parameter's moments: plain, coded or factored."""
         factors = matrices.buffers() if (matrices := self.matrices(param)) else ()
         moments = rule_layout(self.rule_for(param), param, name, self.options, self.offload)
+        if self.feedback_for(param) == "int8":
+            byte = BufferLayout(tuple(param.shape), torch.uint8, True, self.offload, is_coded=True)
+            moments |= {WEIGHT_ERROR: byte}
         return moments | plain_layout(factors, param, None, self.offload)
 
 
@@ -149,7 +171,7 @@ class SettingsReader:
     def __init__(self, names: Sequence[str], parse: Callable[[Group], Settings]) -> None:
         """`parse` gets the plain values of `names`, and of those that all optimizers have."""
         always = [x for x in (*SHARED_OPTIONS, "maximize", *names) if x not in OMITTED_AT_DEFAULT]
-        self._optional = [name for name in names if name in OMITTED_AT_DEFAULT]
+        self._optional = [x for x in ("error_feedback", *names) if x in OMITTED_AT_DEFAULT]
         self._defaults = [OMITTED_AT_DEFAULT[name] for name in self._optional]
         self._names = (*always, *self._optional)
         self._values, self._parse = operator.itemgetter(*always), parse

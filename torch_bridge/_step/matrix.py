@@ -88,13 +88,18 @@ def _find_sharded(by_rank: _Pieces) -> _Found:
 
 
 def _move(job: Job, decay_method: str, number: int, count: int) -> launch.Request:
-    """Its tensors are the wave's directions, and then its weights."""
+    """Its tensors are the wave's directions, then its weights, and then any bytes of errors."""
     member, work, backend, needs_copy, _ = job.request
-    body = Step(Move("decoupled", DECAY_METHODS[decay_method]), decay_method != "l2")
-    work = work._replace(
-        body=body, dtypes=Operands(torch_dtype(job.plan.dtype), work.dtypes.weight)
+    rule, feedback = Move("decoupled", DECAY_METHODS[decay_method]), "int8" if job.error else None
+    dtypes = Operands(
+        torch_dtype(job.plan.dtype), work.dtypes.weight, (torch.uint8,) * len(job.error)
     )
-    member = member._replace(operands=Operands(number, count + number))
+    work = work._replace(
+        body=Step(rule, decay_method != "l2", error_feedback=feedback), dtypes=dtypes
+    )
+    member = member._replace(
+        operands=dtypes.like(range(number, 3 * count, count)[: len(dtypes.flat)])
+    )
     return launch.Request(member, work, backend, (False, needs_copy[1]))
 
 
@@ -108,6 +113,8 @@ class Wave:
         members = [job.request.member for job in jobs]
         self._by_rank, self._replicas, self._group = by_rank, replicas, members[0].group
         self._rows, self._weights = [x.row for x in members], [x.operands.weight for x in members]
+        if any(job.error for job in jobs):  # a weight fills the place of a byte that it lacks
+            self._weights += [job.error_at or job.request.member.operands.weight for job in jobs]
         self._is_sharded = dtensor.is_sharded(active.params[self._rows[0]])
         self._has_owners, own = jobs[0].owner is not None, settings[self._group]
         self._reads_gradient = own.method.reads_gradient

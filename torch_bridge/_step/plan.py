@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import torch
 
 from kernels_pallas.elementwise.scaling import GradScaling
+from kernels_pallas.rules.feedback import next_rate
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import launch, overlap
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.packing import scale_rows
 from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state.layout import Group, State, param_name, places_of
+from torch_bridge._state.layout import LAST_RATE, Group, State, last_rate, param_name, places_of
 from torch_bridge._state.settings import Rates, Settings
 from torch_bridge._step import checks, pieces
 from torch_bridge._step.changes import Active, ChangeDetector
@@ -70,12 +71,14 @@ def _in_rows(jobs: list[Job], active: Active) -> dict[int, Job]:
     scales_at = scale_rows(list(map(dtensor.local, active.grads)))
     placed, seen, end = {}, set(), 2 * len(jobs)
     for row, (job, param) in enumerate(zip(jobs, active.params, strict=True)):
-        start, end = end, end + len(job.moments) + len(job.own)
+        start, end = end, end + len(job.keys)
         if job.request:
             indices = [row, len(jobs) + row, *range(start, start + len(job.moments))]
             if row in scales_at:  # they come before any factors
                 indices.insert(len(indices) - len(job.request.work.dtypes.factors), scales_at[row])
-            job = job._replace(request=job.request.at(row, indices))
+            job = job._replace(
+                request=job.request.at(row, indices), error_at=(end - 1) * len(job.error)
+            )
         if id(param) not in seen:
             seen.add(id(param))
             placed[row] = job
@@ -88,6 +91,18 @@ def _place_counts(active: Active, on_device: bool) -> None:
             refuse_in_capture("move its counts of steps")
             count = int(state["step"])
             state["step"] = torch.full((), count, device=param.device) if on_device else count
+        if LAST_RATE in state and not _is_placed(state):
+            rate = last_rate("a parameter", state)
+            like: Any = {"dtype": torch.float32, "device": param.device}
+            state[LAST_RATE] = torch.full((), rate, **like) if on_device else rate
+
+
+def _is_placed(state: State) -> bool:
+    """Whether a launch can take the last rate as it is: beside the count."""
+    rate, count = state[LAST_RATE], state["step"]
+    if type(count) is int:
+        return type(rate) is float and rate >= 0
+    return torch.is_tensor(rate) and (rate.dtype, rate.device) == (torch.float32, count.device)
 
 
 class Plan:
@@ -121,9 +136,11 @@ class Plan:
         self.devices = devices if devices == self.rows_by_device.keys() else ()
         self.counts_on_device = bool(self.devices) and all(x.capturable for x in settings)
         _place_counts(active, self.counts_on_device)
-        self.detector = ChangeDetector(
-            active, [x.moments + x.own for x in jobs], self.counts_on_device
-        )
+        fed = (x.member for x in requests if x.work.body.error_feedback == "momentum")
+        self.fed_groups = {member.row: member.group for member in fed}  # of each such row
+        # Last rates stay with the counts, so beside counts of the host it must know the rates.
+        self.rate_devices = self.devices if self.counts_on_device or not self.fed_groups else ()
+        self.detector = ChangeDetector(active, [x.keys for x in jobs], self.counts_on_device)
 
         self.factor_pass = None
         if factored := [x for x in requests if x.work.body.rule.reads_factors]:
@@ -146,7 +163,17 @@ class Plan:
         words = array.array("Q", map(_ADDRESS, counts) if self.counts_on_device else counts)
         if self.waves and self._leads_in(words) != self._leads:
             raise ValueError("the matrices belong in other pieces")
-        return PlannedStep(self, active, words, tensors)
+        return PlannedStep(self, active, words, tensors, self._last_rates(active.states))
+
+    def _last_rates(self, states: list[State]) -> Sequence[Any]:
+        """Each row's or, if those are on its device, their address."""
+        rates: list[Any] = [0] * len(states) if self.fed_groups else []
+        for row in self.fed_groups:
+            if not _is_placed(states[row]):
+                raise ValueError("a last rate has been edited")
+            rate = states[row][LAST_RATE]
+            rates[row] = rate.data_ptr() if self.counts_on_device else rate
+        return rates
 
 
 class PlannedStep(NamedTuple):
@@ -157,6 +184,7 @@ class PlannedStep(NamedTuple):
     active: Active
     counts: Sequence[int]  # each row's steps or, if those are on its device, their address
     tensors: Tensors
+    last_rates: Sequence[Any]
 
     def squares(self, unit: Number) -> Number:
         """The sum of (gradient * unit) ** 2. Every rank must call this."""
@@ -174,7 +202,7 @@ class PlannedStep(NamedTuple):
         groups = []
         for group, each in enumerate(settings):
             groups.append((*each.seed, rates.numbers[group], *each.numbers, each.sign * factor))
-        return StepValues(groups, self.counts, set(), live)
+        return StepValues(groups, self.counts, set(), live, self.last_rates)
 
     def run_rules(self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling) -> None:
         plan, values = self.plan, self._values(settings, rates, scaling)
@@ -186,6 +214,8 @@ class PlannedStep(NamedTuple):
             values.written.update(plan.other_rows)  # also those with no element on this rank
         finally:
             self._count(values)
+            if plan.fed_groups:
+                self._keep_rates(values)
 
     def run_methods(self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling) -> None:
         values = self._values(settings, rates, scaling)
@@ -205,3 +235,19 @@ class PlannedStep(NamedTuple):
         for device, rows in self.plan.rows_by_device.items():
             if addresses := [counts[row] for row in rows if row in values.written]:
                 count_steps(addresses, values.on_device.active, device)
+
+    def _keep_rates(self, values: StepValues) -> None:
+        """Notes the rate at which each row that was written has fed its errors back."""
+        states, (rates, _, active, on_device) = self.active.states, values.on_device
+        alike = collections.defaultdict(list)
+        for row in values.written & self.plan.fed_groups.keys():
+            group = self.plan.fed_groups[row]
+            if on_device:
+                alike[group, states[row][LAST_RATE].device].append(states[row][LAST_RATE])
+            elif rate := values.groups[group][2]:
+                states[row][LAST_RATE] = abs(rate)
+        for (group, device), kept in alike.items():
+            old, live = torch.stack(kept), rates[group] if rates else None
+            new = old.new_full((), values.groups[group][2]) if live is None else live.to(device)
+            is_taken = True if active is None else active.to(device)
+            torch._foreach_copy_(kept, next_rate(new, old, is_taken, torch).unbind())

@@ -19,7 +19,7 @@ from torch_bridge._state.settings import SHARED_OPTIONS
 from torch_bridge.hf._backward import uses_ddp
 
 _COUNTERPARTS = {"adamw": SRAdamW, "lion": SRLion, "sgd": SRSGD}
-_ONLY_OURS = {*SHARED_OPTIONS, "grad_dtype", "factored", "offload", "overrides"}
+_ONLY_OURS = {*SHARED_OPTIONS, "grad_dtype", "error_feedback", "factored", "offload", "overrides"}
 # The Trainer's names for one algorithm differ in who implements it, and in the bits of its state.
 _OPTIM = re.compile(
     r"(?:paged_)?([a-z]+)(?:_(?:torch|bnb|apex|anyprecision|xla|npu|fused|\d+bit))*"

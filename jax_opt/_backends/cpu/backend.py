@@ -21,7 +21,7 @@ from kernels_pallas.elementwise.indexing import shard_gaps
 from kernels_pallas.elementwise.operands import Operands, Results, dtypes_of
 from kernels_pallas.elementwise.printer import fits_a_kernel
 
-_MOST_MOMENTS, _MOST_SCALARS = 6, 32  # as in kernel.h
+_MOST_MOMENTS, _MOST_SCALARS = 8, 32  # as in kernel.h
 _LEAVES_IN_A_CALL = 32  # XLA's time to compile a call grows faster than its operands
 
 

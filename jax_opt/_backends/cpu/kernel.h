@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int kMostMoments = 6, kMostScalars = 32;
+constexpr int kMostMoments = 8, kMostScalars = 32;
 constexpr int kGroup = 64;  // the codes that share a scale, as in kernels_pallas/formats/coded.py
 constexpr int kTile = 512;  // the elements that a step's loops take in turn
 constexpr int kTilePairs = kTile / kPairLanes;
@@ -33,7 +33,7 @@ struct Kernel {
   void (*run)(const Leaf&, int64_t begin, int64_t end);
   // Derives a leaf's scalars and key.
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
-                  Leaf&);
+                  float last_rate, Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
   int moment_count;  // of all the arrays in a leaf's `moments`
   int factor_count;

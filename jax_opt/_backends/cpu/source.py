@@ -19,6 +19,8 @@ DTYPES = tuple(
 )
 """The dtypes that the kernel takes, in the order of `Dtype` in vectors.h."""
 
+_INDICES = "Indices{{uint32_t(index + at - begin)}}"
+
 
 def _loads(body: Step, dtypes: Operands) -> list[Access]:
     """In the order of the inputs of `trace_element`."""
@@ -27,7 +29,7 @@ def _loads(body: Step, dtypes: Operands) -> list[Access]:
     return [
         *(Access(f"Twice(Splat(leaf.scalars[{i}]))", Scope.ALL) for i in range(body.scalar_count)),
         *(Access(f"Each(leaf.key[{i}])", Scope.ALL) for i in range(2)),
-        Access("Indices{{uint32_t(index + at - begin)}}", Scope.ELEMENT),
+        Access(_INDICES, Scope.ELEMENT),
         Access("Each(index >> 32)", Scope.ALL),
         *(Access(f"Read<{i}, {span}>(arrays[{i}], at)", Scope.of(span)) for i, span in arrays),
         *(Access(text, Scope.ELEMENT) for text in factors if dtypes.factors),
@@ -59,6 +61,8 @@ def _loops(body: Step, dtypes: Operands) -> tuple[str, str]:
 
     def text(value: Value, loop: Loop) -> str:
         home, name = homes.get(value.name, loop), value.name
+        if name in accesses and accesses[name].text == _INDICES:  # which cost nothing to make again
+            return _INDICES.format()
         if home == loop or home.scope is Scope.ALL:
             return CPP.text(value)
         place = f"all_{name}[{'i' if home.scope is Scope.ELEMENT else 'group'}]"

@@ -90,7 +90,7 @@ class _StepLaunch:
         return held
 
     def __call__(self, step: StepValues, tensors: Tensors) -> None:
-        groups, _, written, on_device = step
+        groups, _, written, on_device, _ = step
         self._fields.refresh(step, tensors)
         for group, start in self._value_starts:
             self._pack_values(self._bytes, start, *groups[group])

@@ -166,9 +166,13 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         "number0 = load_or(tl.load(record), number0)",
         f"number{numbers - 1} *= load_or(tl.load(table + FACTOR), tl.full((), 1, tl.float32))",
         "steps = load_or(steps * tl.load(table + COUNTS_ARE_ADDRESSES), steps)",
+        "last_rate = load_or(last_rate * tl.load(table + COUNTS_ARE_ADDRESSES), "
+        "last_rate.to(tl.float64, bitcast=True).to(tl.float32))"
+        if body.error_feedback == "momentum"
+        else "last_rate = number0",
         f"{_names('derived', body.scalar_count + 2)} = prepare({_names('number', numbers)}"
         f"tl.load(words + {words.seed}), tl.load(words + {words.seed + 1}), "
-        "low(steps), high(steps), low(position))",
+        "low(steps), high(steps), low(position), last_rate)",
         f"origin += start{''.join(f' + start // run{i} * gap{i}' for i in gaps)}",
         *(
             f"address{i} += start // {span} * {dtype.itemsize}"
