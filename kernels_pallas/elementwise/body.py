@@ -134,16 +134,25 @@ class Step:
         return descent, moments
 
     def _fed_back(
-        self, scalars: Sequence[Any], error: Any, moments: Moments, values: Operands, times: Product
+        self,
+        scalars: Sequence[Any],
+        exact: Any,
+        rounded: Any,
+        moments: Moments,
+        values: Operands,
+        times: Product,
     ) -> Moments:
         (shared, own, owed), read = scalars, (*moments, *values.moments[len(moments) :])
-        # An infinite weight has no error, and must not spoil its momentum.
-        error = jnp.where(error == error, error, jnp.zeros_like(error))
+        error = exact - rounded
         if self.has_links:
             error = error / jnp.where(values.factors[-2] == 0, np.inf, values.factors[-2])
         grad = times(values.source, shared.grad_factor)
         payback = self.rule.payback(own, owed, grad, read, self.format is not None, times)
-        return moments[0] - times(error, payback), *moments[1:]
+        # An infinite weight has no error, and must not spoil its momentum.
+        paying = jnp.where(
+            rounding.is_in_range(exact), moments[0] - times(error, payback), moments[0]
+        )
+        return paying, *moments[1:]
 
     def __call__(
         self,
@@ -189,7 +198,7 @@ class Step:
         values = Operands(source, master, held, stored.factors).map(lambda x: x.astype(wide))
 
         is_fed_back = self.error_feedback == "momentum"
-        spacing = feedback.spacing_at(values.weight, dtype) if is_fed_back else None
+        spacing = feedback.Spacing.of(values.weight, dtype) if is_fed_back else None
         descent, moments = self._descent(scalars, values, spacing, times)
         exact, rounded = values.weight - descent, stored.weight
         if byte:
@@ -197,8 +206,8 @@ class Step:
         elif self.rule.moves_weight:
             (rounded,) = encoded(self.weight_format, [rounded], [exact], 0)
         if is_fed_back:
-            error = exact - decoded(self.weight_format, rounded)[0].astype(wide)
-            moments = self._fed_back(scalars, error, moments, values, times)
+            kept = decoded(self.weight_format, rounded)[0].astype(wide)
+            moments = self._fed_back(scalars, exact, kept, moments, values, times)
         new = Results(rounded, (*encoded(self.format, slots, moments, 1), *byte))
         unchanged = stored.kept
         if self.emits_update:

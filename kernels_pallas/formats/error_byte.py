@@ -24,30 +24,32 @@ _GOLDEN_RATIO = np.uint32(0x9E3779B1)  # whose multiples spread evenly over any 
 _SIGN = np.int32(-(2**31))
 
 
-def _dither(index: Any) -> jax.Array:
-    """In the highest byte of a word. `index` is the low word of the element's."""
-    return (index * _GOLDEN_RATIO) & np.uint32(0xFF000000)
+def _dither(index: Any, dropped: int) -> jax.Array:
+    """In the highest 8 of so many dropped bits. `index` is the low word of the element's."""
+    return (index * _GOLDEN_RATIO >> np.uint32(32 - dropped)) & np.uint32(0xFF << dropped - 8)
 
 
 def split(master: jax.Array, noise: Any, index: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """The weight and the byte of a float32 value, which `noise` rounds to 24 bits."""
-    dither, dropped = _dither(index), rounding.dropped_bits(dtype)
-    noisy = rounding.with_noise(master, dither | (noise >> np.uint32(8)), dtype)
-    byte = ((noisy >> np.uint32(dropped - 8)) ^ (dither >> np.uint32(24))) & np.uint32(0xFF)
+    dropped = rounding.dropped_bits(dtype)
+    added = rounding.noise_for(
+        master, _dither(index, dropped) + (noise >> np.uint32(40 - dropped)), dtype
+    )
+    noisy = rounding.unrounded(master, dtype) + added
+    byte = (noisy ^ added) >> np.uint32(dropped - 8) & np.uint32(0xFF)
     return rounding.truncated(master, noisy, dtype), byte.astype(DTYPE)
 
 
 def joined(weight: jax.Array, byte: jax.Array, index: Any) -> jax.Array:
     """The float32 master weight. Any byte goes with any weight, as the user may have changed it."""
     dtype, wide = weight.dtype, weight.astype(jnp.float32)
-    dropped = np.uint32(rounding.dropped_bits(dtype))
-    dither = _dither(index) >> (np.uint32(32) - dropped)
-    below = (byte.astype(jnp.uint32) << (dropped - np.uint32(8))) ^ dither
-    error = lax.bitcast_convert_type(below - dither, jnp.int32)
+    dropped = rounding.dropped_bits(dtype)
+    dither = lax.bitcast_convert_type(_dither(index, dropped), jnp.int32)
+    below = (byte.astype(jnp.int32) << np.int32(dropped - 8)) ^ dither
     if dtype == jnp.bfloat16:
-        # Only zero and infinity are their own doubles, and their bits lack a neighbour.
-        return jnp.where(wide + wide == wide, wide, from_bits(bits_of(wide) + error))
-    lifted = from_bits(bits_of(rounding.lifted(jnp.abs(wide), dtype)) + error)
+        master = from_bits((bits_of(wide) | below) - dither)
+        return jnp.where(master == master, master, wide)  # The bits just below zero's are NaN.
+    lifted = from_bits(bits_of(rounding.lifted(jnp.abs(wide), dtype)) + below - dither)
     size = jnp.minimum(
         lifted - np.float32(jnp.finfo(dtype).smallest_normal), lifted * np.float32(0.5)
     )

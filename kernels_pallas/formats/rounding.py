@@ -46,19 +46,28 @@ def dropped_bits(dtype: np.dtype) -> int:
     return _MANTISSA_BITS - jnp.finfo(dtype).nmant
 
 
-def with_noise(x: jax.Array, noise: Noise, dtype: np.dtype) -> jax.Array:
-    """The result's code above its dropped bits. Only for bfloat16 does it have the sign."""
-    info, noise = jnp.finfo(dtype), noise >> (32 - dropped_bits(dtype))
+def noise_for(x: jax.Array, noise: Noise, dtype: np.dtype) -> Noise:
+    """What to add to `x`, of noise that fills the dropped bits."""
+    if dtype != jnp.bfloat16:
+        return noise
+    # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
+    return jnp.where(is_in_range(x), noise, jnp.zeros_like(x, jnp.uint32))
+
+
+def is_in_range(x: jax.Array) -> jax.Array:
+    return jnp.abs(x) < np.float32(jnp.finfo(jnp.bfloat16).max)
+
+
+def unrounded(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The code of `x` in `dtype`, above its dropped bits. Only bfloat16's has the sign."""
     if dtype == jnp.bfloat16:
-        # Without noise, truncation saturates finite values and keeps inf and quiet NaN.
-        in_range = jnp.abs(x) < np.float32(info.max)
-        return _bits(x) + jnp.where(in_range, noise, jnp.zeros_like(x, jnp.uint32))
-    clamped = jnp.minimum(jnp.abs(x), np.float32(info.max))
-    return _bits(lifted(clamped, dtype)) - np.float32(info.smallest_normal).view(np.uint32) + noise
+        return _bits(x)
+    clamped = jnp.minimum(jnp.abs(x), np.float32((info := jnp.finfo(dtype)).max))
+    return _bits(lifted(clamped, dtype)) - np.float32(info.smallest_normal).view(np.uint32)
 
 
 def truncated(x: jax.Array, noisy: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The rounded value, given what `with_noise` made of `x`."""
+    """The rounded value, given its `unrounded` code with the noise added."""
     code = noisy >> dropped_bits(dtype)
     if dtype != jnp.bfloat16:
         code = jnp.where(jnp.abs(x) == np.inf, _code(np.inf, dtype), code)
@@ -72,7 +81,9 @@ def round_with_noise(x: jax.Array, noise: Noise, dtype: DTypeLike) -> jax.Array:
 
     NaNs must be quiet, as every result of arithmetic is: see `quiet_nans`.
     """
-    return truncated(x, with_noise(x, noise, jnp.dtype(dtype)), jnp.dtype(dtype))
+    dtype = jnp.dtype(dtype)
+    added = noise_for(x, noise >> (32 - dropped_bits(dtype)), dtype)
+    return truncated(x, unrounded(x, dtype) + added, dtype)
 
 
 def quiet_nans(x: jax.Array) -> jax.Array:

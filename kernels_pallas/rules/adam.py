@@ -129,13 +129,13 @@ class Adam(Rule):
         self, s: Any, owed: Any, grad: jax.Array, moments: Moments, is_coded: bool, times: Product
     ) -> Any:
         spread = self._spread(s, moments[-1], times)
-        divisor, is_idle = spread + s.eps, jnp.maximum(jnp.abs(grad) * _IDLE_BELOW, s.eps) < spread
+        divisor, is_idle = spread + s.eps, jnp.abs(grad) * _IDLE_BELOW < spread
         if is_coded and not self.reads_factors:
             # A mean is coded as a multiple of its root. If that is far below eps, the multiple
             # would be so large as to spoil its group's scale.
             divisor = jnp.minimum(divisor, 4 * spread)
-        shares = (jnp.full_like(divisor, x) for x in (owed.idle_share, owed.share))
-        return divisor * jnp.where(is_idle, *shares)
+        payback = divisor * owed.share
+        return jnp.where(is_idle, payback * owed.idle, payback)
 
     def why_not_coded(self) -> str | None:
         reason = "AMSGrad's maximum would keep the largest noise of rounding, and shrink every step"

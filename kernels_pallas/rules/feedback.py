@@ -26,7 +26,7 @@ _MOST_OWED = 2.0  # spacings
 
 class FeedbackScalars(NamedTuple):
     share: ArrayLike  # the direction that moves the weight by 1 over all later steps
-    idle_share: ArrayLike  # the same for an element that gets no gradient
+    idle: ArrayLike  # the part of that which suffices for an element that gets no gradient
     shrink: ArrayLike  # the last rate over this one, if that is higher
     threshold: ArrayLike  # the spacing above which the momentum is mostly error
 
@@ -39,7 +39,7 @@ def scalars(rule: Rule, own: Any, rate: Any, learning_rate: Any, last_rate: Any)
     share = jnp.where(moves, 1 / jnp.where(moves, rate * reach, 1.0), 0.0)
     return FeedbackScalars(
         share,
-        share * idle,
+        idle,
         jnp.where(has_risen, last_rate / jnp.where(has_risen, jnp.abs(learning_rate), 1.0), 1.0),
         # A waiting error is about half a spacing.
         2 * last_rate * reach * usual,
@@ -51,23 +51,32 @@ def next_rate(learning_rate: Any, last_rate: Any, is_taken: Any, xp: Any = jnp) 
     return xp.where(is_taken & (learning_rate != 0), abs(learning_rate), last_rate)
 
 
-def spacing_at(weight: jax.Array, dtype: np.dtype) -> jax.Array:
-    """About the gap between the values of `dtype` near the weight."""
-    info = jnp.finfo(dtype)
-    spacing = jnp.abs(weight) * np.float32(0.7 * float(info.eps))
-    if dtype == jnp.bfloat16:
-        return spacing
-    return jnp.maximum(spacing, np.float32(info.smallest_subnormal))
+class Spacing(NamedTuple):
+    """The gap between a weight's neighbours is about `size` times `unit`. The unit is the same for
+    all elements, so no kernel multiplies each by it."""
+
+    size: jax.Array
+    unit: np.float32
+
+    @staticmethod
+    def of(weight: jax.Array, dtype: np.dtype) -> "Spacing":
+        size, info = jnp.abs(weight), jnp.finfo(dtype)
+        if dtype != jnp.bfloat16:
+            size = jnp.maximum(size, np.float32(info.smallest_normal))
+        return Spacing(size, np.float32(0.7 * float(info.eps)))
 
 
-def at_this_rate(rule: Rule, s: FeedbackScalars, momentum: jax.Array, spacing: Any) -> jax.Array:
-    threshold = s.threshold if rule.normalises else s.threshold * jnp.abs(momentum)
-    return jnp.where(spacing > threshold, momentum * s.shrink, momentum)
+def at_this_rate(
+    rule: Rule, s: FeedbackScalars, momentum: jax.Array, spacing: Spacing
+) -> jax.Array:
+    threshold = s.threshold * (1 / spacing.unit)
+    threshold = threshold if rule.normalises else threshold * jnp.abs(momentum)
+    return jnp.where(spacing.size > threshold, momentum * s.shrink, momentum)
 
 
-def owed_direction(s: FeedbackScalars, spacing: Any, times: Product) -> jax.Array:
+def owed_direction(s: FeedbackScalars, spacing: Spacing, times: Product) -> jax.Array:
     """The most that an error adds to a direction."""
-    return times(spacing, jnp.abs(s.share) * _MOST_OWED)
+    return times(spacing.size, jnp.abs(s.share) * (_MOST_OWED * spacing.unit))
 
 
 def without_errors(momentum: Any, root: Any, steps: Any, xp: Any = jnp) -> Any:
