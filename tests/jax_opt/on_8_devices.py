@@ -388,3 +388,21 @@ def test_factored_state_with_uneven_shards():
     chex.assert_trees_all_close(
         *jax.device_get((sharded(whole), train(whole))), rtol=1e-5, atol=1e-7
     )
+
+
+@axis_types
+@pytest.mark.parametrize("setting", ["momentum", "int8"])
+def test_error_feedback_takes_no_collective_and_goes_through_orbax(axis_type, setting, tmp_path):
+    tx = jax_opt.sr_adamw(0.01, error_feedback=setting)
+    got, hlo = sharded_steps(tx, axis_type)
+    assert_same_bits(got, unsharded_steps(tx))
+    assert collectives(hlo) == []
+    shardings = [jax.NamedSharding(mesh_of(axis_type), spec) for _, spec in LEAVES]
+    params = jax.device_put(got[0], shardings)
+    target = jax.device_put(tx.init(PARAMS), jax_opt.state_shardings(tx, params))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", got[1])
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", target)
+    masters = jax.device_get(jax_opt.master_weights(restored, params))
+    assert_same_bits(masters, jax_opt.master_weights(*got[::-1]))

@@ -14,6 +14,8 @@ from tests.helpers import assert_same_bits, normal, run_python
 OPTIMIZERS = {
     "adamw": jax_opt.sr_adamw(0.01),
     "int8": jax_opt.sr_adamw(0.01, state_dtype="int8"),
+    "fed back": jax_opt.sr_adamw(0.01, error_feedback="momentum"),
+    "byte": jax_opt.sr_adamw(0.01, state_dtype="int8", error_feedback="int8"),
     "optax's": optax.adam(1e-4),
 }
 WIDTH = 256

@@ -28,6 +28,7 @@ KERNELS = {
     "adam-fp32": (Step(ADAMW, decays=False), [F32] * 4),
     "nadamw-root": (Step(Adam("decoupled", nesterov=True, has_eps_root=True)), [BF16] * 4),
     "lion": (Step(Lion("decoupled")), [BF16] * 3),
+    "adamw-fed-back": (Step(ADAMW, error_feedback="momentum"), [BF16] * 4),
     "sgd": (Step(Sgd("l2"), decays=False), [BF16] * 2),
     "sgd-decoupled": (Step(Sgd("decoupled")), [F32, BF16]),
     "nesterov-update": (Step(Sgd("l2", True, True), emits_update=True), [F16, F16, BF16]),
@@ -39,6 +40,7 @@ KEYS[:, 2:] = 0
 
 def scalars_for(body):
     values = [*SharedScalars(0.01, 0.001, 0.5), 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8, 1e-4, 0.8]
+    values += [3.0, 11.0, 0.9, 0.5, 0.01]  # for a factored rule's bound, and for error feedback
     return np.array(values[: body.scalar_count], np.float32)
 
 
@@ -163,6 +165,8 @@ def int8_leaf(body, shape, dtype=BF16):
         for i, x in enumerate(body.rule.buffers)
     ]
     slots = tuple(Stored(*x) for x in encoded(body.format, moments))
+    if body.error_feedback == "int8":
+        slots += (jnp.asarray(np.random.default_rng(7).integers(256, size=shape, dtype=np.uint8)),)
     return Operands(normal(5, shape, dtype), normal(6, shape, dtype), slots)
 
 
@@ -173,6 +177,8 @@ def with_int8(rule, **options):
 INT8_BODIES = {
     "adamw": with_int8(ADAMW),
     "lion-skip": with_int8(Lion("decoupled"), skippable=True),
+    "adamw-fed-back": with_int8(ADAMW, error_feedback="momentum"),
+    "adamw-byte-skip": with_int8(ADAMW, error_feedback="int8", skippable=True),
     "momentum-update": with_int8(Sgd("l2", True), emits_update=True),
 }
 

@@ -41,9 +41,12 @@ def test_the_trainer_clips_accumulates_and_logs_as_with_plain_gradients(tmp_path
         assert logged(ours, name) == pytest.approx(logged(plain, name), rel=0.02)
 
 
-def test_the_smallest_setting_resumes_bit_for_bit(tmp_path):
-    whole, _ = trained(tmp_path, **SMALLEST)
-    resumed, _ = trained(tmp_path, resume="checkpoint-2", **SMALLEST)
+@pytest.mark.parametrize("error_feedback", [None, "momentum", "int8"])
+def test_the_smallest_setting_resumes_bit_for_bit(tmp_path, error_feedback):
+    options = {"settings": {"warmup_steps": 3}, "error_feedback": error_feedback, **SMALLEST}
+    whole, _ = trained(tmp_path, **options)
+    resumed, _ = trained(tmp_path, resume="checkpoint-2", **options)
+    assert whole.optimizer.param_groups[0].get("error_feedback") == error_feedback
     assert_equal(weights_of(resumed.model), weights_of(whole.model))
 
 

@@ -112,6 +112,13 @@ def test_a_step_with_int8_moments(card, rule, gaps):
 
 
 @each_card
+@pytest.mark.parametrize("setting", ["momentum", "int8"])
+def test_a_step_with_error_feedback(card, setting):
+    kernel = instructions._KERNELS[f"AdamW, int8, errors in {setting}"]()
+    assert wide_bytes(compiled(kernel.jitted, card), "store") >= 2 * 16
+
+
+@each_card
 @pytest.mark.parametrize(
     ("given", "dtype"), [*((F32, x) for x in NARROW_DTYPES), (F16, BF16)], ids=str
 )

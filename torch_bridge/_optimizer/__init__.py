@@ -1,6 +1,8 @@
 """The classes behind the public optimizers.
 
-base         groups, state, checkpoints and the course of a step
+groups       groups, and the state of each parameter
+checkpoints  adds saving, loading and master weights to that
+base         adds the course of a step
 elementwise  the subclass for a rule
 matrix       the subclass for a method
 roles        what a model's parameters do in it, which `role_guesses` corrects

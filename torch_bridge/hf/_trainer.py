@@ -14,7 +14,8 @@ from torch_bridge import _in_backward
 from torch_bridge._any_optimizer import is_wrapped, with_stochastic_rounding
 from torch_bridge._cast import accept_wide_inputs
 from torch_bridge._foreign_steps import check_range
-from torch_bridge._optimizer.base import HalfstepOptimizer, deferring_state
+from torch_bridge._optimizer.base import HalfstepOptimizer
+from torch_bridge._optimizer.groups import deferring_state
 from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge.hf import _backward, _deepspeed, _reference, _resume
 from torch_bridge.hf._choice import Choice

@@ -61,6 +61,25 @@ def test_every_layout_gives_the_bits_of_whole_tensors(mesh, backend):
     check_against_unsharded(in_every_layout(mesh), "adamw", backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("name", "setting"), [("adamw", "momentum"), ("adamw", "int8"), ("muon", "int8")]
+)
+def test_error_feedback_gives_the_bits_of_whole_tensors(mesh, name, setting):
+    options = {"stacked": False} if name == "muon" else {}
+    check_against_unsharded(in_every_layout(mesh), name, error_feedback=setting, **options)
+
+
+def test_master_weights_are_those_of_whole_tensors(mesh):
+    plain = parameters([shape for shape, _ in LAYOUTS])
+    pair = [SRAdamW(x, error_feedback="int8") for x in (in_every_layout(mesh), plain)]
+    for optimizer in pair:
+        optimizer.set_master_weights(
+            p.detach().float() / 3 for p in parameters([x.shape for x in plain])
+        )
+    sharded, whole = (optimizer.master_weights() for optimizer in pair)
+    assert_same_tensors([x.full_tensor() for x in sharded], whole)
+
+
 @pytest.mark.parametrize("name", ["kron", "muon"])
 def test_each_rank_works_out_some_of_the_directions(mesh, name):
     with mock.patch.object(directions, "compute", wraps=directions.compute) as spy:

@@ -97,11 +97,16 @@ def test_each_rank_keeps_its_share_of_the_factors(mesh):
     assert_matches("kron", sharded, params_of(train(whole, [1])))
 
 
-@pytest.mark.parametrize("name", ["adamw", "int8", "kron", "muon"])
+@pytest.mark.parametrize("name", ["adamw", "int8", "kron", "muon", "fed back", "byte"])
 def test_save_or_resume(name, mesh, folder):
     saving, bias = mesh.size() == 2, name != "muon"
     widths = (64, 65, 1) if name == "int8" else (5, 7, 1)
-    make = functools.partial(MAKERS["adamw"], state_dtype=name) if name == "int8" else MAKERS[name]
+    options = {
+        "int8": {"state_dtype": "int8"},
+        "fed back": {"error_feedback": "momentum"},
+        "byte": {"error_feedback": "int8"},
+    }
+    make = MAKERS.get(name) or functools.partial(MAKERS["adamw"], **options[name])
     sharded = fully_shard(model(widths, bias), mesh=mesh)
     params = list(sharded.parameters())
     optimizer = make(params)
