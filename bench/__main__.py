@@ -9,7 +9,14 @@ from bench import _report
 from bench._options import Options
 from bench._timing import on_gpu, why_not_on_gpu
 
-NEED_TRANSFORMERS = ("fuse_loss", "pretrained", "accumulating", "adafactor", "trainer_memory")
+NEED_TRANSFORMERS = (
+    "long_run",
+    "fuse_loss",
+    "pretrained",
+    "accumulating",
+    "adafactor",
+    "trainer_memory",
+)
 _JAX, _TORCH, _BOTH = ("jax",), ("torch",), ("jax", "torch")
 # Each with the frameworks that it times. On a machine with a GPU, all of them must see it.
 SUITES = {

@@ -8,7 +8,7 @@ import torch
 
 import torch_bridge
 
-_SETTINGS: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+SETTINGS: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
 def _fused(params: Any, seed: int, **settings: Any) -> Any:
@@ -25,9 +25,12 @@ class Recipe(NamedTuple):
     dtype: torch.dtype  # of the weights; products are bfloat16 in all
     optimizer: Callable[..., Any]
     steps_in_backward: bool = False
+    quantizes: bool = False
 
     def cast(self, model: Any) -> Any:
-        return model if self.dtype == torch.float32 else torch_bridge.cast_model(model, self.dtype)
+        if self.dtype != torch.float32:
+            torch_bridge.cast_model(model, self.dtype)
+        return torch_bridge.quantize_weights(model) if self.quantizes else model
 
     def start(
         self,
@@ -38,7 +41,7 @@ class Recipe(NamedTuple):
         micro_batches: int = 1,
     ) -> Callable[[torch.Tensor], None]:
         """A training step on a batch, for a model that has been cast."""
-        optimizer = self.optimizer(model.parameters(), seed=seed, lr=rate, **_SETTINGS)
+        optimizer = self.optimizer(model.parameters(), seed=seed, lr=rate, **SETTINGS)
         if self.steps_in_backward:
             torch_bridge.step_in_backward(optimizer)
 

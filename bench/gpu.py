@@ -26,14 +26,15 @@ _NEEDS_NO_GPU = (
     " or ampere or damaged or forked or billion)"
 )
 _TRITON_TESTS = (
-    "triton triton_launches triton_training trial packed_gradients factored fusion loss_kernels"
+    "triton triton_launches triton_training trial packed_gradients factored fusion loss_kernels "
+    "error_feedback quantized_weights"
 )
 _OTHER_TESTS = {
     "torch_bridge": "int8 streams offload in_backward losses muon average cross_framework "
     "optimizer checkpoint known_faults matmul torch_route pieces plan raw_memory cast "
     "muon_whole_model rounding_mode",
     "jax_opt": "trial int8 losses matmul muon matrix accumulate backends against_reference "
-    "psgd_reference round known_faults",
+    "psgd_reference round known_faults quantized_weights",
     "kernels_pallas": "launch indexing",
 }
 

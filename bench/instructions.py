@@ -15,6 +15,7 @@ from kernels_pallas.elementwise.body import COPY, Step
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats import error_byte
 from kernels_pallas.formats.int8 import Int8
+from kernels_pallas.formats.weights import WEIGHTS
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.factored import factored
 from kernels_pallas.rules.lion import Lion
@@ -53,11 +54,11 @@ class _Kernel(NamedTuple):
 def _step(
     rule: Rule, dtypes: Operands, gaps: int = 0, huge: bool = False, feedback: str | None = None
 ) -> _Kernel:
-    format = Int8.of(rule.buffers) if dtypes.kept.scales else None
+    format = Int8.of(rule.buffers) if Stored in map(type, dtypes.moments) else None
     of_source = _GRADIENT if type(dtypes.source) is Stored else None
-    body = Step(
-        rule, rule.moves_weight, format=format, source_format=of_source, error_feedback=feedback
-    )
+    of_weight = WEIGHTS if type(dtypes.weight) is Stored else None
+    formats: Any = {"format": format, "source_format": of_source, "weight_format": of_weight}
+    body = Step(rule, rule.moves_weight, error_feedback=feedback, **formats)
     if feedback == "int8":
         dtypes = dtypes._replace(moments=(*dtypes.moments, error_byte.DTYPE))
     jitted = source.load(source.step_source(body, dtypes, huge, gaps))
@@ -70,6 +71,12 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
         for name, rule in _RULES.items()
         for state, dtypes in (("bf16", _plain), ("int8", _int8))
     },
+    "AdamW, int8, factored, int8 weights": partial(
+        _step,
+        _FACTORED,
+        _int8(_FACTORED)._replace(weight=Stored(np.dtype("int8"), _BF16), factors=(_F32, _F32)),
+        feedback="momentum",
+    ),
     **{
         f"AdamW, {state}, errors in {setting}": partial(
             _step, _ADAMW, dtypes(_ADAMW), feedback=setting

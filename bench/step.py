@@ -52,6 +52,13 @@ def _table(name: str, shapes: Shapes, max_norm: float | None, peers: dict[str, A
         "halfstep SRAdamW": ours,
         "halfstep SRAdamW, int8": partial(ours, state_dtype="int8"),
     }
+    if not max_norm:
+        for setting in ("momentum", "int8"):
+            fed_back = partial(ours, error_feedback=setting)
+            optimizers[f"halfstep, errors in {setting}"] = fed_back
+            optimizers[f"halfstep, int8, errors in {setting}"] = partial(
+                fed_back, state_dtype="int8"
+            )
     makers = {key: partial(torch_step, x, shapes, "bfloat16") for key, x in optimizers.items()}
     title = f"{name} ({count(shapes):,} bf16 parameters){', clipped' if max_norm else ''}"
     return Table(f"AdamW on {title}; ratios to torch fused", rows(race(makers), "torch fused"))

@@ -17,10 +17,12 @@ from bench._options import Options
 from bench._table import Row, Table
 from bench._timing import on_gpu
 from bench.memory import KAHAN, PEERS, TOKENS, llama, row_of, state_bytes
+from torch_bridge.demo._memory import held_bytes
 
 _STATE = {"state_dtype": "int8"}
 _BOTH = {**_STATE, "grad_dtype": "int8"}
 _EARLY = {**_STATE, "step_in_backward": True}
+_QUANTIZED = {"factored": True, "quantized": True}
 _FUSED = {"torch fused": ("torch.optim.AdamW", {"fused": True})}
 _FOUR_BITS = {"torchao 4-bit": ("torchao.optim.AdamW4bit", {"bf16_stochastic_round": True})}
 _OURS: dict[str, Any] = {
@@ -28,11 +30,13 @@ _OURS: dict[str, Any] = {
     "SRAdamW, int8 state": ("SRAdamW", _STATE),
     "SRAdamW, int8 state and gradients": ("SRAdamW", _BOTH),
     "SRAdamW, factored, int8 state and gradients": ("SRAdamW", {**_BOTH, "factored": True}),
+    "SRAdamW, the same with int8 weights": ("SRAdamW", {**_BOTH, **_QUANTIZED}),
     "SRLion, int8 state and gradients": ("SRLion", _BOTH),
     "SRMuon, int8 state and gradients": ("SRMuon", _BOTH),
     "SRMuon, factored, int8 state and gradients": ("SRMuon", {**_BOTH, "factored": True}),
     "SRAdamW, int8 state, in backward": ("SRAdamW", _EARLY),
     "SRAdamW, factored, int8 state, in backward": ("SRAdamW", {**_EARLY, "factored": True}),
+    "SRAdamW, the same with int8 weights, in backward": ("SRAdamW", {**_EARLY, **_QUANTIZED}),
     "SRLion, int8 state, in backward": ("SRLion", _EARLY),
     "SRMuon, factored, int8 state, in backward": ("SRMuon", {**_EARLY, "factored": True}),
 }
@@ -46,6 +50,8 @@ class _WithLoss(torch.nn.Sequential):
 def _peak(sizes: tuple[int, int, int], path: str, options: dict[str, Any]) -> Row:
     """Over the first two steps, with clipping and 4 micro-batches unless it steps in backward."""
     model, is_early = _WithLoss(llama(*sizes)), "step_in_backward" in options
+    if (options := dict(options)).pop("quantized", False):
+        torch_bridge.quantize_weights(model)
     module, _, name = path.rpartition(".")
     cls = getattr(importlib.import_module(module), name)
     with tempfile.TemporaryDirectory() as folder:
@@ -68,7 +74,7 @@ def _peak(sizes: tuple[int, int, int], path: str, options: dict[str, Any]) -> Ro
             trainer.optimizer_cls_and_kwargs = cls, options
         gc.collect()  # an earlier run's memory would otherwise be freed during this one
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            peak = torch_peak_bytes(trainer.train) + sum(p.nbytes for p in model.parameters())
+            peak = torch_peak_bytes(trainer.train) + held_bytes(model.parameters())
     size, largest = (
         sum(p.numel() for p in model.parameters()),
         max(p.nbytes for p in model.parameters()),

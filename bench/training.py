@@ -83,6 +83,9 @@ def run(options: Options) -> Iterator[Table]:
         name: (recipe, _plain_loss) for name, recipe in RECIPES.items() if "Kahan" not in name
     }
     entries["halfstep, and the fused loss"] = RECIPES["halfstep int8, in backward"], _fused_loss
+    for name, quantizes in (("factored state", False), ("int8 weights", True)):
+        factored = functools.partial(torch_bridge.SRAdamW, state_dtype="int8", factored=True)
+        entries[f"and {name}"] = Recipe(torch.bfloat16, factored, True, quantizes), _fused_loss
     makers = {name: functools.partial(_contender, *x, model, batch) for name, x in entries.items()}
     table = rows(
         race(makers, rounds=3, spans=dict.fromkeys(makers, 3 if on_gpu() else 1)), MASTER_WEIGHTS

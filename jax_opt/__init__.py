@@ -14,6 +14,7 @@ from jax_opt._matmul import dot_general, reduced_precision_reduction
 from jax_opt._muon.optimizer import sr_muon
 from jax_opt._psgd._presets import psgd_kron, psgd_pro, scale_by_psgd_kron
 from jax_opt._psgd_plan import psgd_plan
+from jax_opt._quantize import dequantize_weights, quantize_weights
 from jax_opt._round import stochastic_round
 from jax_opt._sgd import sr_sgd
 from jax_opt._state_shardings import state_shardings
@@ -23,6 +24,7 @@ from jax_opt._wrapper import with_stochastic_rounding
 __all__ = [
     "accumulate",
     "adopt_state",
+    "dequantize_weights",
     "dot_general",
     "incremental_update",
     "losses",
@@ -30,6 +32,7 @@ __all__ = [
     "psgd_kron",
     "psgd_plan",
     "psgd_pro",
+    "quantize_weights",
     "reduced_precision_reduction",
     "scale_by_psgd_kron",
     "set_master_weights",

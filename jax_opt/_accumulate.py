@@ -132,7 +132,7 @@ def accumulate(
     inner = tx if isinstance(tx.update, Update) else optax.with_extra_args_support(tx)
 
     def init(leaves: Leaves) -> AccumulationState:
-        inner_state = inner.init(leaves.unflatten(leaves.arrays))
+        inner_state = inner.init(leaves.unflatten(leaves.stored))
         zero = guard.zero_count
         mean = moments.new_fields(SUM_RULE, options, leaves)["mean"]
         return AccumulationState(zero(), zero(), mean, inner_state)
@@ -156,7 +156,8 @@ def accumulate(
                 results = leaves.matching("the updates of tx", tree, "")
             else:
                 tree, inner_state = step(inner, *arguments, **extra)
-                pairs = zip(leaves.matching("params", tree, ""), weights, strict=True)
+                nodes = leaves.nodes_of("params", tree, "")
+                pairs = zip((nodes[i] for i in leaves.positions), weights, strict=True)
                 results = [
                     widen(new) - widen(old) if emits_update else new
                     for (new, old), emits_update in zip(pairs, call.emits_update, strict=True)
@@ -175,10 +176,10 @@ def accumulate(
             taken, after = in_place_if(due, take_step, (waiting, inner_state))
         results, inner_state = after
         # No weighting would take an inf out of the next window's mean.
-        _, means = in_place_if(taken, functools.partial(_cleared, call.params), means)
+        _, means = in_place_if(taken, functools.partial(_cleared, leaves.arrays), means)
         count, _ = guard.tally(state.count, state.count, jnp.bool(True))
         mini_step = jnp.where(due, 0, state.mini_step + 1)
         mean = leaves.unflatten(means, frozen=state.mean)
         return results, AccumulationState(count, mini_step, mean, inner_state)
 
-    return transformation(options, init, advance)
+    return transformation(options, init, advance, obstacle=None, delegates=True)

@@ -11,7 +11,7 @@ from jax_opt._accumulate import AccumulationState
 from jax_opt._adam import SRAdamState
 from jax_opt._core import moments
 from jax_opt._core.conversion import in_form_of, without_feedback
-from jax_opt._core.feedback import ErrorFeedbackState, setting_of, states_in
+from jax_opt._core.feedback import ErrorFeedbackState, places_of, states_in
 from jax_opt._core.leaves import Leaves, flatten_state, owners
 from jax_opt._core.pending import is_optimizer_state, widen
 from jax_opt._lion import SRLionState
@@ -46,7 +46,7 @@ def _is_injected(node: Any) -> bool:
 
 def _has_moments(node: Any) -> bool:
     """Whether it is the state of one of halfstep's optimizers, and of no wrapper around another."""
-    return bool(setting_of(node)) or (is_optimizer_state(node) and not hasattr(node, "inner_state"))
+    return bool(places_of(node)) or (is_optimizer_state(node) and not hasattr(node, "inner_state"))
 
 
 def _form_of_state(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -122,9 +122,9 @@ def _adopt(path: str, wanted: Any, theirs: Any) -> Any:
         return jnp.array(theirs, wanted.dtype)
     if not (jax.tree.leaves(wanted) or jax.tree.leaves(theirs)):
         return wanted
-    if _has_moments(wanted) and [setting_of(wanted)] != list(map(setting_of, states_in(theirs))):
-        theirs = jax.tree.map(without_feedback, theirs, is_leaf=lambda x: bool(setting_of(x)))
-        if setting_of(wanted):
+    if _has_moments(wanted) and [places_of(wanted)] != list(map(places_of, states_in(theirs))):
+        theirs = jax.tree.map(without_feedback, theirs, is_leaf=lambda x: bool(places_of(x)))
+        if places_of(wanted):
             inner_state = _adopt(path, wanted.inner_state, theirs)
             return ErrorFeedbackState(inner_state, *optax.tree.zeros_like(wanted[1:]))
     if is_optimizer_state(wanted) and type(theirs) is not type(wanted):

@@ -11,7 +11,7 @@ from jax_opt._backends.cpu import backend as cpu_kernel
 from jax_opt._backends.selection import ONLY_XLA, Selection, check_not_forked, select
 from jax_opt._core import arguments
 from jax_opt._core.elementwise import make_state, state_type_of
-from jax_opt._core.feedback import ErrorFeedbackState, setting_of
+from jax_opt._core.feedback import ErrorFeedbackState, places_of
 from jax_opt._core.leaves import flatten_state
 from jax_opt._core.stepping import step_scalars
 from jax_opt._core.transform import check_state

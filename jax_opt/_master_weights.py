@@ -10,6 +10,7 @@ from jax_opt._backends.sharding import placed_like, sharded_like
 from jax_opt._core.feedback import bytes_in
 from jax_opt._core.leaves import STATE_CURE, Leaves, flatten_state, is_narrow
 from jax_opt._core.pending import widen
+from jax_opt._quantize import quantized
 from kernels_pallas.elementwise.indexing import Index, box_indices
 from kernels_pallas.formats import error_byte, rounding
 
@@ -79,5 +80,6 @@ def set_master_weights(state: Any, params: Any, masters: Any) -> tuple[Any, Any]
             master = jax.device_put(master, old.sharding)
         if row in places:
             master, flat[places[row]] = _split(master, old)
-        weights.append(jnp.asarray(master, old.dtype))
+        is_coded = leaves.positions[row] in leaves.quantized
+        weights.append(quantized(master) if is_coded else jnp.asarray(master, old.dtype))
     return leaves.unflatten(weights, frozen=params), treedef.unflatten(flat)

@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jax_opt import _foreign_state as foreign
 from jax_opt._core.arguments import feedback_refusal, seed_words
-from jax_opt._core.feedback import HIDDEN_FROM_LINKS, bytes_in, feeds_momentum
+from jax_opt._core.feedback import HIDDEN_FROM_LINKS, bytes_in, feeds_momentum, places_of
 from jax_opt._core.flow import Flow, mark, try_to_trace
 from jax_opt._core.leaves import Leaves, is_absent, is_narrow
 from jax_opt._core.pending import (
@@ -31,9 +31,11 @@ from jax_opt._core.pending import (
     is_optimizer_state,
     widen,
 )
+from jax_opt._core.quantized import decoded, is_quantized
 from jax_opt._core.stepping import add_stochastically
 from jax_opt._core.transform import Update
 from kernels_pallas.elementwise.operands import Operands
+from kernels_pallas.formats.weights import refusal
 
 
 @dataclasses.dataclass
@@ -54,7 +56,17 @@ class _Findings:
     linked: list[dict[int, int]] = dataclasses.field(default_factory=list)
 
 
-def _examine(update: Callable[[], Any], params: Any, state: Any) -> _Findings:
+def _note_quantized(pending: PendingStep, quantized: dict[int, Any]) -> None:
+    """A chain is given decoded weights. `quantized` has what each was decoded from, by its id."""
+    leaves = pending.leaves
+    leaves.quantized = {
+        i: quantized[id(x)] for i, x in enumerate(leaves.nodes) if id(x) in quantized
+    }
+
+
+def _examine(
+    update: Callable[[], Any], params: Any, state: Any, quantized: dict[int, Any]
+) -> _Findings:
     treedef: Any
     weights, treedef = jax.tree.flatten(params)
     findings, seen, fed = _Findings(), [], []
@@ -69,7 +81,8 @@ def _examine(update: Callable[[], Any], params: Any, state: Any) -> _Findings:
                 return list(map(mark, results)), new_state
             leaves = pending.leaves
             seen.append([leaves.nodes[position] for position in leaves.positions])
-            fed.append((pending.options.error_feedback, pending.rows_with_momentum()))
+            _note_quantized(pending, quantized)
+            fed.append((places_of(pending.state).momentum, pending.rows_with_momentum()))
             stand_ins.append([mark(widen(x)) for x in leaves.arrays])
             return stand_ins[-1], pending.state
 
@@ -80,7 +93,7 @@ def _examine(update: Callable[[], Any], params: Any, state: Any) -> _Findings:
 
     # Without jit, a call that is nested in this trace would be direct in the real one.
     if jax.config.values["jax_disable_jit"] or not (trace := try_to_trace(rehearse)):
-        if feeds_momentum(state):
+        if feeds_momentum(state) and not quantized:
             raise feedback_refusal("the links around the optimizer cannot be traced")
         return _Findings()
     (flows, state_flows, _), (names, _, stand_in_names) = trace.flows, trace.names
@@ -110,10 +123,27 @@ def _examine(update: Callable[[], Any], params: Any, state: Any) -> _Findings:
     keeps_updates = max(jax.tree.leaves(state_flows), default=Flow.ZERO) >= Flow.KEPT
     if linked and (keeps_updates or not set(linked) <= {Flow.KEPT, Flow.SCALED}):
         raise feedback_refusal("a later link does more than scale the updates")
-    is_hidden = feeds_momentum(state) > sum(setting == "momentum" for setting, _ in fed)
+    is_hidden = feeds_momentum(state) > sum(feeds for feeds, _ in fed)
     if is_hidden and any(flows[i] >= Flow.SCALED for i in moved.values()):
         raise feedback_refusal(HIDDEN_FROM_LINKS)
     return findings
+
+
+def _check_quantized(
+    findings: _Findings, params: Any, grads: Any, quantized: dict[int, Any]
+) -> None:
+    treedef: Any
+    entries, treedef = jax.tree.flatten_with_path(params)
+    settled = findings.fused.union(findings.frozen, *(x.values() for x in findings.linked))
+    for i, ((path, weight), grad) in enumerate(
+        zip(entries, treedef.flatten_up_to(grads), strict=True) if quantized else ()
+    ):
+        if id(weight) in quantized and i not in settled and not is_absent(grad):
+            raise refusal(
+                f"params{jax.tree_util.keystr(path)}",
+                "tx either has another optimizer for it, or hides ours in a branch (use "
+                "skip_nonfinite=True for apply_if_finite, and jax_opt.accumulate for MultiSteps)",
+            )
 
 
 def _links(update: Callable[[], Any], findings: _Findings, params: Any) -> dict[int, Links]:
@@ -213,7 +243,10 @@ def step(
         return pending.leaves.unflatten(results, frozen=params), state
 
     treedef: Any
-    weights, treedef = jax.tree.flatten(params)
+    stored, treedef = jax.tree.flatten(params, is_leaf=is_quantized)
+    weights = list(map(decoded, stored))
+    quantized = {id(x): y for x, y in zip(weights, stored, strict=True) if is_quantized(y)}
+    params = treedef.unflatten(weights)
     narrow = foreign.narrow_leaves(tx, state, params) if any(map(is_narrow, weights)) else {}
     wide_state = foreign.replaced(state, foreign.widened(narrow))
 
@@ -221,7 +254,8 @@ def step(
         return tx.update(grads, wide_state, params, **extra)
 
     foreign.check_range(narrow, grads, lambda x: update(x, foreign.widened(params))[1])
-    findings = _examine(lambda: update(grads, params), params, state)
+    findings = _examine(lambda: update(grads, params), params, state, quantized)
+    _check_quantized(findings, params, grads, quantized)
     inputs = _widened_inputs(findings, grads, params)
     links, linked = _links(lambda: update(*inputs), findings, params), iter(findings.linked)
     level, planned, seeds = get_opaque_trace_state(), iter(findings.outputs), []
@@ -232,6 +266,9 @@ def step(
         seeds.append(pending.options.seed)
         outputs: Any
         outputs, own = next(planned, Output.UPDATE), next(linked, {})
+        for row, i in own.items():  # as they were before the chain's inputs were widened
+            pending.leaves.nodes[pending.leaves.positions[row]] = weights[i]
+        _note_quantized(pending, quantized)
         if not own:
             return pending.take(outputs)
         # These are stepped at once, and the links are given zeros.
@@ -250,8 +287,10 @@ def step(
     for i, (weight, change) in enumerate(zip(weights, treedef.flatten_up_to(updates), strict=True)):
         if i in findings.fused:
             weights[i] = change
-        elif i in findings.frozen or i in links or is_absent(change):
+        elif i in links:
             continue
+        elif i in findings.frozen or is_absent(change):
+            weights[i] = stored[i]
         elif is_narrow(weight):
             to_round[i] = Operands(jnp.broadcast_to(change, weight.shape), jnp.asarray(weight))
         else:

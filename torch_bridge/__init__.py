@@ -23,6 +23,7 @@ from torch_bridge._matmul import reduced_precision_reduction
 from torch_bridge._muon import SRMuon
 from torch_bridge._optax import OptaxOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
+from torch_bridge._quantize import dequantize_weights, quantize_weights
 from torch_bridge._round import stochastic_round
 from torch_bridge._rounding_mode import stochastic_rounding
 from torch_bridge._sgd import SRSGD
@@ -37,11 +38,13 @@ __all__ = [
     "SRLion",
     "SRMuon",
     "cast_model",
+    "dequantize_weights",
     "describe",
     "get_ema_multi_avg_fn",
     "hf",
     "load_optax_state",
     "losses",
+    "quantize_weights",
     "reduced_precision_reduction",
     "step_in_backward",
     "stochastic_round",

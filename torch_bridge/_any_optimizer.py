@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import torch
 
 from jax_opt._for_torch import arguments
+from kernels_pallas.formats import weights
 from torch_bridge import _foreign_steps as foreign
 from torch_bridge._gradients.sums import GradientSums
 from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge._rounding_mode import DitheringMode, RoundingMode
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._state.layout import places_of
 from torch_bridge._state.settings import plain
 from torch_bridge._step.interrupts import DeferredInterrupt
@@ -34,9 +36,16 @@ def is_wrapped(optimizer: Any) -> bool:
     return "_halfstep_seed" in getattr(optimizer, "__dict__", ())
 
 
+def _check_params(optimizer: Any) -> None:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    foreign.check_range(type(optimizer), params)
+    if any(param.requires_grad and is_quantized(param) for param in params):
+        raise weights.refusal("a weight", f"{type(optimizer).__name__} cannot feed errors back")
+
+
 def _ready(optimizer: Any) -> None:
     groups = optimizer.param_groups
-    foreign.check_range(type(optimizer), (param for group in groups for param in group["params"]))
+    _check_params(optimizer)
     for group in groups:
         group.setdefault(_SEED, optimizer._halfstep_seed)
         group.setdefault(_STEPS, 0)
@@ -256,7 +265,7 @@ def with_stochastic_rounding(optimizer: _Optimizer, *, seed: int = 0) -> _Optimi
     if isinstance(optimizer, HalfstepOptimizer):
         return optimizer
     groups = optimizer.param_groups
-    foreign.check_range(type(optimizer), (param for group in groups for param in group["params"]))
+    _check_params(optimizer)
     if any(group.get("differentiable") for group in groups):
         raise ValueError(
             "differentiable=True is not supported with stochastic rounding; leave it out"

@@ -13,7 +13,7 @@ from torch_bridge._routes.launch import Job, launcher
 from torch_bridge._state.settings import plain
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
-from torch_bridge._tensors import times_repeated
+from torch_bridge._tensors import check_plain, times_repeated
 
 # An optimizer with the same seed has just rounded these weights, and its noise must not be reused.
 _SALT = 0x9E3779B97F4A7C15
@@ -27,6 +27,8 @@ def _noise_count(shard: torch.Tensor, count: int) -> int:
 
 def _check_pair(name: str, average: torch.Tensor, weight: torch.Tensor) -> None:
     checks.check_param(average, name)
+    for tensor in average, weight:
+        check_plain(name, dtensor.local(tensor))
     if (average.shape, average.device) != (weight.shape, weight.device):
         raise ValueError(
             f"{name} has shape {tuple(average.shape)} on {average.device}, and the model's has "

@@ -14,8 +14,8 @@ from jax_opt._for_torch import (
     flatten_state,
     layers,
     make_state,
+    places_of,
     psgd_plans,
-    setting_of,
     state_type_of,
 )
 from kernels_pallas.elementwise.noise import LAST_COUNT
@@ -28,6 +28,7 @@ from torch_bridge._distributed import dtensor
 from torch_bridge._optimizer.elementwise import ElementwiseOptimizer
 from torch_bridge._psgd_presets import PSGDKron, PSGDPro
 from torch_bridge._routes.devices import before_using_jax
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._routes.route import count_for_jax
 from torch_bridge._state import layout
 from torch_bridge._state.layout import LAST_RATE, WEIGHT_ERROR, Group, State
@@ -153,15 +154,14 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
         min(int(optimizer.param_groups[0]["skipped_steps"]), LAST_COUNT),
     )
     own = make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
-    if pairing.error_feedback == "momentum":
-        rates = [state.get(LAST_RATE, 0.0) for state in states]
-        return ErrorFeedbackState(own, None, jnp.array(rates, jnp.float32))
-    errors = (_to_jax(x[WEIGHT_ERROR]) if WEIGHT_ERROR in x else None for x in states)
-    return (
-        ErrorFeedbackState(own, pairing.treedef.unflatten(errors), None)
-        if pairing.error_feedback
-        else own
-    )
+    errors = rates = None
+    if pairing.error_feedback == "momentum" or any(LAST_RATE in x for x in states):
+        rates = jnp.array([state.get(LAST_RATE, 0.0) for state in states], jnp.float32)
+    if pairing.error_feedback == "int8":
+        each = (_to_jax(x[WEIGHT_ERROR]) if WEIGHT_ERROR in x else None for x in states)
+        errors = pairing.treedef.unflatten(each)
+    has_feedback = pairing.error_feedback or rates is not None
+    return ErrorFeedbackState(own, errors, rates) if has_feedback else own
 
 
 def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) -> None:
@@ -170,14 +170,16 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     Settings such as the rate are not part of an optax state, and stay as they are.
     """
     pairing = _Pairing(optimizer, params)
-    setting = setting_of(state)
-    feedback: list[State] = [{}] * len(pairing.states)
-    if setting == "momentum":
-        feedback = [{LAST_RATE: rate} for rate in state.last_rates.tolist()]
-    elif setting:
-        errors = pairing.treedef.flatten_up_to(state.weight_error)
-        feedback = [{} if x is None else {WEIGHT_ERROR: _to_torch(x)} for x in errors]
-    check_state(state := state.inner_state if setting else state, pairing.state_type)
+    places, feedback = places_of(state), list[State]({} for _ in pairing.states)
+    for each, rate in zip(feedback, state.last_rates if places.momentum else (), strict=False):
+        each.update({LAST_RATE: float(rate)} if rate else {})
+    errors = pairing.treedef.flatten_up_to(state.weight_error) if places.byte else ()
+    for each, error in zip(feedback, errors, strict=False):
+        each.update({} if error is None else {WEIGHT_ERROR: _to_torch(error)})
+    # Quantized weights have last rates with any setting.
+    is_told = places.momentum and not any(map(is_quantized, pairing.params))
+    setting = "int8" if places.byte else "momentum" if is_told else None
+    check_state(state := state.inner_state if places else state, pairing.state_type)
     states: list[State] = [
         {k: x for k, x in old.items() if k not in (LAST_RATE, WEIGHT_ERROR)}
         | new

@@ -16,10 +16,12 @@ from torch_bridge._optimizer.base import HalfstepOptimizer
 from torch_bridge._optimizer.matrix import MatrixOptimizer
 from torch_bridge._optimizer.wrappers import unwrapped
 from torch_bridge._routes import selection
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._state import layout
 from torch_bridge._state.layout import Group
 from torch_bridge._tensors import dtype_name
 
+_CODED_BYTES = 1 + coded.SCALE_DTYPE.itemsize / coded.GROUP
 _MISFIT = f"too few elements or axes, or rows that are not whole groups of {coded.GROUP}"
 
 
@@ -92,7 +94,7 @@ def _gradient(optimizer: Any, group: Group, param: torch.Tensor) -> tuple[str, f
     elif not packer.format_for(wanted, param):
         why = _MISFIT
     else:
-        return wanted, param.numel() * (1 + coded.SCALE_DTYPE.itemsize / coded.GROUP), []
+        return wanted, param.numel() * _CODED_BYTES, []
     return dtype_name(param.dtype), param.nbytes, [f"grad_dtype={wanted!r}: {why}"]
 
 
@@ -154,12 +156,13 @@ def _accounts(optimizer: Any) -> Iterator[_Account]:
             treatment = _Treatment(
                 f"{number} {group.get('role', '')}".strip(),
                 _algorithm(optimizer, group, param),
-                dtype_name(param.dtype),
+                "int8" if is_quantized(param) else dtype_name(param.dtype),
                 gradient[0],
                 state[0],
                 _route(optimizer, group, param) if rounds else "its own",
             )
-            yield _Account(treatment, param.numel(), param.nbytes, gradient[1], state[1], unreached)
+            weight = param.numel() * _CODED_BYTES if is_quantized(param) else param.nbytes
+            yield _Account(treatment, param.numel(), weight, gradient[1], state[1], unreached)
 
 
 def _counted(accounts: list[_Account]) -> list[str]:

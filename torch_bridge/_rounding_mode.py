@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from jax_opt._for_torch import arguments
+from torch_bridge._coded.stand_in import StandIn, written_by
 from torch_bridge._distributed import dtensor
 from torch_bridge._distributed.dtensor import Place
-from torch_bridge._gradients.stand_in import GradientStandIn, written_by
 from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.launch import launcher
 from torch_bridge._routes.packing import elements_at_once
@@ -123,7 +123,7 @@ class RoundingMode(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [x for x in _flat([*args, *kwargs.values()]) if isinstance(x, torch.Tensor)]
         if not all(
-            _is_plain(x) or dtensor.is_sharded(x) or isinstance(x, GradientStandIn) for x in tensors
+            _is_plain(x) or dtensor.is_sharded(x) or isinstance(x, StandIn) for x in tensors
         ):
             return NotImplemented  # The subclass goes first, and its own operations come here.
         self.written.update(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from kernels_pallas.formats import weights
 from kernels_pallas.formats.plain import DTYPES
 
 
@@ -35,6 +36,8 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
             f"{name} is sparse ({tensor.layout}), which halfstep does not support; make it dense, "
             "as with nn.Embedding(sparse=False), or use torch.optim.SparseAdam for it"
         )
+    if type(tensor).__name__ == "QuantizedWeight":
+        raise weights.refusal(name, "this would need it in 16 bits")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, which is not supported here; use plain "

@@ -164,6 +164,10 @@ def seed_words(seed: Any) -> Any:
     return np.array([int(seed) % 2**32, int(seed) >> 32], np.uint32)
 
 
+def why_no_feedback(rule: Rule, hyper: Hyper) -> str | None:
+    return rule.why_no_feedback(_known(hyper))
+
+
 def feedback_refusal(obstacle: str) -> ValueError:
     return ValueError(
         f"error_feedback='momentum' cannot work here: {obstacle}. Use error_feedback='int8'."
@@ -211,7 +215,7 @@ class SharedOptions:
             )
 
     def check_feedback(self, rule: Rule, hyper: Hyper) -> None:
-        if self.error_feedback == "momentum" and (obstacle := rule.why_no_feedback(_known(hyper))):
+        if self.error_feedback == "momentum" and (obstacle := why_no_feedback(rule, hyper)):
             raise feedback_refusal(obstacle)
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ import optax
 
 from jax_opt._backends.sharding import sharded_like
 from jax_opt._core import factors, rows
-from jax_opt._core.feedback import ErrorFeedbackState, setting_of
+from jax_opt._core.feedback import ErrorFeedbackState, places_of
 from jax_opt._core.leaves import flatten_state, shape_of
 from jax_opt._core.pending import is_optimizer_state
 from kernels_pallas.formats import coded
@@ -94,8 +94,8 @@ def _with_moments_mapped(function: Any, state: Any, wanted: Any) -> Any:
 
 def without_feedback(state: Any) -> Any:
     """The optimizer's own state, with a momentum that is safe at any rate."""
-    if setting_of(state) != "momentum":
-        return state.inner_state if setting_of(state) else state
+    if not places_of(state).momentum:
+        return state.inner_state if places_of(state) else state
 
     def cleaned(buffers: tuple[Buffer, ...], held: Sequence[Any], like: Sequence[Any]) -> Any:
         if len(buffers) == 1 and hasattr(state, "mu"):  # Muon's momentum has no errors
@@ -112,11 +112,11 @@ def without_feedback(state: Any) -> Any:
 def in_form_of(wanted: Any, state: Any) -> Any:
     """One optimizer's state, with its own moments and its error feedback in the form of
     `wanted`'s."""
-    if setting_of(wanted) != setting_of(state):
+    if places_of(wanted) != places_of(state):
         state = without_feedback(state)
-        if setting_of(wanted):
+        if places_of(wanted):
             state = ErrorFeedbackState(state, *optax.tree.zeros_like(wanted[1:]))
-    if setting_of(wanted):
+    if places_of(wanted):
         return state._replace(inner_state=in_form_of(wanted.inner_state, state.inner_state))
     return _with_moments_mapped(converted, state, wanted)
 
@@ -127,7 +127,7 @@ def all_in_form_of(wanted: Any, state: Any) -> Any:
     def convert(like: Any, node: Any) -> Any:
         if not is_optimizer_state(node):
             return node
-        if hasattr(node, "inner_state") and not setting_of(node):
+        if hasattr(node, "inner_state") and not places_of(node):
             node = node._replace(inner_state=all_in_form_of(like.inner_state, node.inner_state))
         return in_form_of(like, node)
 

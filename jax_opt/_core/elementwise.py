@@ -21,14 +21,16 @@ from jax_opt._core.arguments import (
     is_zero,
     rate_at,
     warn_of_formats,
+    why_no_feedback,
 )
 from jax_opt._core.leaves import Leaves
 from jax_opt._core.pending import StepCall, optimizer_state
 from jax_opt._core.stepping import leaf_keys, run_steps, step_scalars
 from jax_opt._core.transform import check_state, transformation
 from kernels_pallas.elementwise.body import Step
-from kernels_pallas.elementwise.operands import Results
+from kernels_pallas.elementwise.operands import Results, Stored
 from kernels_pallas.elementwise.scaling import GradScaling
+from kernels_pallas.formats.weights import QuantizedWeight
 from kernels_pallas.rules.feedback import next_rate
 from kernels_pallas.rules.rule import Hyper, Rule
 
@@ -128,7 +130,8 @@ def step_rule(
     for row in (i for i, body in enumerate(bodies) if body.error_feedback == "int8"):
         *others, feedback[row] = results[row].moments
         results[row] = results[row]._replace(moments=tuple(others))
-    values = [(x.value, feedback[i]) if i in feedback else x.value for i, x in enumerate(results)]
+    weights = [QuantizedWeight(*x.value) if type(x.value) is Stored else x.value for x in results]
+    values = [(x, feedback[i]) if i in feedback else x for i, x in enumerate(weights)]
     return values, list(map(moments.held_in, results, held))
 
 
@@ -194,4 +197,4 @@ def elementwise_optimizer(
         )
         return results, make_state(state_type, counts, moments.as_fields(rule, leaves, held, state))
 
-    return transformation(options, init, advance)
+    return transformation(options, init, advance, obstacle=why_no_feedback(rule, hyper))

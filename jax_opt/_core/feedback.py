@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax_opt._backends.sharding import zeros_like
 from jax_opt._core.leaves import STATE_CURE, Leaves, flatten_state, is_narrow, owners
 from jax_opt._core.pending import StepCall, optimizer_state
+from jax_opt._core.quantized import is_quantized
 from kernels_pallas.formats import error_byte
 
 HIDDEN_FROM_LINKS = "a later link scales the updates, and a wrapper hides that from the optimizer"
@@ -20,7 +21,8 @@ class ErrorFeedbackState(NamedTuple):
 
     inner_state: Any
     weight_error: Any  # with "int8": a tree like the parameters, of a byte for each 16-bit element
-    last_rates: Any  # with "momentum": for each leaf, the rate at which its error is owed
+    # With "momentum" or quantized weights: for each leaf, the rate at which its error is owed.
+    last_rates: Any
 
     @property
     def count(self) -> jax.Array:  # type: ignore[override]
@@ -37,45 +39,69 @@ def states_in(state: Any) -> list[ErrorFeedbackState]:
     return [node for node in nodes if isinstance(node, ErrorFeedbackState)]
 
 
-def setting_of(state: Any) -> str | None:
+class Places(NamedTuple):
+    """Where errors wait. Those of quantized weights go into the momentum with any setting."""
+
+    byte: bool
+    momentum: bool
+
+    def __bool__(self) -> bool:
+        return self.byte or self.momentum
+
+
+def places_of(state: Any) -> Places:
     if not isinstance(state, ErrorFeedbackState):
-        return None
-    return "int8" if state.last_rates is None else "momentum"
+        return Places(False, False)
+    has_rates = state.last_rates is not None
+    return Places(state.weight_error is not None or not has_rates, has_rates)
 
 
-def around(setting: str | None, leaves: Leaves, inner_state: Any) -> Any:
-    """The state of an optimizer with this setting, in which no error waits yet."""
-    if setting == "momentum":
-        return ErrorFeedbackState(inner_state, None, jnp.zeros(len(leaves.nodes), jnp.float32))
-    errors = (zeros_like(x, error_byte.DTYPE) if is_narrow(x) else None for x in leaves.arrays)
+def places_for(setting: str | None, leaves: Leaves) -> Places:
+    momentum = setting == "momentum" or bool(leaves.quantized)
+    # A lone quantized weight has None for its tree of bytes.
+    is_lone = bool(leaves.quantized) and leaves.node_paths == [()]
+    return Places(setting == "int8" and not is_lone, momentum)
+
+
+def around(places: Places, leaves: Leaves, inner_state: Any) -> Any:
+    """A state in which no error waits yet."""
+    errors = (zeros_like(x, error_byte.DTYPE) if is_narrow(x) else None for x in leaves.stored)
+    if not places:
+        return inner_state
+    rates = jnp.zeros(len(leaves.nodes), jnp.float32) if places.momentum else None
+    return ErrorFeedbackState(inner_state, leaves.unflatten(errors) if places.byte else None, rates)
+
+
+def _parts(state: ErrorFeedbackState, leaves: Leaves) -> tuple[list[Any], list[Any]]:
+    """The byte and the last rate of each node, where it has them."""
+    places, nothing = places_of(state), [None] * len(leaves.nodes)
+    if places.momentum and jnp.shape(state.last_rates) != (len(nothing),):
+        raise ValueError(f"state.last_rates does not have a rate for each leaf. {STATE_CURE}")
+    name = "state.weight_error"
     return (
-        ErrorFeedbackState(inner_state, leaves.unflatten(errors), None) if setting else inner_state
+        leaves.nodes_of(name, state.weight_error, STATE_CURE) if places.byte else nothing,
+        list(jnp.unstack(state.last_rates)) if places.momentum else nothing,
     )
 
 
-def hand_out(state: ErrorFeedbackState, leaves: Leaves, call: StepCall) -> list[Any]:
-    """The `call`'s feedback: each leaf's byte or last rate, or None if it is not rounded."""
-    if state.last_rates is not None:
-        if jnp.shape(state.last_rates) != (len(leaves.nodes),):
-            raise ValueError(f"state.last_rates does not have a rate for each leaf. {STATE_CURE}")
-        kept = list(jnp.unstack(state.last_rates))
-    else:
-        kept = leaves.nodes_of("state.weight_error", state.weight_error, STATE_CURE)
-    own = [
-        kept[i] if is_narrow(x) else None
-        for i, x in zip(leaves.positions, call.params, strict=True)
-    ]
-    for row, (byte, param) in enumerate(zip(own, call.params, strict=True)):
-        found = getattr(byte, "shape", None), getattr(byte, "dtype", None)
-        if (
-            state.last_rates is None
-            and is_narrow(param)
-            and found != (param.shape, error_byte.DTYPE)
-        ):
-            name = leaves.name(row, "state.weight_error")
-            raise ValueError(
-                f"{name} must have a uint8 for each element of its weight. {STATE_CURE}"
-            )
+def hand_out(
+    setting: str | None, state: ErrorFeedbackState, leaves: Leaves, call: StepCall
+) -> list[Any]:
+    """The `call`'s feedback: each leaf's byte or last rate, or None if it has neither."""
+    (errors, rates), own = _parts(state, leaves), []
+    for row, (i, param) in enumerate(zip(leaves.positions, call.params, strict=True)):
+        if is_quantized(param) or (setting == "momentum" and is_narrow(param)):
+            own.append(rates[i])
+        elif setting == "int8" and is_narrow(param):
+            found = getattr(errors[i], "shape", None), getattr(errors[i], "dtype", None)
+            if found != (param.shape, error_byte.DTYPE):
+                raise ValueError(
+                    f"{leaves.name(row, 'state.weight_error')} must have a uint8 for each element "
+                    f"of its weight. {STATE_CURE}"
+                )
+            own.append(errors[i])
+        else:
+            own.append(None)
     return own
 
 
@@ -83,16 +109,16 @@ def take_back(
     old: ErrorFeedbackState, leaves: Leaves, results: Sequence[Any], inner_state: Any
 ) -> tuple[list[jax.Array], ErrorFeedbackState]:
     """Parts each result that is a pair of a value and its feedback."""
-    values = [x[0] if isinstance(x, tuple) else x for x in results]
-    new = {i: x[1] for i, x in zip(leaves.positions, results, strict=True) if isinstance(x, tuple)}
-    if old.last_rates is not None:
-        rates = [new.get(i, x) for i, x in enumerate(jnp.unstack(old.last_rates))]
-        return values, ErrorFeedbackState(
-            inner_state, None, jnp.stack(rates) if new else old.last_rates
-        )
-    kept = leaves.nodes_of("state.weight_error", old.weight_error, STATE_CURE)
-    errors = leaves.unflatten((new.get(i, kept[i]) for i in leaves.positions), old.weight_error)
-    return values, ErrorFeedbackState(inner_state, errors, None)
+    (errors, rates), places = map(list, _parts(old, leaves)), places_of(old)
+    for i, result in zip(leaves.positions, results, strict=True):
+        if type(result) is tuple:
+            (errors if result[1].dtype == error_byte.DTYPE else rates)[i] = result[1]
+    trained = (errors[i] for i in leaves.positions)
+    return [x[0] if type(x) is tuple else x for x in results], ErrorFeedbackState(
+        inner_state,
+        leaves.unflatten(trained, old.weight_error) if places.byte else None,
+        jnp.stack(rates) if places.momentum and rates else old.last_rates,
+    )
 
 
 def bytes_in(state: Any, paths: Sequence[Any]) -> dict[int, int]:
@@ -107,4 +133,4 @@ def bytes_in(state: Any, paths: Sequence[Any]) -> dict[int, int]:
 
 def feeds_momentum(state: Any) -> int:
     """How many optimizers within the state feed errors into their momentum."""
-    return sum(setting_of(each) == "momentum" for each in states_in(state))
+    return sum(places_of(each).momentum for each in states_in(state))

@@ -12,6 +12,7 @@ import optax
 from jax.tree_util import keystr
 
 from jax_opt._core.arguments import Mask
+from jax_opt._core.quantized import decoded, is_quantized
 from kernels_pallas.formats.coded import from_fields, is_coded
 from kernels_pallas.formats.plain import DTYPES
 from kernels_pallas.rules.factored import Factors
@@ -101,7 +102,8 @@ class Leaves:
     """The parameters, flattened. Given `grads`, it leaves out those that have no gradient.
 
     Attributes:
-      nodes: everything in the tree, frozen or not.
+      nodes: everything in the tree, frozen or not, with quantized weights decoded.
+      quantized: those weights as they were given, by position.
       arrays: the parameters that this optimizer trains.
       positions: where each stands among `nodes`. Leaves that `optax.masked` hid are
         counted, so that two partitions never share noise.
@@ -115,9 +117,14 @@ class Leaves:
     ) -> None:
         self._name, self._grads_name = names
         self._grads_cure = f"Pass {self._grads_name} for these same parameters."
-        entries, self._treedef = jax.tree.flatten_with_path(params, is_leaf=_is_masked)
-        self.params = params
-        self.node_paths, self.nodes = [path for path, _ in entries], [leaf for _, leaf in entries]
+        entries, self._treedef = jax.tree.flatten_with_path(
+            params, is_leaf=lambda x: _is_masked(x) or is_quantized(x)
+        )
+        self.params, self.node_paths = params, [path for path, _ in entries]
+        self.nodes = [decoded(leaf) for _, leaf in entries]
+        self.quantized = {
+            i: x for i, (_, x) in enumerate(entries) if is_quantized(x) and not _is_masked(x.codes)
+        }
         trained = list(map(is_trainable, self.nodes))
         if grads is not ...:
             self._grads = self.nodes_of(self._grads_name, grads, self._grads_cure)
@@ -126,6 +133,11 @@ class Leaves:
         self.paths = [self.node_paths[i] for i in self.positions]
         self.arrays = [_as_float_array("", self.nodes[i]) for i in self.positions]
         self.frozen = [i for i, x in enumerate(self.nodes) if not (trained[i] or _is_masked(x))]
+
+    @property
+    def stored(self) -> list[Any]:
+        """`arrays`, with each quantized weight as it was given."""
+        return list(map(self.quantized.get, self.positions, self.arrays))
 
     def name(self, row: int, tree: str = "") -> str:
         return (tree or self._name) + keystr(self.paths[row])
@@ -225,11 +237,13 @@ class Leaves:
         """A value for each parameter, from a tree that may be a prefix, or a function for one."""
         # A tree can itself be callable, as an Equinox model is.
         if all(callable(leaf) for leaf in jax.tree.leaves(spec)) and callable(spec):
-            spec = spec(jax.tree.map(_as_array_or_none, self.params))
+            spec = spec(jax.tree.map(_as_array_or_none, self._treedef.unflatten(self.nodes)))
         treedef: Any
         values, treedef = jax.tree.flatten(
-            spec, is_leaf=lambda x: x is None or _is_masked(x) or is_choice(x)
+            spec, is_leaf=lambda x: x is None or _is_masked(x) or is_quantized(x) or is_choice(x)
         )
+        # A tree that was mapped from quantized weights has an entry for the codes, and one more.
+        values = [x.codes if is_quantized(x) else x for x in values]
         try:
             branches = treedef.flatten_up_to(self.unflatten(self.arrays))
         except (TypeError, ValueError) as error:

@@ -17,6 +17,7 @@ from jax_opt._core import factors, rows
 from jax_opt._core.arguments import SharedOptions
 from jax_opt._core.conversion import converted
 from jax_opt._core.leaves import STATE_CURE, Leaves
+from jax_opt._core.quantized import is_quantized
 from kernels_pallas.elementwise.operands import Operands, Results, Stored
 from kernels_pallas.formats import coded
 from kernels_pallas.formats.coded import Format, format_in
@@ -174,10 +175,12 @@ def new_fields(
     return as_fields(rule, leaves, held)
 
 
-def operands(grad: jax.Array, weight: jax.Array, held: Sequence[Any]) -> Operands:
+def operands(grad: jax.Array, weight: Any, held: Sequence[Any]) -> Operands:
     means, found = factors.split(held)
     slots = tuple(Stored(*x) if coded.is_coded(x) else x for x in means)
-    return Operands(grad, weight, slots, tuple(found or ()))
+    return Operands(
+        grad, Stored(*weight) if is_quantized(weight) else weight, slots, tuple(found or ())
+    )
 
 
 def held_in(results: Results, old: Sequence[Any]) -> list[Any]:

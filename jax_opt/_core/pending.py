@@ -17,9 +17,11 @@ from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import SharedOptions, check_number, seed_words
 from jax_opt._core.guard import find_scaling
 from jax_opt._core.leaves import STATE_CURE, Leaves
+from jax_opt._core.quantized import is_quantized
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.scaling import GradScaling, Limits
 from kernels_pallas.formats.plain import compute_dtype
+from kernels_pallas.formats.weights import WEIGHTS, refusal
 
 _State = TypeVar("_State", bound=type)
 _STATE_TYPES: list[type] = []
@@ -64,7 +66,7 @@ class StepCall:
     """
 
     grads: list[jax.Array]
-    params: list[jax.Array]
+    params: list[Any]  # arrays, or quantized weights
     seed: jax.Array
     limits: Limits
     positions: np.ndarray
@@ -96,11 +98,11 @@ class StepCall:
             x if x is None else "int8" if x.dtype.itemsize == 1 else "momentum"
             for x in self.feedback
         )
+        formats = (WEIGHTS if is_quantized(x) else None for x in self.params)
+        each = zip(decaying, self.emits_update, formats, settings, strict=True)
         return [
-            Step(body.rule, decays, emits_update, self.skip_nonfinite, error_feedback=setting)
-            for decays, emits_update, setting in zip(
-                decaying, self.emits_update, settings, strict=True
-            )
+            Step(body.rule, decays, emits, self.skip_nonfinite, weight_format=x, error_feedback=fed)
+            for decays, emits, x, fed in each
         ]
 
     def scaling(self) -> GradScaling:
@@ -135,8 +137,10 @@ class PendingStep(NamedTuple):
 
     def rows_with_momentum(self) -> set[int]:
         """The rows whose errors go into their momentum. Muon's matrices have no "mu" for that."""
-        if self.options.error_feedback != "momentum":
+        if getattr(self.state, "last_rates", None) is None:
             return set()
+        if self.options.error_feedback != "momentum":
+            return {row for row, x in enumerate(self.leaves.stored) if is_quantized(x)}
         name = "mu" if hasattr(self.state, "mu") else "momentum"
         nodes = self.leaves.nodes_of(f"state.{name}", getattr(self.state, name), STATE_CURE)
         return {row for row, i in enumerate(self.leaves.positions) if jax.tree.leaves(nodes[i])}
@@ -148,11 +152,14 @@ class PendingStep(NamedTuple):
         results of the rows in `links` have been through those."""
         options, leaves, extra = self.options, self.leaves, dict(self.extra)
         each = [outputs] * len(leaves.arrays) if isinstance(outputs, Output) else outputs
+        for row, weight in enumerate(leaves.stored):
+            if is_quantized(weight) and each[row] is not Output.WEIGHT:
+                raise refusal(leaves.name(row), "so has no update to add; use jax_opt.step")
         call = StepCall(
             grads=leaves.gradients(self.grads),
             params=[
                 widen(p) if output is Output.EXACT_UPDATE else p
-                for p, output in zip(leaves.arrays, each, strict=True)
+                for p, output in zip(leaves.stored, each, strict=True)
             ],
             seed=seed_words(options.seed),
             limits=Limits(_checked_scale(extra.pop("grad_scale", 1.0)), options.max_grad_norm),

@@ -15,6 +15,8 @@ from jax_opt._core.conversion import without_feedback
 from jax_opt._core.later_links import check_directions_are_rounded, update_for_apply_updates
 from jax_opt._core.leaves import Leaves, is_narrow
 from jax_opt._core.pending import INTERCEPTOR, Advance, Output, PendingStep, StepCall
+from jax_opt._core.quantized import is_quantized
+from kernels_pallas.formats.weights import refusal
 
 FAST_GRADIENTS_ONLY = "halfstep: only the fast weights have gradients"
 
@@ -53,19 +55,31 @@ def transformation(
     init: Callable[[Leaves], Any],
     advance: Advance,
     moves_weights: bool = True,
+    obstacle: str | None = "this optimizer cannot feed its rounding errors back",
+    delegates: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Makes the optax transformation. If it does not move weights, its results are directions for
-    later links, and `jax_opt.step` leaves them alone."""
+    later links, and `jax_opt.step` leaves them alone. `obstacle` says why it cannot train quantized
+    weights. If it `delegates`, an optimizer inside it rounds the weights."""
+    setting = options.error_feedback
+
+    def places_for(leaves: Leaves) -> feedback.Places:
+        for row, weight in enumerate(leaves.stored):
+            if obstacle and is_quantized(weight):
+                raise refusal(leaves.name(row), obstacle)
+        if delegates or (obstacle and not setting):
+            return feedback.Places(False, False)
+        return feedback.places_for(setting, leaves)
 
     def init_fn(params: Any) -> Any:
-        return feedback.around(options.error_feedback, leaves := Leaves(params), init(leaves))
+        return feedback.around(places_for(leaves := Leaves(params)), leaves, init(leaves))
 
     def with_feedback(leaves: Leaves, call: StepCall, state: Any, extra: dict[str, Any]) -> Any:
-        if feedback.setting_of(state) != options.error_feedback:
-            state = _with_setting(options.error_feedback, leaves, call, state)
-        if not options.error_feedback:
+        if (places := places_for(leaves)) != feedback.places_of(state):
+            state = _with_places(places, leaves, call, state)
+        if not places:
             return advance(leaves, call, state, extra)
-        call = dataclasses.replace(call, feedback=feedback.hand_out(state, leaves, call))
+        call = dataclasses.replace(call, feedback=feedback.hand_out(setting, state, leaves, call))
         return feedback.take_back(state, leaves, *advance(leaves, call, state.inner_state, extra))
 
     return optax.GradientTransformationExtraArgs(
@@ -73,12 +87,12 @@ def transformation(
     )
 
 
-def _with_setting(setting: str | None, leaves: Leaves, call: StepCall, state: Any) -> Any:
+def _with_places(places: feedback.Places, leaves: Leaves, call: StepCall, state: Any) -> Any:
     """Converts the state of an optimizer that had another `error_feedback`."""
-    if setting == "int8" and not any(map(is_narrow, call.params)):
+    if places.byte and not any(map(is_narrow, call.params)):
         # A chain may have widened the weights, which hides those that need a byte.
         raise ValueError("state has another error_feedback; convert it with jax_opt.adopt_state")
-    return feedback.around(setting, Leaves(leaves.params), without_feedback(state))
+    return feedback.around(places, Leaves(leaves.params), without_feedback(state))
 
 
 def check_transformation(tx: Any) -> None:

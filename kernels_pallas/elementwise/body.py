@@ -198,7 +198,7 @@ class Step:
         values = Operands(source, master, held, stored.factors).map(lambda x: x.astype(wide))
 
         is_fed_back = self.error_feedback == "momentum"
-        spacing = feedback.Spacing.of(values.weight, dtype) if is_fed_back else None
+        spacing = feedback.Spacing.of(values.weight, stored.weight) if is_fed_back else None
         descent, moments = self._descent(scalars, values, spacing, times)
         exact, rounded = values.weight - descent, stored.weight
         if byte:

@@ -90,7 +90,8 @@ class Format(abc.ABC):
     Arrays: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
-        FORMATS[cls.name] = cls
+        if hasattr(cls, "name"):  # The weights' format has none, as no moment can take it.
+            FORMATS[cls.name] = cls
 
     @classmethod
     @abc.abstractmethod

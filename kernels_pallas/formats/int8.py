@@ -47,13 +47,13 @@ def _zero_from(limit: np.float32, x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) < limit, x, jnp.zeros_like(x))
 
 
-def _high_bits(noise: Any, count: int) -> jax.Array:
+def high_bits(noise: Any, count: int) -> jax.Array:
     return bits_of(noise >> np.uint32(32 - count))
 
 
-def _fraction_above_128(noise: Any) -> jax.Array:
+def fraction_above_128(noise: Any) -> jax.Array:
     """Floats from 128 to 129 differ in their last 16 bits alone, so this takes no conversion."""
-    return from_bits(_high_bits(noise, 16) + np.float32(128).view(np.int32))
+    return from_bits(high_bits(noise, 16) + np.float32(128).view(np.int32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Root(Codec):
 
     def measure(self, value: jax.Array, noise: Any, leader: Any) -> jax.Array:
         finite = jnp.where(value < _LARGEST, value, jnp.zeros_like(value))
-        return from_bits(bits_of(finite) + _high_bits(noise, _DROPPED))
+        return from_bits(bits_of(finite) + high_bits(noise, _DROPPED))
 
     def magnitude(self, measure: jax.Array) -> jax.Array:
         return measure
@@ -97,7 +97,7 @@ class Ratio(Codec):
     def code(self, measure: jax.Array, scale: jax.Array, noise: Any, times: Product) -> Any:
         steps = times(measure, np.float32(127) / jnp.maximum(scale, _SMALLEST))
         # A conversion rounds toward zero, so the sum is made positive first.
-        lifted = (steps + _fraction_above_128(noise)).astype(jnp.int32)
+        lifted = (steps + fraction_above_128(noise)).astype(jnp.int32)
         return jnp.minimum(lifted, np.int32(255)) - np.int32(128)
 
 
@@ -115,7 +115,7 @@ class Squares(Codec):
         below = jnp.minimum(jnp.sqrt(square).astype(jnp.int32), np.int32(126))
         low = below.astype(jnp.float32)
         # Each term is exact, so it does not matter whether a compiler makes FMAs.
-        fraction = _fraction_above_128(noise) - np.float32(128)
+        fraction = fraction_above_128(noise) - np.float32(128)
         threshold = low * low + fraction * (low + low + np.float32(1))
         size = below + (square > threshold).astype(jnp.int32)
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
@@ -149,7 +149,7 @@ class FourthPowers(Codec):
         below = jnp.minimum(jnp.sqrt(jnp.sqrt(power)), np.float32(126)).astype(jnp.int32)
         low = below.astype(jnp.float32)
         floor, ceiling = (times(x * x, x * x) for x in (low, low + np.float32(1)))
-        threshold = floor + times(_fraction_above_128(noise) - np.float32(128), ceiling - floor)
+        threshold = floor + times(fraction_above_128(noise) - np.float32(128), ceiling - floor)
         size = below + (power > threshold).astype(jnp.int32)
         return jnp.where(measure < np.float32(0), np.int32(0) - size, size)
 

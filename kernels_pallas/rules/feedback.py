@@ -59,9 +59,11 @@ class Spacing(NamedTuple):
     unit: np.float32
 
     @staticmethod
-    def of(weight: jax.Array, dtype: np.dtype) -> "Spacing":
-        size, info = jnp.abs(weight), jnp.finfo(dtype)
-        if dtype != jnp.bfloat16:
+    def of(weight: jax.Array, stored: Any) -> "Spacing":
+        if hasattr(stored, "scales"):
+            return Spacing(stored.scales.astype(weight.dtype), np.float32(1))
+        size, info = jnp.abs(weight), jnp.finfo(stored.dtype)
+        if stored.dtype != jnp.bfloat16:
             size = jnp.maximum(size, np.float32(info.smallest_normal))
         return Spacing(size, np.float32(0.7 * float(info.eps)))
 

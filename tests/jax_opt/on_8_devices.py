@@ -406,3 +406,18 @@ def test_error_feedback_takes_no_collective_and_goes_through_orbax(axis_type, se
         restored = checkpointer.restore(tmp_path / "state", target)
     masters = jax.device_get(jax_opt.master_weights(restored, params))
     assert_same_bits(masters, jax_opt.master_weights(*got[::-1]))
+
+
+@axis_types
+@pytest.mark.parametrize("spec", [P("x"), P(None, "y")], ids=str)
+def test_quantized_weights_give_the_single_device_bits(axis_type, spec):
+    tx, whole = jax_opt.sr_adamw(0.01, state_dtype="int8"), normal(0, (8, 1024), "bfloat16")
+    mesh = mesh_of(axis_type)
+    sharded = jax.device_put(whole, jax.NamedSharding(mesh, spec))
+    expected, _ = two_steps(tx, jax_opt.quantize_weights(whole, True), whole)
+    with jax.set_mesh(mesh if axis_type == AxisType.Explicit else None):
+        got, hlo = two_steps(tx, params := jax_opt.quantize_weights(sharded, True), sharded)
+        assert jax.tree.structure(jax_opt.state_shardings(tx, params)) == jax.tree.structure(got[1])
+    assert_same_bits(*jax.device_get((got, expected)))
+    assert collectives(hlo) == []
+    assert got[0].codes.sharding.is_equivalent_to(sharded.sharding, 2)

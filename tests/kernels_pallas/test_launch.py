@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_opt._core.conversion import encoded
+from jax_opt._quantize import quantized
 from kernels_pallas.elementwise import launch, xla
 from kernels_pallas.elementwise.body import COPY, SharedScalars, Step, aliases
 from kernels_pallas.elementwise.indexing import Index
@@ -13,6 +14,7 @@ from kernels_pallas.elementwise.launch import Launcher
 from kernels_pallas.elementwise.operands import Operands, Stored
 from kernels_pallas.formats.int8 import Int8
 from kernels_pallas.formats.rounding import NARROW_DTYPES
+from kernels_pallas.formats.weights import WEIGHTS
 from kernels_pallas.rules.adam import Adam
 from kernels_pallas.rules.lion import Lion
 from kernels_pallas.rules.sgd import Sgd
@@ -167,7 +169,9 @@ def int8_leaf(body, shape, dtype=BF16):
     slots = tuple(Stored(*x) for x in encoded(body.format, moments))
     if body.error_feedback == "int8":
         slots += (jnp.asarray(np.random.default_rng(7).integers(256, size=shape, dtype=np.uint8)),)
-    return Operands(normal(5, shape, dtype), normal(6, shape, dtype), slots)
+    weight = normal(6, shape, dtype)
+    weight = Stored(*quantized(weight)) if body.weight_format else weight
+    return Operands(normal(5, shape, dtype), weight, slots)
 
 
 def with_int8(rule, **options):
@@ -179,6 +183,9 @@ INT8_BODIES = {
     "lion-skip": with_int8(Lion("decoupled"), skippable=True),
     "adamw-fed-back": with_int8(ADAMW, error_feedback="momentum"),
     "adamw-byte-skip": with_int8(ADAMW, error_feedback="int8", skippable=True),
+    "quantized-skip": with_int8(
+        ADAMW, error_feedback="momentum", weight_format=WEIGHTS, skippable=True
+    ),
     "momentum-update": with_int8(Sgd("l2", True), emits_update=True),
 }
 
@@ -206,5 +213,5 @@ def test_int8_moments_compile_for_h100(compiler, name):
     program = h100.compile_for_h100(step, leaf.kept, leaf.source, donate=(0,))
     (ptx,) = program.kernels
     assert h100.spilled_bytes(ptx) == 0
-    assert h100.load_widths(ptx).count(128) >= 2
+    assert h100.load_widths(ptx).count(128) >= (1 if body.weight_format else 2)
     assert program.temporary_bytes < (2.1 if body.emits_update else 0.1) * leaf.source.size

@@ -39,7 +39,17 @@ def test_prepare_does_not_copy_the_state():
 
 
 @pytest.mark.parametrize(
-    "part", ["torch", "accelerate", "trainer", "muon", "long_sums", "small_gradients", "fused_loss"]
+    "part",
+    [
+        "torch",
+        "accelerate",
+        "trainer",
+        "muon",
+        "quantized",
+        "long_sums",
+        "small_gradients",
+        "fused_loss",
+    ],
 )
 def test_two_ranks(tmp_path, part):
     assert_ended_with(0, run_ranks("tests.stacks.two_ranks", 2, tmp_path, part))

@@ -48,12 +48,15 @@ def test_it_ends_with_a_table_and_a_plot(model, tmp_path, capsys):
     output, progress = capsys.readouterr()
     rows = re.findall(r"^(.+?) +(\d\.\d+) +\S+% +([\d,]+) +([\d.]+) +(\S+)$", output, re.MULTILINE)
     names, losses, _, peaks, routes = zip(*rows, strict=True)
-    assert (names, routes) == (tuple(finetune.RECIPES), ("torch.optim",) * 2 + ("cpu",) * 3)
+    assert (names, routes) == (tuple(finetune.RECIPES), ("torch.optim",) * 2 + ("cpu",) * 4)
     start = float(re.search(r"started at ([\d.]+\d)", output)[1])
-    masters, plain, *ours = (start - float(loss) for loss in losses)
+    masters, plain, *ours, quantized = (start - float(loss) for loss in losses)
     assert plain < 0.5 * masters
     assert ours == pytest.approx([masters] * 3, rel=0.25)
-    assert float(peaks[0]) > float(peaks[2]) > float(peaks[3]) > float(peaks[4]) > 4
+    assert quantized > 0.5 * masters
+    assert (
+        float(peaks[0]) > float(peaks[2]) > float(peaks[3]) > float(peaks[4]) > float(peaks[5]) > 3
+    )
     assert "12/12" in progress
     assert plot.read_bytes().startswith(b"\x89PNG")
 

@@ -35,6 +35,7 @@ from tests.stacks.helpers import (
 from tests.stacks.models import MODELS, dataset_for
 from tests.stacks.test_log_probs import WithValueHead
 from torch_bridge._distributed import dtensor
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._state import layout
 
 BF16 = torch.bfloat16
@@ -137,6 +138,29 @@ def check_trainer(folder):
     replicas = [None, None]
     dist.all_gather_object(replicas, weights_of(trainer.model))
     assert_equal(*replicas)
+
+
+def check_quantized(folder):
+    def run(shards, resume=None):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        args = arguments(own := folder / f"quantized-{shards}", bf16=True, ddp_backend="gloo")
+        model = torch_bridge.quantize_weights(llama(BF16, width=64))
+        trainer = transformers.Trainer(model, args, train_dataset=DATASET)
+        if shards:
+            with_fsdp2(trainer.accelerator, **shards)
+            trainer.is_fsdp_enabled = True
+        torch_bridge.hf.configure(trainer, state_dtype="int8", factored=True)
+        trainer.train(resume and str(own / resume))
+        assert sum(map(is_quantized, trainer.model.parameters())) == 12
+        return weights_of(trainer.model), logged(trainer, "loss")
+
+    losses = []
+    forms = {"state_dict_type": "FULL_STATE_DICT"}, {"cpu_ram_efficient_loading": True}
+    for shards in None, *forms:
+        weights, loss = run(shards)
+        losses.append(loss)
+        assert_equal(run(shards, "checkpoint-2")[0], weights)
+    assert losses[1] == losses[2] == pytest.approx(losses[0], rel=0.02)
 
 
 def check_muon(folder):

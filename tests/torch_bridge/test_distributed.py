@@ -19,7 +19,7 @@ def test_two_ranks(subtests, tmp_path):
         subtests,
         2,
         tmp_path,
-        *files("replicas", "shards", "sums", "small", "experts", "any_optimizer"),
+        *files("replicas", "shards", "sums", "small", "experts", "any_optimizer", "quantized"),
     )
 
 

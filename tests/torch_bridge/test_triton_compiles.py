@@ -112,10 +112,10 @@ def test_a_step_with_int8_moments(card, rule, gaps):
 
 
 @each_card
-@pytest.mark.parametrize("setting", ["momentum", "int8"])
-def test_a_step_with_error_feedback(card, setting):
-    kernel = instructions._KERNELS[f"AdamW, int8, errors in {setting}"]()
-    assert wide_bytes(compiled(kernel.jitted, card), "store") >= 2 * 16
+@pytest.mark.parametrize("name", ["errors in momentum", "errors in int8", "factored, int8 weights"])
+def test_a_step_with_error_feedback(card, name):
+    kernel = instructions._KERNELS[f"AdamW, int8, {name}"]()
+    assert compiled(kernel.jitted, card, kernel.long_indices).count(("store", 64)) >= 4
 
 
 @each_card

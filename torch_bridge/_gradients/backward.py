@@ -13,7 +13,7 @@ from torch_bridge._gradients import hooks, observers, streams
 from torch_bridge._gradients.spent import ANOTHER_GRADIENT, SpentGradient, refuse
 from torch_bridge._gradients.sums import ParameterSum
 from torch_bridge._routes import overlap
-from torch_bridge._routes.packing import packed_form
+from torch_bridge._routes.packing import memory_of, packed_form
 from torch_bridge._state.settings import FOR_ALL_GROUPS, plain
 from torch_bridge._step import checks
 
@@ -150,7 +150,7 @@ class SteppingInBackward:
         """Parts of one tensor share its version, and backward may still need the other parts."""
         whole: list[torch.Tensor] = []
         for param in params:
-            shard = dtensor.local(param)
+            shard = memory_of(param)
             (self._unmarked if shard.untyped_storage().nbytes() > shard.nbytes else whole).append(
                 param
             )
@@ -165,7 +165,7 @@ class SteppingInBackward:
         share = int(_SHARE * sum(self._elements(own.param) for own in trained))
         self._enough = min(max(share, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
         # If one of two weights that overlap moved now, backward would read the other changed.
-        clusters = overlap.clusters([dtensor.local(own.param) for own in trained])
+        clusters = overlap.clusters([memory_of(own.param) for own in trained])
         self._overlapping = {trained[row] for rows in clusters if len(rows) > 1 for row in rows}
 
     def _start_afresh(self) -> None:

@@ -1,18 +1,16 @@
 """A gradient that is held in 8 bits, and looks to torch like a tensor of its parameter's dtype.
 
-Adding runs a kernel on the codes, the norm reads them, and scaling touches only the scales. Any
-other operation runs on a decoded copy, which is encoded again if the operation wrote to it.
+Adding runs a kernel on the codes, the norm reads them, and scaling touches only the scales.
 """
 
 import functools
 import numbers
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 
-from torch_bridge._gradients.stand_in import GradientStandIn, is_alias, written_by
+from torch_bridge._coded.stand_in import NORMS
+from torch_bridge._coded.tensor import CodedTensor
 from torch_bridge._routes.packing import Packed
 
 
@@ -54,11 +52,8 @@ def _unscale(grad: Any, found_inf: torch.Tensor, inverse_scale: torch.Tensor) ->
     return _scale(torch.mul, grad, inverse_scale)
 
 
-class PackedGradient(GradientStandIn):
-    """A whole gradient, or a view of one. A view has no values of its own: it remembers the `steps`
-    that lead to it from the whole, so that a write through it is not lost."""
-
-    operations = GradientStandIn.operations | {
+class PackedGradient(CodedTensor):
+    operations = NORMS | {
         "add_": _add,
         "mul_": functools.partial(_scale, torch.mul),
         "div_": functools.partial(_scale, torch.div),
@@ -67,46 +62,10 @@ class PackedGradient(GradientStandIn):
         "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     }
 
-    def __init__(
-        self,
-        like: torch.Tensor,
-        whole: Packed,
-        whole_dtype: torch.dtype,
-        steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = (),
-        *,
-        device: torch.device,
-    ) -> None:
-        self._whole, self._whole_dtype, self._steps = whole, whole_dtype, steps
-        self.packed, self._facts = None if steps else whole, (like.shape, device, like.dtype)
-
-    @classmethod
-    def of(cls, whole: Packed, like: torch.Tensor) -> "PackedGradient":
-        """`like` is a contiguous tensor of the gradient's shape, dtype and device."""
-        return cls(like, whole, like.dtype, device=like.device)
-
-    def _part_of(self, whole: torch.Tensor) -> torch.Tensor:
-        for step in self._steps:
-            whole = step(whole)
-        return whole
-
-    def decoded(self) -> torch.Tensor:
-        return self._part_of(self._whole.decoded(self._whole_dtype))
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: torch.Tensor) -> None:
-        self.copy_(values)
-
-    # These methods do not go through the dispatcher.
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.decoded().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.decoded().tolist()
+    def __init__(self, like: torch.Tensor, whole: Packed, *, device: Any = None) -> None:
+        self._whole, self._facts = whole, (like.shape, device or like.device, like.dtype)
+        is_whole = (like.shape, like.dtype) == (whole.codes.shape, whole.dtype)
+        self.packed = whole if is_whole and like.is_contiguous() else None
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.decoded())
@@ -117,63 +76,5 @@ class PackedGradient(GradientStandIn):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.decoded().clone()
 
-    def _views(self, function: Any, args: Any, kwargs: Any) -> Any:
-        def view(like: torch.Tensor, *steps: Any) -> "PackedGradient":
-            steps = (*self._steps, *steps)
-            return PackedGradient(like, self._whole, self._whole_dtype, steps, device=self.device)
-
-        def step(x: torch.Tensor) -> Any:
-            return function(x, *args, **kwargs)
-
-        if is_alias(function, (self, *args)):
-            return view(self)
-        whole = torch.empty(self._whole.codes.shape, dtype=self._whole_dtype, device="meta")
-        if torch.is_tensor(found := step(self._part_of(whole))):
-            return view(found, step)
-        return [view(x, step, lambda parts, i=i: parts[i]) for i, x in enumerate(found)]
-
     def squares(self) -> float | torch.Tensor | None:
         return self.packed.squares() if self.packed else None
-
-    @classmethod
-    def otherwise(cls, function: Any, args: Any, kwargs: Any) -> Any:
-        # In inference mode, operations such as `to` and `reshape` arrive whole.
-        may_be_whole = torch.is_inference_mode_enabled() and function.namespace == "aten"
-        if may_be_whole and (result := function.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        if function.is_view and isinstance(args[0], cls):
-            return args[0]._views(function, args[1:], kwargs)
-        if torch.Tag.inplace_view in function.tags:
-            name = function.overloadpacket.__name__
-            raise RuntimeError(
-                f"{name} cannot reshape a gradient that is held in 8 bits; clone() it"
-            )
-        return _on_decoded(function, args, kwargs)
-
-
-def _on_decoded(function: Any, args: Any, kwargs: Any) -> Any:
-    wholes: dict[int, torch.Tensor] = {}  # by the id of each `Packed`, so that views share values
-    stand_ins: dict[int, PackedGradient] = {}  # by the id of each decoded argument
-
-    def decoded(grad: Any) -> Any:
-        if not isinstance(grad, PackedGradient):
-            return grad
-        if id(grad._whole) not in wholes:
-            wholes[id(grad._whole)] = grad._whole.decoded(grad._whole_dtype)
-        stand_ins[id(part := grad._part_of(wholes[id(grad._whole)]))] = grad
-        return part
-
-    plain, options = jax.tree.map(decoded, (args, kwargs))
-    result = function(*plain, **options)
-    # The schemas of collectives do not say what they write.
-    targets = (args, kwargs) if function.namespace == "c10d" else written_by(function, args, kwargs)
-    written = [x for x in jax.tree.leaves(targets) if isinstance(x, PackedGradient)]
-    # A collective has only been started.
-    for each in jax.tree.leaves(result) if written and "c10d" in function.namespace else ():
-        if isinstance(each, torch.ScriptObject):
-            each.wait()  # type: ignore[attr-defined]
-        elif function.namespace != "c10d":
-            torch.ops._c10d_functional.wait_tensor(each)
-    for key, whole in {id(x._whole): x._whole for x in written}.items():
-        whole.assign(wholes[key])
-    return jax.tree.map(lambda x: stand_ins.get(id(x), x), result) if written else result

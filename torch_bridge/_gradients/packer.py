@@ -47,7 +47,8 @@ class GradientPacker:
         if self._packer:
             shard = shard.contiguous()
             self._packer.add(packed := self._packer.zeros(shard, seed), shard)
-            param.grad = dtensor.with_local(grad, PackedGradient.of(packed, shard))
+            like = shard if not shard.storage_offset() else torch.empty_like(shard, device="meta")
+            param.grad = dtensor.with_local(grad, PackedGradient(like, packed, device=shard.device))
         elif is_sharded and shard.untyped_storage().nbytes() > shard.nbytes:
             # FSDP2 gives a layer's gradients one buffer, which a small one would keep alive.
             param.grad = dtensor.with_local(grad, shard.clone())

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jax
 import torch
 
-from torch_bridge._gradients.stand_in import GradientStandIn, is_alias
+from torch_bridge._coded.stand_in import NORMS, StandIn, is_alias
 
 ANOTHER_GRADIENT = (
     "a parameter has been stepped, and has another gradient before optimizer.step(). Run all "
@@ -34,8 +34,8 @@ def _add(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(ANOTHER_GRADIENT)
 
 
-class SpentGradient(GradientStandIn):
-    operations = GradientStandIn.operations | {"mul_": _scale, "div_": _scale, "add_": _add}
+class SpentGradient(StandIn):
+    operations = NORMS | {"mul_": _scale, "div_": _scale, "add_": _add}
 
     def __init__(self, like: torch.Tensor, norm: Any, power: int) -> None:
         """Takes the norm to the `power` in which it was found, as converting costs a launch."""

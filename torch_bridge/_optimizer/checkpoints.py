@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import torch
 
 from jax_opt._for_torch import arguments
+from torch_bridge._coded.weight import QuantizedWeight
 from torch_bridge._distributed import dtensor
 from torch_bridge._optimizer.groups import GroupsAndState
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._state import checkpoint, counterpart, feedback, layout
 from torch_bridge._state.layout import Group, State
 from torch_bridge._state.settings import (
@@ -140,7 +142,10 @@ class Checkpoints(GroupsAndState):
                 )
         errors = [self._error_of(*each) for each in named]
         for (_, param, _), master, error in zip(named, given, errors, strict=True):
-            if error is None:
-                dtensor.local(param).copy_(dtensor.local(dtensor.placed_like(master, param)))
+            master = dtensor.placed_like(master, param)
+            if error is not None:
+                feedback.set_master_weight(param, error, master)
+            elif is_quantized(param):
+                dtensor.local(param).copy_(QuantizedWeight.nearest_to(dtensor.local(master)))
             else:
-                feedback.set_master_weight(param, error, dtensor.placed_like(master, param))
+                dtensor.local(param).copy_(dtensor.local(master))

@@ -50,10 +50,11 @@ class Packer:
     def zeros(self, like: torch.Tensor, seed: int) -> "Packed":
         """`seed` is that of the noise with which this gradient will be rounded."""
         codes = like.new_empty(like.shape, dtype=_tensors.torch_dtype(self.format.codecs[0].dtype))
-        return Packed(self, codes, like.new_zeros(like.numel() // GROUP, dtype=_SCALES), seed, [0])
+        scales = like.new_zeros(like.numel() // GROUP, dtype=_SCALES)
+        return Packed(self, codes, scales, like.dtype, seed, [0])
 
     def add(self, packed: "Packed", addend: torch.Tensor, alpha: float = 1.0) -> None:
-        (_, codes, scales, seed, counts), addend = packed, _tensors.addressable(addend)
+        (_, codes, scales, _, seed, counts), addend = packed, _tensors.addressable(addend)
         # The addend also stands in for the weight, which the rule does not read.
         if (launches := self._additions.get(addend.dtype)) is None:
             body = Step(SUM_RULE, decays=False, format=self.format)
@@ -86,8 +87,13 @@ class Packed(NamedTuple):
     packer: Packer
     codes: torch.Tensor  # of the gradient's shape
     scales: torch.Tensor  # flat
+    dtype: torch.dtype  # of the values that they stand for
     seed: int
     additions: list[int]  # one number, which gives each addition its own noise
+
+    @property
+    def format(self) -> Format:
+        return self.packer.format
 
     def assign(self, values: torch.Tensor) -> None:
         self.scales.zero_()
@@ -96,8 +102,8 @@ class Packed(NamedTuple):
     def squares(self) -> Number:
         return self.packer.squares(self.codes, self.scales)
 
-    def decoded(self, dtype: torch.dtype) -> torch.Tensor:
-        values, packer = torch.empty_like(self.codes, dtype=dtype), self.packer
+    def decoded(self) -> torch.Tensor:
+        values, packer = torch.empty_like(self.codes, dtype=self.dtype), self.packer
         length = elements_at_once(values.device)
         flat = values.view(-1).split(length), self.codes.view(-1).split(length)
         for part, codes, scales in zip(*flat, self.scales.split(length // GROUP), strict=True):
@@ -109,29 +115,39 @@ class Packed(NamedTuple):
         return values
 
 
-def packed_form(shard: Any) -> Packed | None:
-    """What stands behind a `PackedGradient`. None for any other tensor."""
+def packed_form(shard: Any) -> Any:
+    """The codes and scales behind a packed gradient or a quantized weight. None for any other
+    tensor."""
     return None if type(shard) in dtensor.PLAIN else getattr(shard, "packed", None)
 
 
+def is_quantized(param: torch.Tensor) -> bool:
+    return type(param) not in dtensor.PLAIN and packed_form(dtensor.local(param)) is not None
+
+
 def in_slot(shard: Any) -> tuple[Any, Format | None]:
-    """A gradient as an operand, and its format."""
+    """A gradient or a weight as an operand, and its format."""
     packed = packed_form(shard)
-    return (Stored(packed.codes, packed.scales), packed.packer.format) if packed else (shard, None)
+    return (Stored(packed.codes, packed.scales), packed.format) if packed else (shard, None)
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor in which this rank holds its elements."""
+    return values_of(in_slot(dtensor.local(tensor))[0])
 
 
 def scale_rows(shards: Sequence[Any]) -> dict[int, int]:
-    """For each packed one of these gradients, where `with_codes` puts its scales."""
+    """For each coded one among the first tensors of a step, where `with_codes` puts its scales."""
     rows = [row for row, shard in enumerate(shards) if packed_form(shard)]
-    return {row: number - len(rows) for number, row in enumerate(rows)}
+    return {row: -1 - number for number, row in enumerate(rows)}
 
 
 def with_codes(tensors: Sequence[Any]) -> list[torch.Tensor]:
-    """The same tensors, with each packed gradient's codes in its place and its scales at the
-    end."""
+    """The same tensors, with each coded one's codes in its place. The scales come at the end, with
+    the first tensor's last."""
     forms = list(map(packed_form, tensors))
     flat = [form.codes if form else x for x, form in zip(tensors, forms, strict=True)]
-    return flat + [form.scales for form in forms if form]
+    return flat + [form.scales for form in reversed(forms) if form]
 
 
 def described(shards: Sequence[Any], rows: Sequence[int], scales_at: dict[int, int]) -> Gradients:

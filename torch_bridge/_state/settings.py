@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from jax_opt._for_torch import arguments
+from kernels_pallas.formats import weights
 from kernels_pallas.formats.coded import Format
 from kernels_pallas.rules.factored import Matrices, factored
 from torch_bridge._routes.devices import is_capturing
+from torch_bridge._routes.packing import is_quantized
 from torch_bridge._state.layout import (
     WEIGHT_ERROR,
     BufferLayout,
@@ -138,8 +140,9 @@ class Settings:
         self.sign = -1 if group["maximize"] else 1
         self.offload, self.factored = bool(group.get("offload")), bool(group.get("factored"))
         self.capturable = bool(group.get("capturable"))
-        flags = self.offload, self.factored, self.capturable, self.options.error_feedback
+        flags: Any = self.offload, self.factored, self.capturable, self.options.error_feedback
         # Those on which a plan depends.
+        flags += (rule and rule.why_no_feedback(hyper),)
         self.structure = rule, method, self.decay_method, self.options.state_dtype, backend, flags
 
     def matrices(self, param: torch.Tensor) -> Matrices | None:
@@ -154,11 +157,15 @@ class Settings:
 
     def feedback_for(self, param: torch.Tensor) -> str | None:
         """Where this parameter's rounding errors wait."""
+        if is_quantized(param):
+            return "momentum"
         setting = self.options.error_feedback if param.itemsize == 2 else None
         return None if self.method and setting == "momentum" else setting
 
     def layout(self, param: torch.Tensor, name: str) -> Layout:
         """That of a parameter's moments: plain, coded or factored."""
+        if is_quantized(param) and (obstacle := self.rule.why_no_feedback(self.hyper)):
+            raise weights.refusal(name, obstacle)
         factors = matrices.buffers() if (matrices := self.matrices(param)) else ()
         moments = rule_layout(self.rule_for(param), param, name, self.options, self.offload)
         if self.feedback_for(param) == "int8":

@@ -75,7 +75,7 @@ class ChangeDetector:
         entries += [(row, "step") for row in range(len(names)) if counts]
         self._owners, self._names = [row for row, _ in entries], [key for _, key in entries]
         self._rows = len(names)
-        self._is_wrapped = any(type(grad) is not _Tensor for grad in active.grads)
+        self._is_wrapped = not dtensor.PLAIN.issuperset(map(type, (*active.grads, *active.params)))
         self._is_sharded = any(map(dtensor.is_sharded, active.grads))
         flat, self._distributions = self.gather(active)
         scales = len(scale_rows(list(map(dtensor.local, active.grads))))
@@ -92,7 +92,7 @@ class ChangeDetector:
 
     def gather(self, active: Active) -> tuple[list[torch.Tensor], list[Any]]:
         """This rank's part of the gradients, the weights, the named tensors and the scales of
-        packed gradients; and how each is sharded, if some are DTensors."""
+        coded ones; and how each is sharded, if some are DTensors."""
         _, grads, params, states = active
         owners = map(states.__getitem__, self._owners)
         flat = [*grads, *params, *map(operator.getitem, owners, self._names)]

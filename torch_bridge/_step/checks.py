@@ -4,17 +4,18 @@ import torch
 
 from torch_bridge import _tensors
 from torch_bridge._distributed import dtensor
-from torch_bridge._routes.packing import packed_form
+from torch_bridge._routes.packing import memory_of, packed_form
 
 
 def check_param(param: torch.Tensor, name: str) -> None:
+    """It may be quantized."""
     if torch.nn.parameter.is_lazy(param):
         raise ValueError(
             f"{name} has no shape yet; run the model once before this optimizer is built"
         )
     if dtensor.is_sharded(param):
         dtensor.locate(param, name)
-    _tensors.check_plain(name, dtensor.local(param))
+    _tensors.check_plain(name, memory_of(param))
     if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
         raise TypeError(
             f"{name} was flattened by FullyShardedDataParallel, which hides its shape and "
@@ -40,7 +41,7 @@ def check_gradient(grad: torch.Tensor, param: torch.Tensor, name: str) -> None:
     """Raises unless the gradient fits its parameter. Call `check_param` and `settled` first."""
     if dtensor.is_sharded(grad) != dtensor.is_sharded(param):
         raise TypeError(f"only one of {name} and its gradient is a DTensor; shard both alike")
-    shard, weight, label = dtensor.local(grad), dtensor.local(param), f"the gradient of {name}"
+    shard, weight, label = dtensor.local(grad), memory_of(param), f"the gradient of {name}"
     if packed := packed_form(shard):
         shard = packed.codes
     else:

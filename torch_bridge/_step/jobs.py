@@ -50,8 +50,14 @@ def rule_job(
         moments += (dtensor.local(state[WEIGHT_ERROR]),)
         names, error = [*names[:count], *error, *names[count:]], ()
     source, source_format = in_slot(dtensor.local(grad))
-    operands = Operands(source, dtensor.local(param), moments, tuple(map(state.get, factors)))
-    body = Step(rule, format=format, source_format=source_format, error_feedback=feedback)
+    weight, weight_format = in_slot(dtensor.local(param))
+    operands = Operands(source, weight, moments, tuple(map(state.get, factors)))
+    formats: Any = {
+        "format": format,
+        "source_format": source_format,
+        "weight_format": weight_format,
+    }
+    body = Step(rule, error_feedback=feedback, **formats)
     request = Request.of(body, operands, position, dtensor.locate(param), settings.backend)
     sizes = matrices.sizes() if (matrices := settings.matrices(param)) else ()
     member = request.member._replace(group=group, matrix=sizes)

@@ -20,7 +20,7 @@ from kernels_pallas.rules.feedback import next_rate
 from torch_bridge._distributed import dtensor, owners
 from torch_bridge._routes import launch, overlap
 from torch_bridge._routes.devices import refuse_in_capture
-from torch_bridge._routes.packing import scale_rows
+from torch_bridge._routes.packing import memory_of, scale_rows
 from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
 from torch_bridge._state.layout import LAST_RATE, Group, State, last_rate, param_name, places_of
@@ -68,14 +68,15 @@ def active_params(
 def _in_rows(jobs: list[Job], active: Active) -> dict[int, Job]:
     """Gives each job its row, and its operands their places among a step's tensors. A parameter
     that is listed twice takes one step."""
-    scales_at = scale_rows(list(map(dtensor.local, active.grads)))
+    scales_at = scale_rows(list(map(dtensor.local, (*active.grads, *active.params))))
     placed, seen, end = {}, set(), 2 * len(jobs)
     for row, (job, param) in enumerate(zip(jobs, active.params, strict=True)):
         start, end = end, end + len(job.keys)
         if job.request:
             indices = [row, len(jobs) + row, *range(start, start + len(job.moments))]
-            if row in scales_at:  # they come before any factors
-                indices.insert(len(indices) - len(job.request.work.dtypes.factors), scales_at[row])
+            factors_at = len(indices) - len(job.request.work.dtypes.factors)
+            coded = (x for x in (len(jobs) + row, row) if x in scales_at)  # the weight first
+            indices[factors_at:factors_at] = map(scales_at.__getitem__, coded)
             job = job._replace(
                 request=job.request.at(row, indices), error_at=(end - 1) * len(job.error)
             )
@@ -120,7 +121,7 @@ class Plan:
         `replicas`, if there is one, share the work of a method."""
         placed, params = _in_rows(jobs, active), active.params
         requests = [job.request for job in placed.values() if job.request and not job.plan]
-        turns = overlap.turns([dtensor.local(params[x.member.row]) for x in requests])
+        turns = overlap.turns([memory_of(params[x.member.row]) for x in requests])
         self.launches, devices = launch.prepare(requests, turns)
         matrices = {row: job for row, job in placed.items() if job.plan and params[row].numel()}
         waves = pieces.waves(list(matrices.values()), active, settings, replicas)

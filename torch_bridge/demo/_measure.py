@@ -16,7 +16,7 @@ import torch_bridge
 from torch_bridge._routes.selection import likely_route
 from torch_bridge.demo import finetune
 from torch_bridge.demo._inputs import Corpus
-from torch_bridge.demo._memory import peak_memory
+from torch_bridge.demo._memory import held_bytes, peak_memory
 
 _EVALUATIONS = 4
 _WEIGHED_STEP = 2  # the first that finds the optimizer's state in place, and its kernels compiled
@@ -59,7 +59,7 @@ class _Meter(transformers.TrainerCallback):
         if state.global_step + 1 == min(_WEIGHED_STEP, state.max_steps):
             buffers = (x for each in self._trainer.optimizer.state.values() for x in each.values())
             held = *self._trainer.model.parameters(), *filter(torch.is_tensor, buffers)
-            self.held_bytes = sum(x.nbytes for x in held)
+            self.held_bytes = held_bytes(held)
             self.peak = self._weighing.enter_context(peak_memory(args.device.type))
         self._began = self._now()
 
@@ -80,7 +80,7 @@ def measure(name: str, model_name: str, corpus: Corpus, steps: int) -> Run:
         trainer: Any = finetune.make_trainer(model_name, corpus.train, recipe, steps, folder)
         for printer in (transformers.ProgressCallback, transformers.PrinterCallback):
             trainer.remove_callback(printer)
-        with tqdm(desc=f"{name:<25}", total=steps, unit="step", mininterval=1) as progress:
+        with tqdm(desc=f"{name:<26}", total=steps, unit="step", mininterval=1) as progress:
             trainer.add_callback(meter := _Meter(trainer, corpus.held_out, progress))
             trainer.train()
     seconds = statistics.median(meter.seconds[_WEIGHED_STEP:] or meter.seconds[-1:])

@@ -5,10 +5,12 @@ import dataclasses
 import itertools
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+
+from torch_bridge._routes.packing import with_codes
 
 
 @dataclasses.dataclass
@@ -32,3 +34,8 @@ def peak_memory(device_type: str) -> Iterator[Peak]:
         events = json.loads(path.read_text("utf-8"))["traceEvents"]
     changes = sorted((x["ts"], x["args"]["Bytes"]) for x in events if x.get("name") == "[memory]")
     peak.bytes = max(itertools.accumulate((change for _, change in changes), initial=0))
+
+
+def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """A quantized weight counts with its codes and scales."""
+    return sum(x.nbytes for x in with_codes(list(tensors)))

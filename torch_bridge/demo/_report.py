@@ -10,7 +10,7 @@ from torch_bridge.demo._measure import Run
 
 def table(runs: Sequence[Run]) -> str:
     """The first run is the baseline."""
-    row = "{:<26}{:>14}{:>9}{:>10}{:>18}  {}".format
+    row = "{:<27}{:>14}{:>9}{:>10}{:>18}  {}".format
     lines = [row("", "held-out loss", "vs fp32", "tokens/s", "peak bytes/param", "route")]
     lines += [
         row(
@@ -34,7 +34,7 @@ def plot(runs: Sequence[Run], path: Path) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     losses, memory, speed = figure.subplots(1, 3, width_ratios=(3, 2, 2))
     names, colours = [run.name for run in runs], [f"C{i}" for i in range(len(runs))]
-    for run, colour, marker in zip(runs, colours, "sxo^v", strict=True):
+    for run, colour, marker in zip(runs, colours, "sxo^vD", strict=True):
         steps, values = zip(*run.curve.items(), strict=True)
         losses.plot(steps, values, color=colour, marker=marker, fillstyle="none", label=run.name)
     losses.set(xlabel="step", ylabel="held-out loss")

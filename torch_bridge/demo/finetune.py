@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained language model in transformers' Trainer. Copy this file to start.
 
-halfstep is the three lines that name `torch_bridge`.
+halfstep is the lines that name `torch_bridge`.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ MICRO_BATCHES = 2
 class Recipe(NamedTuple):
     dtype: torch.dtype  # of the weights; products are bfloat16 in every recipe
     halfstep: dict[str, Any] | None = None  # its options, or None for the Trainer's own AdamW
+    has_int8_weights: bool = False
 
 
 _INT8 = {"state_dtype": "int8", "grad_dtype": "int8"}
@@ -25,6 +26,7 @@ RECIPES = {
     "halfstep": Recipe(torch.bfloat16, {}),
     "halfstep, int8": Recipe(torch.bfloat16, _INT8),
     "halfstep, int8, factored": Recipe(torch.bfloat16, {**_INT8, "factored": True}),
+    "halfstep, int8 weights too": Recipe(torch.bfloat16, {**_INT8, "factored": True}, True),
 }
 
 
@@ -35,6 +37,8 @@ def make_trainer(
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     if recipe.dtype != torch.float32:
         torch_bridge.cast_model(model, recipe.dtype)
+    if recipe.has_int8_weights:
+        torch_bridge.quantize_weights(model)
     torch_bridge.hf.fuse_loss(model)  # optional: the loss without the memory of the logits
     arguments = transformers.TrainingArguments(
         folder,

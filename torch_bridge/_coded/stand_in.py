@@ -1,4 +1,4 @@
-"""What the two tensors that can stand in `.grad` share: a packed gradient, and a spent one."""
+"""A tensor with no memory of its own, all of whose operations come to Python."""
 
 import functools
 from collections.abc import Callable
@@ -43,24 +43,24 @@ def _sum_of_squares(
     return finish(squares).to(options.get("dtype") or grad.dtype)
 
 
-class GradientStandIn(torch.Tensor):
-    """A tensor with a gradient's shape and dtype and no memory, all of whose operations come to
-    `__torch_dispatch__`. A subclass has a table of those that it implements."""
+NORMS: dict[str, Callable[..., Any]] = {
+    "linalg_vector_norm": functools.partial(_sum_of_squares, torch.sqrt),
+    "linalg__powsum": functools.partial(_sum_of_squares, torch.clone),  # DTensor's
+}
+"""For a stand-in whose method `squares` gives the sum of its squares, or else None."""
+
+
+class StandIn(torch.Tensor):
+    """A subclass has a table of the operations that it implements."""
 
     # By name. Each takes the stand-in first, and may return NotImplemented.
-    operations: ClassVar[dict[str, Callable[..., Any]]] = {
-        "linalg_vector_norm": functools.partial(_sum_of_squares, torch.sqrt),
-        "linalg__powsum": functools.partial(_sum_of_squares, torch.clone),  # DTensor's
-    }
+    operations: ClassVar[dict[str, Callable[..., Any]]]
 
     def __new__(cls, like: torch.Tensor, *_: Any, device: Any = None) -> Any:
+        layout = like.shape, like.stride(), like.storage_offset()
         return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=device or like.device
+            cls, *layout, dtype=like.dtype, device=device or like.device
         )
-
-    def squares(self) -> float | torch.Tensor | None:
-        """The sum of the gradient's squares, in at least float32, if it is at hand."""
-        raise NotImplementedError
 
     @classmethod
     def otherwise(cls, function: Any, args: Any, kwargs: Any) -> Any:
