@@ -16,6 +16,7 @@ NEED_TRANSFORMERS = (
     "accumulating",
     "adafactor",
     "trainer_memory",
+    "llama_8b",
 )
 _JAX, _TORCH, _BOTH = ("jax",), ("torch",), ("jax", "torch")
 # Each with the frameworks that it times. On a machine with a GPU, all of them must see it.
