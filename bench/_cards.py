@@ -21,11 +21,11 @@ def target(card: str) -> GPUTarget:
     return GPUTarget("cuda", int(card[3:]), 32)
 
 
-def compiled(kernel: Any, card: str, long_indices: bool = False) -> dict[str, Any]:
+def compiled(kernel: Any, card: str, many_registers: bool = False) -> dict[str, Any]:
     """Each stage's code, for a kernel that takes a table."""
     signature = {name: "*i64" if name == "table" else "*fp64" for name in kernel.arg_names}
     gpu = target(card)
-    options = source.compiler_options(gpu.warp_size, gpu.backend == "hip", long_indices)
+    options = source.compiler_options(gpu.warp_size, gpu.backend == "hip", many_registers)
     return triton.compile(triton.compiler.ASTSource(kernel, signature), gpu, options).asm
 
 

@@ -48,7 +48,7 @@ class _Kernel(NamedTuple):
     jitted: Any
     chunk: int = layout.STEP_CHUNK
     unrolled: int = 1
-    long_indices: bool = False
+    many_registers: bool = False
 
 
 def _step(
@@ -62,7 +62,7 @@ def _step(
     if feedback == "int8":
         dtypes = dtypes._replace(moments=(*dtypes.moments, error_byte.DTYPE))
     jitted = source.load(source.step_source(body, dtypes, huge, gaps))
-    return _Kernel(jitted, long_indices=huge or gaps > 1 or bool(dtypes.factors))
+    return _Kernel(jitted, many_registers=source.needs_many_registers(body, dtypes, huge, gaps))
 
 
 _KERNELS: dict[str, Callable[[], _Kernel]] = {
@@ -107,7 +107,7 @@ _KERNELS: dict[str, Callable[[], _Kernel]] = {
 
 def measure(name: str) -> Row:
     kernel = _KERNELS[name]()
-    cubin = _cards.compiled(kernel.jitted, _CARD, kernel.long_indices)["cubin"]
+    cubin = _cards.compiled(kernel.jitted, _CARD, kernel.many_registers)["cubin"]
     counts = _cards.instructions(cubin, kernel.chunk, kernel.unrolled)
     used = _cards.resources(cubin)
     return {

@@ -29,7 +29,7 @@ from bench._table import Row, Table
 from bench._timing import on_gpu, torch_device, wait_for_torch
 
 MODELS = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"  # the second only on a GPU
-_VOCABULARY, _ROWS, _LENGTH = 4096, 4, 64
+_VOCABULARY, _ROWS, _LENGTH = 2048, 2, 64
 _RATE, _WARM_UP, _EVALUATIONS = 1e-5, 100, 6
 
 
@@ -71,7 +71,7 @@ def _task(name: str, small: bool) -> _Task:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         model.resize_token_embeddings(_VOCABULARY)
         tokens = torch.tensor(_python_source(name))
-    model, held_out = model.bfloat16().float().to(torch_device()), 8 if small else 512
+    model, held_out = model.bfloat16().float().to(torch_device()), 8 if small else 256
     rows = tokens.unfold(0, _LENGTH + 1, _LENGTH + 1)
     rows = rows[torch.randperm(len(rows))]
     start = torch.zeros(held_out, 1, dtype=torch.long, device=model.device)

@@ -141,8 +141,10 @@ def _check_quantized(
         if id(weight) in quantized and i not in settled and not is_absent(grad):
             raise refusal(
                 f"params{jax.tree_util.keystr(path)}",
-                "tx either has another optimizer for it, or hides ours in a branch (use "
-                "skip_nonfinite=True for apply_if_finite, and jax_opt.accumulate for MultiSteps)",
+                "tx does not hand it to our Adam or SGD. In place of apply_if_finite and "
+                "MultiSteps, use skip_nonfinite=True and jax_opt.accumulate. If tx has links of "
+                "optax's with state, or labels that go by names, pass error_feedback='momentum' "
+                "and call tx.init(dequantize_weights(params))",
             )
 
 

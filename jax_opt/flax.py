@@ -8,6 +8,7 @@ from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
+from jax_opt._quantize import dequantize_weights
 from jax_opt._step import step
 
 __all__ = ["Optimizer", "TrainState"]
@@ -35,7 +36,9 @@ class Optimizer(nnx.Optimizer):
         nnx.update(model, new)
         nnx.update(self.opt_state, nnx.state(state))
         self.step[...] += 1
-        return jax.tree.map(lambda after, before: after - before, new, params)
+        return jax.tree.map(
+            lambda after, before: after - before, *dequantize_weights((new, params))
+        )
 
 
 class TrainState(train_state.TrainState):

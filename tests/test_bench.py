@@ -28,7 +28,7 @@ def test_each_suite_measures_something(tmp_path):
 @pytest.mark.slow
 def test_the_visit_to_a_gpu(tmp_path):
     run_python("-m", "bench.gpu", "--small", "--out", tmp_path, **QUICK_COMPILE)
-    assert "X·Xᵀ" in (tmp_path / "gpu.md").read_text("utf-8")
+    assert "Everything ran and passed" in (tmp_path / "gpu.md").read_text("utf-8")
     results = json.loads((tmp_path / "training" / "results.json").read_text())
     assert results["machine"]["jax"] == jax.__version__
     assert results["tables"][0]["rows"][-1]["ms"] > 0

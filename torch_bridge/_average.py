@@ -1,5 +1,6 @@
 """An exponential moving average of 16-bit weights."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from kernels_pallas.elementwise.body import AVERAGE
 from kernels_pallas.elementwise.operands import Operands
 from torch_bridge._distributed import dtensor
 from torch_bridge._routes.launch import Job, launcher
+from torch_bridge._routes.packing import in_slot
 from torch_bridge._state.settings import plain
 from torch_bridge._step import checks
 from torch_bridge._step.interrupts import DeferredInterrupt
@@ -27,8 +29,7 @@ def _noise_count(shard: torch.Tensor, count: int) -> int:
 
 def _check_pair(name: str, average: torch.Tensor, weight: torch.Tensor) -> None:
     checks.check_param(average, name)
-    for tensor in average, weight:
-        check_plain(name, dtensor.local(tensor))
+    check_plain(name, dtensor.local(average))
     if (average.shape, average.device) != (weight.shape, weight.device):
         raise ValueError(
             f"{name} has shape {tuple(average.shape)} on {average.device}, and the model's has "
@@ -49,8 +50,11 @@ class _Averaging:
         for position, (average, weight) in enumerate(zip(averages, weights, strict=True)):
             weight = checks.settled(weight, average)
             _check_pair(f"averaged tensor {position}", average, weight)
-            operands = Operands(dtensor.local(weight), dtensor.local(average))
-            job = Job(AVERAGE, operands, position, 0, dtensor.locate(average))
+            source, format = in_slot(dtensor.local(weight))
+            body = dataclasses.replace(AVERAGE, source_format=format) if format else AVERAGE
+            job = Job(
+                body, Operands(source, dtensor.local(average)), position, 0, dtensor.locate(average)
+            )
             jobs.setdefault(id(average), job)  # one that is listed twice moves once
         counted = [x._replace(steps=_noise_count(x.operands.weight, count)) for x in jobs.values()]
         seed = (self._seed + _SALT) % 2**64

@@ -31,7 +31,7 @@ from torch_bridge._routes.devices import before_using_jax
 from torch_bridge._routes.packing import is_quantized
 from torch_bridge._routes.route import count_for_jax
 from torch_bridge._state import layout
-from torch_bridge._state.layout import LAST_RATE, WEIGHT_ERROR, Group, State
+from torch_bridge._state.layout import RECENT_RATE, WEIGHT_ERROR, Group, State
 
 
 class _Pairing:
@@ -155,8 +155,8 @@ def to_optax_state(optimizer: torch.optim.Optimizer, params: Any) -> Any:
     )
     own = make_state(pairing.state_type, list(map(jnp.int32, counts)), fields)
     errors = rates = None
-    if pairing.error_feedback == "momentum" or any(LAST_RATE in x for x in states):
-        rates = jnp.array([state.get(LAST_RATE, 0.0) for state in states], jnp.float32)
+    if pairing.error_feedback == "momentum" or any(RECENT_RATE in x for x in states):
+        rates = jnp.array([state.get(RECENT_RATE, 0.0) for state in states], jnp.float32)
     if pairing.error_feedback == "int8":
         each = (_to_jax(x[WEIGHT_ERROR]) if WEIGHT_ERROR in x else None for x in states)
         errors = pairing.treedef.unflatten(each)
@@ -171,17 +171,17 @@ def load_optax_state(optimizer: torch.optim.Optimizer, params: Any, state: Any) 
     """
     pairing = _Pairing(optimizer, params)
     places, feedback = places_of(state), list[State]({} for _ in pairing.states)
-    for each, rate in zip(feedback, state.last_rates if places.momentum else (), strict=False):
-        each.update({LAST_RATE: float(rate)} if rate else {})
+    for each, rate in zip(feedback, state.recent_rates if places.momentum else (), strict=False):
+        each.update({RECENT_RATE: float(rate)} if rate else {})
     errors = pairing.treedef.flatten_up_to(state.weight_error) if places.byte else ()
     for each, error in zip(feedback, errors, strict=False):
         each.update({} if error is None else {WEIGHT_ERROR: _to_torch(error)})
-    # Quantized weights have last rates with any setting.
+    # Quantized weights have recent rates with any setting.
     is_told = places.momentum and not any(map(is_quantized, pairing.params))
     setting = "int8" if places.byte else "momentum" if is_told else None
     check_state(state := state.inner_state if places else state, pairing.state_type)
     states: list[State] = [
-        {k: x for k, x in old.items() if k not in (LAST_RATE, WEIGHT_ERROR)}
+        {k: x for k, x in old.items() if k not in (RECENT_RATE, WEIGHT_ERROR)}
         | new
         | {"step": int(state.count)}
         for old, new in zip(pairing.states, feedback, strict=True)

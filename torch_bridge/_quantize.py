@@ -69,6 +69,9 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Parameter]:
 def _hidden_matrices(model: nn.Module, skipped: set[nn.Parameter]) -> dict[str, nn.Parameter]:
     found = roles.roles_in(model)
     found |= role_guesses.guesses(model, found)
+    # cuDNN needs the weights of a recurrent layer in one plain block of memory.
+    recurrent = (x for x in model.modules() if isinstance(x, nn.RNNBase))
+    skipped = skipped.union(*(x.parameters() for x in recurrent))
     return {
         name: param
         for name, param in model.named_parameters()
@@ -80,24 +83,42 @@ def _hidden_matrices(model: nn.Module, skipped: set[nn.Parameter]) -> dict[str, 
     }
 
 
-def _swap(param: nn.Parameter, values: torch.Tensor) -> None:
+def _swap(param: Any, values: torch.Tensor) -> None:
     """The parameter remains the same object, so ties and optimizers keep it."""
     new = nn.Parameter(values, param.requires_grad)
     new.grad = param.grad
-    # Libraries mark parameters with attributes. Ours go, since the swap ends their hooks.
+    # Libraries mark parameters with attributes. Ours go, and come back by themselves.
     own = ("_whole", "packed", "_is_param", "_halfstep_watchers")
     vars(new).update({name: x for name, x in vars(param).items() if name not in own})
     torch.utils.swap_tensors(param, new)
+    # A swap leaves the hooks listed, but autograd calls them only once they are assigned again.
+    for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
+        setattr(param, hooks, getattr(param, hooks))
+
+
+@torch.no_grad()
+def _convert(params: dict[str, nn.Parameter], function: Any) -> None:
+    """Converts all or none: each is first swapped with an alias of itself, as a trial."""
+    for name, param in params.items():
+        try:
+            _swap(param, param.detach())
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{name} is still in use, and cannot be converted. Delete any outputs of the model "
+                "that have a graph, and convert it before it is compiled."
+            ) from error
+    for param in params.values():
+        _swap(param, function(param.detach()))
 
 
 def quantize_weights(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
     """Holds the model's hidden matrices and experts in 8 bits, in place, and returns it.
 
-    Embeddings, heads, routers, vectors and convolutions stay as they are, and so do matrices with
-    fewer than 4,096 elements or rows that are not whole groups of 64. Products still run in
-    bfloat16: a weight is decoded at each use. `SRAdam`, `SRAdamW` and `SRSGD` with momentum train
-    such weights, and feed their rounding errors back. `state_dict` gives bfloat16 copies on the
-    host, and `load_state_dict` takes any floating-point weights.
+    Embeddings, heads, routers, vectors, convolutions and recurrent layers stay as they are, and so
+    do matrices with fewer than 4,096 elements or rows that are not whole groups of 64. Products
+    still run in bfloat16: a weight is decoded at each use. `SRAdam`, `SRAdamW` and `SRSGD` with
+    momentum train such weights, and feed their rounding errors back. `state_dict` gives bfloat16
+    copies on the host, and `load_state_dict` takes any floating-point weights.
 
     Args:
       model: a bfloat16 module on any device, before it is compiled, sharded or wrapped in DDP.
@@ -119,9 +140,7 @@ def quantize_weights(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
                 f"{name} is {param.dtype}, and quantize_weights takes bfloat16; call "
                 "torch_bridge.cast_model(model) first"
             )
-    for param in chosen.values():
-        if not is_quantized(param):
-            _swap(param, _quantized(param))
+    _convert({name: x for name, x in chosen.items() if not is_quantized(x)}, _quantized)
     for module in model.modules():
         if _own_quantized(module) and _HOOKS not in vars(module):
             vars(module)[_HOOKS] = (
@@ -135,8 +154,7 @@ def dequantize_weights(model: _Model) -> _Model:
     """Gives each quantized weight of the model its own bfloat16 memory again, with exactly the same
     values. It works in place, and returns the model."""
     _check_model(model, "dequantize_weights")
-    for param in filter(is_quantized, model.parameters()):
-        _swap(param, param.detach().clone())
+    _convert({name: x for name, x in model.named_parameters() if is_quantized(x)}, torch.clone)
     for module in model.modules():
         for hook in vars(module).pop(_HOOKS, ()):
             hook.remove()

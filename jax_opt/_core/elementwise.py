@@ -112,7 +112,7 @@ def step_rule(
     for rate, same in alike.values():
         numbers, setting = {**hyper, "learning_rate": rate}, bodies[same[0]].error_feedback
         if setting == "momentum":
-            numbers["last_rate"] = last = _lowest([call.feedback[row] for row in same])
+            numbers["recent_rate"] = last = _lowest([call.feedback[row] for row in same])
             following = next_rate(jnp.asarray(rate, jnp.float32), last, scaling.active)
             feedback |= dict.fromkeys(same, following)
         body = Step(leading, error_feedback=setting)
@@ -135,10 +135,10 @@ def step_rule(
     return values, list(map(moments.held_in, results, held))
 
 
-def _lowest(last_rates: list[jax.Array]) -> jax.Array:
+def _lowest(recent_rates: list[jax.Array]) -> jax.Array:
     """They differ only if some leaves have missed steps. The lowest then shrinks the others'
     momenta more than they need, which is safe. Zeros stand for leaves that owe nothing."""
-    rates = jnp.stack(last_rates)
+    rates = jnp.stack(recent_rates)
     return jnp.min(rates, where=rates > 0, initial=jnp.max(rates))
 
 

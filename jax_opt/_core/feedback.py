@@ -21,8 +21,8 @@ class ErrorFeedbackState(NamedTuple):
 
     inner_state: Any
     weight_error: Any  # with "int8": a tree like the parameters, of a byte for each 16-bit element
-    # With "momentum" or quantized weights: for each leaf, the rate at which its error is owed.
-    last_rates: Any
+    # With "momentum" or quantized weights: an entry for each leaf that has a momentum.
+    recent_rates: Any
 
     @property
     def count(self) -> jax.Array:  # type: ignore[override]
@@ -52,7 +52,7 @@ class Places(NamedTuple):
 def places_of(state: Any) -> Places:
     if not isinstance(state, ErrorFeedbackState):
         return Places(False, False)
-    has_rates = state.last_rates is not None
+    has_rates = state.recent_rates is not None
     return Places(state.weight_error is not None or not has_rates, has_rates)
 
 
@@ -68,30 +68,33 @@ def around(places: Places, leaves: Leaves, inner_state: Any) -> Any:
     errors = (zeros_like(x, error_byte.DTYPE) if is_narrow(x) else None for x in leaves.stored)
     if not places:
         return inner_state
-    rates = jnp.zeros(len(leaves.nodes), jnp.float32) if places.momentum else None
+    rates = None
+    if places.momentum:
+        rates = jnp.zeros(len(leaves.with_momentum(inner_state)), jnp.float32)
     return ErrorFeedbackState(inner_state, leaves.unflatten(errors) if places.byte else None, rates)
 
 
-def _parts(state: ErrorFeedbackState, leaves: Leaves) -> tuple[list[Any], list[Any]]:
-    """The byte and the last rate of each node, where it has them."""
-    places, nothing = places_of(state), [None] * len(leaves.nodes)
-    if places.momentum and jnp.shape(state.last_rates) != (len(nothing),):
-        raise ValueError(f"state.last_rates does not have a rate for each leaf. {STATE_CURE}")
-    name = "state.weight_error"
-    return (
-        leaves.nodes_of(name, state.weight_error, STATE_CURE) if places.byte else nothing,
-        list(jnp.unstack(state.last_rates)) if places.momentum else nothing,
-    )
+def _parts(state: ErrorFeedbackState, leaves: Leaves) -> tuple[Any, dict[int, jax.Array]]:
+    """The bytes and the recent rates, by position."""
+    errors, rates, places = None, {}, places_of(state)
+    if places.byte:
+        errors = list(leaves.nodes_of("state.weight_error", state.weight_error, STATE_CURE))
+    if places.momentum:
+        positions = leaves.with_momentum(state.inner_state)
+        if jnp.shape(state.recent_rates) != (len(positions),):
+            raise ValueError(f"state.recent_rates does not have a rate for each leaf. {STATE_CURE}")
+        rates = dict(zip(positions, jnp.unstack(state.recent_rates), strict=True))
+    return errors, rates
 
 
 def hand_out(
     setting: str | None, state: ErrorFeedbackState, leaves: Leaves, call: StepCall
 ) -> list[Any]:
-    """The `call`'s feedback: each leaf's byte or last rate, or None if it has neither."""
+    """The `call`'s feedback: each leaf's byte or recent rate, or None if it has neither."""
     (errors, rates), own = _parts(state, leaves), []
     for row, (i, param) in enumerate(zip(leaves.positions, call.params, strict=True)):
         if is_quantized(param) or (setting == "momentum" and is_narrow(param)):
-            own.append(rates[i])
+            own.append(rates.get(i))
         elif setting == "int8" and is_narrow(param):
             found = getattr(errors[i], "shape", None), getattr(errors[i], "dtype", None)
             if found != (param.shape, error_byte.DTYPE):
@@ -109,7 +112,7 @@ def take_back(
     old: ErrorFeedbackState, leaves: Leaves, results: Sequence[Any], inner_state: Any
 ) -> tuple[list[jax.Array], ErrorFeedbackState]:
     """Parts each result that is a pair of a value and its feedback."""
-    (errors, rates), places = map(list, _parts(old, leaves)), places_of(old)
+    (errors, rates), places = _parts(old, leaves), places_of(old)
     for i, result in zip(leaves.positions, results, strict=True):
         if type(result) is tuple:
             (errors if result[1].dtype == error_byte.DTYPE else rates)[i] = result[1]
@@ -117,7 +120,7 @@ def take_back(
     return [x[0] if type(x) is tuple else x for x in results], ErrorFeedbackState(
         inner_state,
         leaves.unflatten(trained, old.weight_error) if places.byte else None,
-        jnp.stack(rates) if places.momentum and rates else old.last_rates,
+        jnp.stack([*rates.values()]) if rates else old.recent_rates,
     )
 
 

@@ -200,6 +200,13 @@ class Leaves:
     def state_buffer(self, name: str, tree: Any) -> list[jax.Array]:
         return self.matching(f"state.{name}", tree, STATE_CURE)
 
+    def with_momentum(self, state: Any) -> list[int]:
+        """The positions of the leaves that have a momentum for their errors. Muon's matrices have
+        no "mu"."""
+        name = "mu" if hasattr(state, "mu") else "momentum"
+        nodes = self.nodes_of(f"state.{name}", getattr(state, name, None), STATE_CURE)
+        return [i for i, node in enumerate(nodes) if jax.tree.leaves(node)]
+
     def in_state(self, paths: Sequence[Any]) -> Sequence[Any]:
         """How these parameters' paths end in a state. Lookahead's is of its fast weights."""
         if not isinstance(self.params, optax.LookaheadParams):

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jax_opt._backends.selection import Selection, device_kind, select
 from jax_opt._core.arguments import SharedOptions, check_number, seed_words
 from jax_opt._core.guard import find_scaling
-from jax_opt._core.leaves import STATE_CURE, Leaves
+from jax_opt._core.leaves import Leaves
 from jax_opt._core.quantized import is_quantized
 from kernels_pallas.elementwise.body import Step
 from kernels_pallas.elementwise.scaling import GradScaling, Limits
@@ -73,7 +73,7 @@ class StepCall:
     selection: Selection = dataclasses.field(metadata={"static": True})
     skip_nonfinite: bool = dataclasses.field(metadata={"static": True})
     emits_update: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # for each leaf
-    feedback: list[Any]  # for each leaf: its error's byte, its last rate, or None
+    feedback: list[Any]  # for each leaf: its error's byte, its recent rate, or None
     links: list[Links | None]
 
     def only(self, chosen: Sequence[bool]) -> "StepCall":
@@ -136,14 +136,13 @@ class PendingStep(NamedTuple):
     extra: dict[str, Any]
 
     def rows_with_momentum(self) -> set[int]:
-        """The rows whose errors go into their momentum. Muon's matrices have no "mu" for that."""
-        if getattr(self.state, "last_rates", None) is None:
+        """The rows whose errors go into their momentum."""
+        if getattr(self.state, "recent_rates", None) is None:
             return set()
         if self.options.error_feedback != "momentum":
             return {row for row, x in enumerate(self.leaves.stored) if is_quantized(x)}
-        name = "mu" if hasattr(self.state, "mu") else "momentum"
-        nodes = self.leaves.nodes_of(f"state.{name}", getattr(self.state, name), STATE_CURE)
-        return {row for row, i in enumerate(self.leaves.positions) if jax.tree.leaves(nodes[i])}
+        positions = set(self.leaves.with_momentum(self.state))
+        return {row for row, i in enumerate(self.leaves.positions) if i in positions}
 
     def take(
         self, outputs: Output | Sequence[Output], links: Mapping[int, Links] | None = None

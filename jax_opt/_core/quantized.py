@@ -28,6 +28,11 @@ def decoded(node: Any) -> Any:
         return node
     if isinstance(node.codes, optax.MaskedNode):
         return node.codes
+    if (node.codes.dtype, node.scales.dtype) != (jnp.int8, coded.SCALE_DTYPE):
+        raise TypeError(
+            f"a quantized weight has {node.codes.dtype} codes and {node.scales.dtype} scales; call "
+            "dequantize_weights before casting or changing the parameters"
+        )
     if isinstance(node.codes, jax.ShapeDtypeStruct):
         return node.codes.update(dtype=DTYPE)
     return _decoded(node)

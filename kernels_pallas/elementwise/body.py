@@ -59,7 +59,7 @@ class Step:
       source_format, weight_format: the same for the gradient, and for the weight. A coded weight
         is always written, and never emits an update.
       error_feedback: where the weight's rounding error waits. With "int8" the last of the moments
-        is its byte, and with "momentum" the hyperparameters have a "last_rate".
+        is its byte, and with "momentum" the hyperparameters have a "recent_rate".
       has_links: whether the last two factors are those of later links of an optax chain, which
         make factor * update + offset of the update. Only XLA runs such a body.
     """
@@ -110,7 +110,7 @@ class Step:
         rate, own = self.rule.scalars(hyper, count, times)
         scalars = [*SharedScalars(rate, self.rule.decay_rate(hyper), grad_factor, active), *own]
         if self.error_feedback == "momentum":
-            rates = rate, hyper["learning_rate"], hyper["last_rate"]
+            rates = rate, hyper["learning_rate"], hyper["recent_rate"]
             scalars += feedback.scalars(self.rule, own, *rates)
         return scalars
 

@@ -179,14 +179,14 @@ def trace_preparation(body: Step) -> Program:
     """What a kernel derives for each tensor before it steps the elements.
 
     The inputs are the body's hyperparameters, the gradients' factor, the two words of the seed and
-    of the count, the tensor's position, and the rate of its last step.
+    of the count, the tensor's position, and its recent rate.
     The outputs are the scalars and the key's two words.
     """
 
     def prepare(
-        hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any, last_rate: Any
+        hyper: Any, grad_factor: Any, seed: Any, count: Index, position: Any, recent_rate: Any
     ) -> Any:
-        named = dict(zip(body.hyperparameters, hyper, strict=True), last_rate=last_rate)
+        named = dict(zip(body.hyperparameters, hyper, strict=True), recent_rate=recent_rate)
         scalars = body.scalars(named, cycled_count(count), grad_factor, 1.0, operator.mul)
         words = body.key_words(seed, count, position)
         return (

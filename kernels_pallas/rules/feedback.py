@@ -6,7 +6,10 @@ the error back to the weight over the next steps, and errors no longer add up. T
 and others, 2026, arXiv 2601.22101).
 
 Where a step is far below the weight's spacing, the momentum is then mostly error, which a rise in
-the rate would multiply. There the momentum shrinks as the rate rises.
+the rate would multiply. So there it shrinks when the rate jumps. That also loses its gradients'
+part, and must therefore be rare. A jump counts only if it passes the *recent rate*: the highest so
+far, which fades over some hundreds of steps. In return, at a rate far below the recent one only
+part of each error is fed back, which adds noise but no bias.
 """
 
 from typing import Any, NamedTuple
@@ -21,34 +24,39 @@ from kernels_pallas.rules.rule import Product, Rule
 SETTINGS = None, "momentum", "int8"
 
 _SMALLEST_REACH = 2.0**-80  # times the rate; below this, the momentum could overflow
+_FADING = np.float32(0.998)  # of the recent rate, at each step
 _MOST_OWED = 2.0  # spacings
 
 
 class FeedbackScalars(NamedTuple):
     share: ArrayLike  # the direction that moves the weight by 1 over all later steps
     idle: ArrayLike  # the part of that which suffices for an element that gets no gradient
-    shrink: ArrayLike  # the last rate over this one, if that is higher
+    shrink: ArrayLike  # of a momentum that is mostly error; 1 unless the rate has jumped
     threshold: ArrayLike  # the spacing above which the momentum is mostly error
 
 
-def scalars(rule: Rule, own: Any, rate: Any, learning_rate: Any, last_rate: Any) -> FeedbackScalars:
-    """`rate` multiplies the direction. `last_rate` is 0 if no error has been fed back yet."""
+def scalars(
+    rule: Rule, own: Any, rate: Any, learning_rate: Any, recent_rate: Any
+) -> FeedbackScalars:
+    """`rate` multiplies the direction. `recent_rate` is 0 if no error has been fed back yet."""
     reach, usual, idle = rule.reach(own)
     moves = jnp.abs(rate * reach) > _SMALLEST_REACH
-    has_risen = (jnp.abs(learning_rate) > last_rate) & (last_rate > 0)
     share = jnp.where(moves, 1 / jnp.where(moves, rate * reach, 1.0), 0.0)
-    return FeedbackScalars(
-        share,
-        idle,
-        jnp.where(has_risen, last_rate / jnp.where(has_risen, jnp.abs(learning_rate), 1.0), 1.0),
-        # A waiting error is about half a spacing.
-        2 * last_rate * reach * usual,
-    )
+    # A return to the recent rate may at most double an error that is fed back now.
+    size = jnp.where(learning_rate != 0, jnp.abs(learning_rate), 1.0)
+    part = size / jnp.maximum(size, recent_rate * 0.5)
+    # Errors fade from the momentum faster than a gentler rise multiplies them.
+    harmless = recent_rate * (1 + 0.5 / jnp.maximum(reach, 1.0))
+    has_jumped = (jnp.abs(learning_rate) > harmless) & (recent_rate > 0)
+    shrink = jnp.where(has_jumped, harmless / size, 1.0)
+    # A waiting error is about half a spacing.
+    return FeedbackScalars(share * part, idle, shrink, 2 * recent_rate * reach * usual)
 
 
-def next_rate(learning_rate: Any, last_rate: Any, is_taken: Any, xp: Any = jnp) -> Any:
-    """The rate at which the errors are owed after this step. A rate of zero feeds none back."""
-    return xp.where(is_taken & (learning_rate != 0), abs(learning_rate), last_rate)
+def next_rate(learning_rate: Any, recent_rate: Any, is_taken: Any, xp: Any = jnp) -> Any:
+    """The recent rate after this step, from float32 values. A rate of zero feeds no error back."""
+    highest = xp.maximum(abs(learning_rate), recent_rate * _FADING)
+    return xp.where(is_taken & (learning_rate != 0), highest, recent_rate)
 
 
 class Spacing(NamedTuple):

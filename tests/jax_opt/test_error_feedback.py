@@ -81,6 +81,28 @@ def test_a_pause_and_a_new_warm_up(setting):
     assert ulps_from_float32(adamw, setting, cycle * 2) < 2
 
 
+@pytest.mark.parametrize(
+    "cycle",
+    [
+        np.linspace(1, 0, 100),
+        1 - np.abs(np.linspace(-0.9, 0.9, 40)),
+        np.random.default_rng(0).uniform(0.8, 1.2, 50),
+        [1, 0.01],
+    ],
+    ids=["restarts", "triangles", "jitter", "alternating"],
+)
+def test_a_rate_that_often_rises_loses_no_update(cycle):
+    def moved(dtype, **options):
+        rates = 1e-5 * jnp.array(cycle)
+        tx = adamw(lambda count: rates[count % len(rates)], **options)
+        return wide(WEIGHTS) - wide(repeat(tx, jnp.ones(SHAPE), WEIGHTS.astype(dtype), 1000)[0])
+
+    exact = moved("float32")
+    got, without = moved("bfloat16", error_feedback="momentum"), moved("bfloat16")
+    assert got.mean() == pytest.approx(exact.mean(), rel=0.03)
+    assert np.std(got - exact) < 0.6 * np.std(without - exact)
+
+
 @each_setting
 def test_rows_that_seldom_have_a_gradient(setting):
     assert ulps_from_float32(adamw, setting, SHORT * 2, seen=0.01) < 1
@@ -286,3 +308,12 @@ def test_float32_weights_go_in_and_come_out_with_8_more_bits(dtype):
     assert np.all(np.abs(wide(got["a"]) - wide(masters["a"])) <= (high - low) / 512)
     assert_rounded_from(params["a"], wide(got["a"]), 0)
     assert_same_bits(got["b"], masters["b"])
+
+
+def test_leaves_that_are_no_arrays_may_be_missing_at_init():
+    """As in an Equinox model, which is filtered for `init` alone."""
+    tx = adamw(1e-3, error_feedback="momentum")
+    state = tx.init({"activation": None, "weight": WEIGHTS})
+    params = {"activation": jnp.tanh, "weight": WEIGHTS}
+    got, _ = jax_opt.step(tx, {"activation": None, "weight": GRADS}, state, params)
+    assert np.mean(got["weight"] != WEIGHTS) > 0.9

@@ -184,9 +184,23 @@ def test_bad_calls():
     params, tx = quantize_weights(TREE), adamw(1e-3)
     with pytest.raises(ValueError, match=r"use jax_opt\.step"):
         tx.update(GRADS, tx.init(params), params)
+    with pytest.raises(TypeError, match="call dequantize_weights before casting"):
+        dequantize_weights(jax.tree.map(lambda x: x.astype("bfloat16"), params))
     with pytest.raises(TypeError, match="cast it to bfloat16"):
         quantize_weights(optax.tree.cast(TREE, "float32"))
     with pytest.raises(ValueError, match=r"mask chooses params\['mlp'\]\['bias'\]"):
         quantize_weights(TREE, True)
     with pytest.raises(ValueError, match="no hidden matrix"):
         quantize_weights({"embed": WEIGHT})
+
+
+def test_a_link_with_state_of_its_own_starts_from_decoded_weights():
+    def make(**options):
+        return optax.chain(optax.trace(0.5), adamw(1e-3, **options))
+
+    params, tx = quantize_weights(TREE), make(error_feedback="momentum")
+    with pytest.raises(ValueError, match=r"tx\.init\(dequantize_weights\(params\)\)"):
+        repeat(make(), GRADS, params, 1)
+    got, _ = repeat(tx, GRADS, params, 20, tx.init(dequantize_weights(params)))
+    moves = wide(dequantize_weights(got)["mlp"]["kernel"]) - wide(WEIGHT)
+    assert np.mean(moves * np.sign(wide(GRADS["embed"]))) == pytest.approx(-0.02, rel=0.1)

@@ -34,9 +34,9 @@ def sft(args, dtype=torch.bfloat16):
     )
 
 
-def dpo(args, dtype=torch.bfloat16):
+def dpo(args, dtype=torch.bfloat16, width=32):
     data = columns(prompt=(0, 2), chosen=(2, 5), rejected=(5, 8))
-    models = llama(dtype), llama(dtype)
+    models = llama(dtype, width=width), llama(dtype, width=width)
     return trl.DPOTrainer(
         *models, args(trl.DPOConfig), train_dataset=data, processing_class=tokenizer()
     )

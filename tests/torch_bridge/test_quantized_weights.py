@@ -285,3 +285,34 @@ def test_bad_calls():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             quantize_weights(model, **options)
+
+
+def test_hooks_go_on_being_called():
+    model, calls = Model(), []
+    model.experts.register_hook(lambda _: calls.append("before"))
+    model.experts.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
+    for convert in quantize_weights, dequantize_weights:
+        loss_of(convert(model)).backward()
+    assert calls == ["before", "after"] * 2
+
+
+def test_a_model_that_is_in_use_is_left_whole():
+    output = (model := Model()).up(torch.ones(2, 64, dtype=BF16, requires_grad=True))
+    with pytest.raises(RuntimeError, match=r"up\.weight is still in use"):
+        quantize_weights(model)
+    assert coded_names(model) == []
+    del output
+    assert quantize_weights(model).share_memory().experts.codes.is_shared()
+
+
+def test_recurrent_layers_stay_plain():
+    model = nn.ModuleList([nn.LSTM(64, 64), nn.Linear(64, 64)]).bfloat16()
+    assert coded_names(quantize_weights(model)) == ["1.weight"]
+
+
+def test_it_is_averaged_into_a_plain_copy(one_route_a_device):
+    update = torch_bridge.get_ema_multi_avg_fn(0.5)
+    update([average := torch.zeros(3, 64, 128, dtype=BF16)], [weight := quantized().experts])
+    assert torch.equal(2 * average, weight)
+    with pytest.raises(ValueError, match="averaged tensor 0 has been quantized"):
+        update([weight], [average])

@@ -55,9 +55,9 @@ each_card = pytest.mark.parametrize(
 )
 
 
-def compiled(kernel, card, long_indices=False):
+def compiled(kernel, card, many_registers=False):
     """The bits of each of the kernel's loads and stores of global memory. It must not spill."""
-    code = _cards.compiled(kernel, card, long_indices)
+    code = _cards.compiled(kernel, card, many_registers)
     if "amdgcn" in code:
         spills = r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)"
         assert set(re.findall(spills, code["amdgcn"])) == {"0"}
@@ -115,7 +115,7 @@ def test_a_step_with_int8_moments(card, rule, gaps):
 @pytest.mark.parametrize("name", ["errors in momentum", "errors in int8", "factored, int8 weights"])
 def test_a_step_with_error_feedback(card, name):
     kernel = instructions._KERNELS[f"AdamW, int8, {name}"]()
-    assert compiled(kernel.jitted, card, kernel.long_indices).count(("store", 64)) >= 4
+    assert compiled(kernel.jitted, card, kernel.many_registers).count(("store", 64)) >= 4
 
 
 @each_card

@@ -158,6 +158,10 @@ class QuantizedWeight(CodedTensor):
             raise weights.refusal("this weight", "has no bfloat16 memory for a kernel to use")
         return self._whole.codes.data_ptr()
 
+    def share_memory_(self) -> "QuantizedWeight":
+        self._whole.map(torch.Tensor.share_memory_)
+        return self
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight(shape={tuple(self.shape)}, device='{self.device}')"
 

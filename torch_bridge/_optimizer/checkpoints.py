@@ -33,8 +33,8 @@ class Checkpoints(GroupsAndState):
         for key, state in saved["state"].items():
             if isinstance(state, dict) and (type(state), type(state.get("step", 0))) != (dict, int):
                 saved["state"][key] = {**state, "step": int(state["step"])}
-                if layout.LAST_RATE in state:
-                    saved["state"][key][layout.LAST_RATE] = float(state[layout.LAST_RATE])
+                if layout.RECENT_RATE in state:
+                    saved["state"][key][layout.RECENT_RATE] = float(state[layout.RECENT_RATE])
         for group in saved["param_groups"]:
             group["skipped_steps"] = int(group["skipped_steps"])
             for name, value in group.items():

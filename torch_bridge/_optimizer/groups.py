@@ -158,7 +158,7 @@ class GroupsAndState(torch.optim.Optimizer):
         refuse_in_capture("create state")
         state = layout.zeros(self._layout(group, param, name), param)
         if self._settings_for(group, param).feedback_for(param) == "momentum":
-            state[layout.LAST_RATE] = 0.0
+            state[layout.RECENT_RATE] = 0.0
         return state
 
     def _new_states(self, group_index: int) -> dict[torch.Tensor, State]:

@@ -65,7 +65,7 @@ class DeviceValues(NamedTuple):
     rates: Sequence[torch.Tensor | None] = ()  # float32; each replaces its group's
     factor: torch.Tensor | None = None  # float32; multiplies every group's
     active: torch.Tensor | None = None  # bool
-    counts_are_addresses: bool = False  # of int64 tensors, and the last rates of float32 ones
+    counts_are_addresses: bool = False  # of int64 tensors, and the recent rates of float32 ones
 
 
 ALL_ON_HOST = DeviceValues()
@@ -81,7 +81,7 @@ class StepValues(NamedTuple):
     counts: Sequence[int]  # the steps that each row has taken
     written: set[int]  # a launch adds a row as it first changes that row's tensors
     on_device: DeviceValues = ALL_ON_HOST
-    last_rates: Sequence[Any] = ()  # of each row, if some feed their errors into the momentum
+    recent_rates: Sequence[Any] = ()  # of each row, if some feed their errors into the momentum
 
 
 def count_for_jax(steps: int) -> np.int32:

@@ -23,7 +23,7 @@ class Fields(NamedTuple):
     position: int
     group: int
     steps: int
-    last_rate: int = 0  # the bits of a float64
+    recent_rate: int = 0  # the bits of a float64
 
 
 _STEPS, _ADDRESSES = Fields._fields.index("steps"), len(Fields._fields)
@@ -66,8 +66,8 @@ class Table:
 
     def refresh(self, step: StepValues, tensors: Tensors) -> None:
         self._copy_counts(step.counts)
-        if step.last_rates:
-            self._copy_rates[step.on_device.counts_are_addresses](step.last_rates)
+        if step.recent_rates:
+            self._copy_rates[step.on_device.counts_are_addresses](step.recent_rates)
         if tensors.addresses is not self._addresses:
             knows_others = tensors.only_sources_move and self._addresses
             (self._copy_sources if knows_others else self._copy_addresses)(tensors.addresses)

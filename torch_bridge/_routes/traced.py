@@ -50,10 +50,10 @@ def _scalars_and_keys(
     static: tuple[Step, int], numbers: jax.Array, words: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The body's scalars, and the two words of the key at each of so many positions. `numbers` and
-    the seed in `words` are a group's in `StepValues`, but that the last rate comes first. The last
-    two words are the count of steps."""
+    the seed in `words` are a group's in `StepValues`, but that the recent rate comes first. The
+    last two words are the count of steps."""
     (body, position_count), count = static, Index(words[2], words[3])
-    hyper = dict(zip(("last_rate", *body.hyperparameters), numbers, strict=False))
+    hyper = dict(zip(("recent_rate", *body.hyperparameters), numbers, strict=False))
     scaling = GradScaling(numbers[-1], True)
     scalars = step_scalars(body, hyper, cycled_count(count), scaling, numbers.dtype)
     keys = derive_key(body.key_words(words, count, jnp.arange(position_count)))
@@ -97,12 +97,12 @@ class TracedRoute(Route):
                 kernel = Kernel(work.body, member.place.gaps, member.place.huge)
                 past = (
                     step.counts[member.row],
-                    step.last_rates[member.row] if step.last_rates else 0,
+                    step.recent_rates[member.row] if step.recent_rates else 0,
                 )
                 alike[kernel, step.groups[member.group], *past].append(member)
-            for (kernel, (low, high, *numbers), count, last_rate), same in alike.items():
+            for (kernel, (low, high, *numbers), count, recent_rate), same in alike.items():
                 words = np.array([low, high, *Index.of(count)], np.uint32)
-                arrays = np.array([last_rate, *numbers], precision), words
+                arrays = np.array([recent_rate, *numbers], precision), words
                 shared = self._for_scalars().run(
                     _scalars_and_keys, static, *arrays, elementwise=True
                 )

@@ -42,7 +42,7 @@ from torch_bridge._tensors import jax_dtype, torch_dtype
 _REFERENCE = TorchOperations(HOST, ONLY_XLA)
 _MATRICES = Matrices((2, 515, 320), 1)  # each of several tiles, with ragged ones at its edges
 _SEED, _COUNTS, _GRAD_FACTOR = (1, 2), (0, 7), 0.25
-_LAST_RATES = 0.0, 1e-4
+_RECENT_RATES = 0.0, 1e-4
 
 faults: dict[tuple[str, torch.device], str] = {}
 """Why a route was passed over on a device."""
@@ -85,13 +85,15 @@ def check_step(route: Route, device: torch.device, work: Work, huge: bool, gap_c
 
     rate, *hyper = trial.numbers(len(work.body.hyperparameters))
     steps = [
-        StepValues([(*_SEED, rate, *hyper, _GRAD_FACTOR)], _COUNTS, set(), last_rates=_LAST_RATES)
+        StepValues(
+            [(*_SEED, rate, *hyper, _GRAD_FACTOR)], _COUNTS, set(), recent_rates=_RECENT_RATES
+        )
     ]
     if route.reads_device_values:  # as in a step that is clipped, or captured
         on_device = functools.partial(torch.tensor, device=device)
         live_rate, factor = (on_device(x, dtype=torch.float32) for x in (rate, _GRAD_FACTOR))
         counts = Tensors.located(list(map(on_device, _COUNTS)))
-        last = Tensors.located([on_device(x, dtype=torch.float32) for x in _LAST_RATES])
+        last = Tensors.located([on_device(x, dtype=torch.float32) for x in _RECENT_RATES])
         live = DeviceValues([live_rate], factor, on_device(True), counts_are_addresses=True)
         steps.append(
             StepValues([(*_SEED, 0, *hyper, 1)], counts.addresses, set(), live, last.addresses)

@@ -14,18 +14,18 @@ from torch_bridge._distributed import dtensor
 from torch_bridge._routes.packing import elements_at_once
 from torch_bridge._routes.torch_ops import program
 from torch_bridge._state import layout, recoding
-from torch_bridge._state.layout import LAST_RATE, WEIGHT_ERROR, Layout, State
+from torch_bridge._state.layout import RECENT_RATE, WEIGHT_ERROR, Layout, State
 from torch_bridge._tensors import jax_dtype
 
 
 def setting_of(state: State) -> str | None:
-    return "int8" if WEIGHT_ERROR in state else "momentum" if LAST_RATE in state else None
+    return "int8" if WEIGHT_ERROR in state else "momentum" if RECENT_RATE in state else None
 
 
 def safe_at_any_rate(name: str, rule: Rule, state: State) -> State:
     """The same state with no errors in its momentum, which is then decoded. `rule` is the one that
     steps the parameter."""
-    if LAST_RATE not in state:
+    if RECENT_RATE not in state:
         return state
     state = dict(recoding.decoded(name, rule, state, torch.float32))
     mean, *roots = (state[buffer.torch_name] for buffer in rule.buffers)
@@ -35,7 +35,7 @@ def safe_at_any_rate(name: str, rule: Rule, state: State) -> State:
     root = dtensor.local(roots[0]).float() if roots else None
     safe = without_errors(dtensor.local(mean).float(), root, layout.step_count(name, state), torch)
     state[rule.buffers[0].torch_name] = dtensor.with_local(mean, safe.to(mean.dtype))
-    del state[LAST_RATE]
+    del state[RECENT_RATE]
     return state
 
 
@@ -44,7 +44,7 @@ def with_setting(
 ) -> State:
     """The state that this setting needs. An error that can no longer be kept is dropped."""
     if setting == "momentum":
-        state = {**state, LAST_RATE: layout.last_rate(name, state)}
+        state = {**state, RECENT_RATE: layout.recent_rate(name, state)}
     else:
         state = recoding.in_layout(name, rule, safe_at_any_rate(name, rule, state), wanted, param)
     if setting != "int8":

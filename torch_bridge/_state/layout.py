@@ -1,7 +1,7 @@
 """What a parameter's state holds: "step", and a tensor for each buffer.
 
 "step" is an int or, where a CUDA graph has to count its own steps, an int64 on the device. With
-error_feedback="momentum" there is also "last_lr": a float or, likewise, a float32 on the device.
+error_feedback="momentum" there is also "recent_lr": a float or, likewise, a float32 on the device.
 """
 
 import functools
@@ -23,7 +23,7 @@ Group = dict[str, Any]
 State = dict[str, Any]
 
 _HOST = torch.device("cpu")
-WEIGHT_ERROR, LAST_RATE = "weight_error", "last_lr"
+WEIGHT_ERROR, RECENT_RATE = "weight_error", "recent_lr"
 
 
 class BufferLayout(NamedTuple):
@@ -195,10 +195,10 @@ def step_count(name: str, state: State) -> int:
     raise ValueError(f"the state 'step' of {name} is {step!r}; set it to the steps taken so far")
 
 
-def last_rate(name: str, state: State) -> float:
-    rate = state.get(LAST_RATE, 0.0)
+def recent_rate(name: str, state: State) -> float:
+    rate = state.get(RECENT_RATE, 0.0)
     rate = rate.item() if torch.is_tensor(rate) and rate.numel() == 1 else rate
-    arguments.check_number(f"the state {LAST_RATE!r} of {name}", rate)
+    arguments.check_number(f"the state {RECENT_RATE!r} of {name}", rate)
     return float(rate)
 
 

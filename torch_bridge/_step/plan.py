@@ -9,10 +9,12 @@ A plan holds no tensor, so whatever the user frees or offloads is really gone.
 
 import array
 import collections
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kernels_pallas.elementwise.scaling import GradScaling
@@ -23,7 +25,7 @@ from torch_bridge._routes.devices import refuse_in_capture
 from torch_bridge._routes.packing import memory_of, scale_rows
 from torch_bridge._routes.route import ALL_ON_HOST, DeviceValues, Number, StepValues, Tensors
 from torch_bridge._routes.triton.route import count_steps
-from torch_bridge._state.layout import LAST_RATE, Group, State, last_rate, param_name, places_of
+from torch_bridge._state.layout import RECENT_RATE, Group, State, param_name, places_of, recent_rate
 from torch_bridge._state.settings import Rates, Settings
 from torch_bridge._step import checks, pieces
 from torch_bridge._step.changes import Active, ChangeDetector
@@ -92,18 +94,23 @@ def _place_counts(active: Active, on_device: bool) -> None:
             refuse_in_capture("move its counts of steps")
             count = int(state["step"])
             state["step"] = torch.full((), count, device=param.device) if on_device else count
-        if LAST_RATE in state and not _is_placed(state):
-            rate = last_rate("a parameter", state)
+        if RECENT_RATE in state and not _is_placed(state):
+            rate = recent_rate("a parameter", state)
             like: Any = {"dtype": torch.float32, "device": param.device}
-            state[LAST_RATE] = torch.full((), rate, **like) if on_device else rate
+            state[RECENT_RATE] = torch.full((), rate, **like) if on_device else rate
 
 
 def _is_placed(state: State) -> bool:
-    """Whether a launch can take the last rate as it is: beside the count."""
-    rate, count = state[LAST_RATE], state["step"]
+    """Whether a launch can take the recent rate as it is: beside the count."""
+    rate, count = state[RECENT_RATE], state["step"]
     if type(count) is int:
         return type(rate) is float and rate >= 0
     return torch.is_tensor(rate) and (rate.dtype, rate.device) == (torch.float32, count.device)
+
+
+@functools.lru_cache(maxsize=64)  # since the parameters of a group all ask the same
+def _next_on_host(rate: float, recent_rate: float) -> float:
+    return float(next_rate(np.float32(rate), np.float32(recent_rate), True, np))
 
 
 class Plan:
@@ -139,7 +146,7 @@ class Plan:
         _place_counts(active, self.counts_on_device)
         fed = (x.member for x in requests if x.work.body.error_feedback == "momentum")
         self.fed_groups = {member.row: member.group for member in fed}  # of each such row
-        # Last rates stay with the counts, so beside counts of the host it must know the rates.
+        # Recent rates stay with the counts, so beside counts of the host it must know the rates.
         self.rate_devices = self.devices if self.counts_on_device or not self.fed_groups else ()
         self.detector = ChangeDetector(active, [x.keys for x in jobs], self.counts_on_device)
 
@@ -164,15 +171,15 @@ class Plan:
         words = array.array("Q", map(_ADDRESS, counts) if self.counts_on_device else counts)
         if self.waves and self._leads_in(words) != self._leads:
             raise ValueError("the matrices belong in other pieces")
-        return PlannedStep(self, active, words, tensors, self._last_rates(active.states))
+        return PlannedStep(self, active, words, tensors, self._recent_rates(active.states))
 
-    def _last_rates(self, states: list[State]) -> Sequence[Any]:
+    def _recent_rates(self, states: list[State]) -> Sequence[Any]:
         """Each row's or, if those are on its device, their address."""
         rates: list[Any] = [0] * len(states) if self.fed_groups else []
         for row in self.fed_groups:
             if not _is_placed(states[row]):
-                raise ValueError("a last rate has been edited")
-            rate = states[row][LAST_RATE]
+                raise ValueError("a recent rate has been edited")
+            rate = states[row][RECENT_RATE]
             rates[row] = rate.data_ptr() if self.counts_on_device else rate
         return rates
 
@@ -185,7 +192,7 @@ class PlannedStep(NamedTuple):
     active: Active
     counts: Sequence[int]  # each row's steps or, if those are on its device, their address
     tensors: Tensors
-    last_rates: Sequence[Any]
+    recent_rates: Sequence[Any]
 
     def squares(self, unit: Number) -> Number:
         """The sum of (gradient * unit) ** 2. Every rank must call this."""
@@ -203,7 +210,7 @@ class PlannedStep(NamedTuple):
         groups = []
         for group, each in enumerate(settings):
             groups.append((*each.seed, rates.numbers[group], *each.numbers, each.sign * factor))
-        return StepValues(groups, self.counts, set(), live, self.last_rates)
+        return StepValues(groups, self.counts, set(), live, self.recent_rates)
 
     def run_rules(self, settings: Sequence[Settings], rates: Rates, scaling: GradScaling) -> None:
         plan, values = self.plan, self._values(settings, rates, scaling)
@@ -238,15 +245,16 @@ class PlannedStep(NamedTuple):
                 count_steps(addresses, values.on_device.active, device)
 
     def _keep_rates(self, values: StepValues) -> None:
-        """Notes the rate at which each row that was written has fed its errors back."""
+        """Updates the recent rate of each row that was written."""
         states, (rates, _, active, on_device) = self.active.states, values.on_device
         alike = collections.defaultdict(list)
         for row in values.written & self.plan.fed_groups.keys():
             group = self.plan.fed_groups[row]
             if on_device:
-                alike[group, states[row][LAST_RATE].device].append(states[row][LAST_RATE])
-            elif rate := values.groups[group][2]:
-                states[row][LAST_RATE] = abs(rate)
+                alike[group, states[row][RECENT_RATE].device].append(states[row][RECENT_RATE])
+            else:
+                state = states[row]
+                state[RECENT_RATE] = _next_on_host(values.groups[group][2], state[RECENT_RATE])
         for (group, device), kept in alike.items():
             old, live = torch.stack(kept), rates[group] if rates else None
             new = old.new_full((), values.groups[group][2]) if live is None else live.to(device)

@@ -147,8 +147,8 @@ extern "C" int halfstep_step_at(int64_t id, const int64_t* table, const float* n
     leaf.size = next();
     leaf.origin = next();
     int64_t position = next(), group = next(), steps = next(), rate_bits = next();
-    double last_rate;
-    std::memcpy(&last_rate, &rate_bits, sizeof last_rate);
+    double recent_rate;
+    std::memcpy(&recent_rate, &rate_bits, sizeof recent_rate);
     leaf.source = reinterpret_cast<char*>(next());
     leaf.weight = leaf.value = reinterpret_cast<char*>(next());
     for (int m = 0; m < kernel->moment_count; ++m) leaf.moments[m] = reinterpret_cast<char*>(next());
@@ -156,7 +156,7 @@ extern "C" int halfstep_step_at(int64_t id, const int64_t* table, const float* n
     leaf.gap_count = gap_count, leaf.gaps = gaps.data() + 2 * gap_count * row;
     for (int64_t i = 0; i < 2 * gap_count; ++i) gaps[2 * gap_count * row + i] = next();
     kernel->prepare(numbers + group * kernel->number_count, seeds + 2 * group, steps, position,
-                    last_rate, leaf);
+                    recent_rate, leaf);
   }
   Run(leaves, TorchTeam(threads));
   return 0;

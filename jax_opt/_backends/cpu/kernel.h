@@ -33,7 +33,7 @@ struct Kernel {
   void (*run)(const Leaf&, int64_t begin, int64_t end);
   // Derives a leaf's scalars and key.
   void (*prepare)(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
-                  float last_rate, Leaf&);
+                  float recent_rate, Leaf&);
   int number_count;  // the hyperparameters, then the factor of the gradients
   int moment_count;  // of all the arrays in a leaf's `moments`
   int factor_count;

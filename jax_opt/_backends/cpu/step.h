@@ -94,12 +94,12 @@ void StepRange(const Leaf& leaf, int64_t begin, int64_t end) {
 
 // The order of inputs and outputs is that of `trace_preparation` in the printer.
 void Prepare(const float* numbers, const uint32_t* seed, uint64_t count, uint32_t position,
-             float last_rate, Leaf& leaf) {
+             float recent_rate, Leaf& leaf) {
   FloatPair in[kNumberCount + 6], out[kScalarCount + 2], *next = in;
   for (int i = 0; i < kNumberCount; ++i) *next++ = Twice(Splat(numbers[i]));
   const uint32_t words[] = {seed[0], seed[1], uint32_t(count), uint32_t(count >> 32), position};
   for (uint32_t word : words) *next++ = (FloatPair)Each(word);
-  *next = Twice(Splat(last_rate));
+  *next = Twice(Splat(recent_rate));
   Preparation(in, out);
   for (int i = 0; i < kScalarCount; ++i) leaf.scalars[i] = out[i].first[0];
   for (int i = 0; i < 2; ++i) leaf.key[i] = ((Words)out[kScalarCount + i].first)[0];

@@ -13,9 +13,9 @@ from torch_bridge._routes.triton.layout import Header
 
 
 @functools.cache
-def _options(device: torch.device, long_indices: bool) -> dict[str, Any]:
+def _options(device: torch.device, many_registers: bool) -> dict[str, Any]:
     lanes = torch.cuda.get_device_properties(device).warp_size if device.type == "cuda" else 32
-    return source.compiler_options(lanes, bool(torch.version.hip), long_indices)
+    return source.compiler_options(lanes, bool(torch.version.hip), many_registers)
 
 
 def _upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -39,12 +39,12 @@ def launch(
     programs: int,
     table: np.ndarray,
     device: torch.device,
-    long_indices: bool = False,
+    many_registers: bool = False,
     *more: torch.Tensor,
 ) -> None:
     """Starts a kernel whose first argument is a table."""
     arguments = _upload(table, device), *more
-    start(kernel, programs, device, arguments, _options(device, long_indices))
+    start(kernel, programs, device, arguments, _options(device, many_registers))
 
 
 def address(value: torch.Tensor | None, device: torch.device, held: list[torch.Tensor]) -> int:

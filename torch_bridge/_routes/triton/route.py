@@ -75,7 +75,9 @@ class _StepLaunch:
         huge = any(member.place.huge for member in members)
         dtypes = work.dtypes.map(_tensors.jax_dtype)
         self._kernel = _step_kernel(work.body, dtypes, huge, fields.gap_count)
-        self._long_indices = huge or fields.gap_count > 1 or bool(dtypes.factors)
+        self._many_registers = source.needs_many_registers(
+            work.body, dtypes, huge, fields.gap_count
+        )
 
     def _point_to(self, values: DeviceValues) -> list[torch.Tensor]:
         """Writes their addresses. Returns what must stay alive until the launch."""
@@ -97,7 +99,7 @@ class _StepLaunch:
         is_set = on_device is ALL_ON_HOST and self._points_to_none
         _held = None if is_set else self._point_to(on_device)
         launching.launch(
-            self._kernel, self._programs, self._table, self._device, self._long_indices
+            self._kernel, self._programs, self._table, self._device, self._many_registers
         )
         written.update(self._fields.rows)
 

@@ -166,13 +166,13 @@ def step_source(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> str
         "number0 = load_or(tl.load(record), number0)",
         f"number{numbers - 1} *= load_or(tl.load(table + FACTOR), tl.full((), 1, tl.float32))",
         "steps = load_or(steps * tl.load(table + COUNTS_ARE_ADDRESSES), steps)",
-        "last_rate = load_or(last_rate * tl.load(table + COUNTS_ARE_ADDRESSES), "
-        "last_rate.to(tl.float64, bitcast=True).to(tl.float32))"
+        "recent_rate = load_or(recent_rate * tl.load(table + COUNTS_ARE_ADDRESSES), "
+        "recent_rate.to(tl.float64, bitcast=True).to(tl.float32))"
         if body.error_feedback == "momentum"
-        else "last_rate = number0",
+        else "recent_rate = number0",
         f"{_names('derived', body.scalar_count + 2)} = prepare({_names('number', numbers)}"
         f"tl.load(words + {words.seed}), tl.load(words + {words.seed + 1}), "
-        "low(steps), high(steps), low(position), last_rate)",
+        "low(steps), high(steps), low(position), recent_rate)",
         f"origin += start{''.join(f' + start // run{i} * gap{i}' for i in gaps)}",
         *(
             f"address{i} += start // {span} * {dtype.itemsize}"
@@ -228,15 +228,17 @@ def halfstep_kernel(table, sums):
 """
 
 
-def compiler_options(warp_size: int, is_amd: bool, long_indices: bool) -> dict[str, Any]:
-    """`long_indices` is for kernels whose indices have two words or several gaps, or find
-    factors."""
+def needs_many_registers(body: Step, dtypes: Operands, huge: bool, gap_count: int) -> bool:
+    return huge or gap_count > 1 or bool(dtypes.factors) or body.error_feedback == "int8"
+
+
+def compiler_options(warp_size: int, is_amd: bool, many_registers: bool) -> dict[str, Any]:
     options = {
         "num_warps": layout.BLOCK // layout.THREAD_SHARE // warp_size,
         "enable_fp_fusion": False,
     }
     # Given no budget of registers, NVIDIA's assembler sometimes spills a little to get by with 64.
-    return options if is_amd else options | {"maxnreg": 128 if long_indices else 80}
+    return options if is_amd else options | {"maxnreg": 128 if many_registers else 80}
 
 
 @functools.cache
