@@ -19,7 +19,7 @@ demo-torch: $(VENV)/has-demo-torch
 	$(BIN)/python -m torch_bridge.demo $(ARGS)
 
 test: test-environment
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not later_case" $(ARGS)
 
 test-all: test-environment
 	$(PYTEST) $(ARGS)

@@ -15,14 +15,19 @@ from bench._options import Options
 from bench._table import Table
 from bench._timing import Contender, on_gpu, race, rows, torch_device, wait_for_torch
 from bench.memory import llama
+from torch_bridge._coded.weight import QuantizedWeight
 
 _MICRO_BATCHES = 4
-_INT8 = {"state_dtype": "int8"}
+_INT8: dict[str, Any] = {"state_dtype": "int8"}
 
 
-def _with_gradients(shapes: Shapes, **options: Any) -> tuple[Any, list[Any], list[torch.Tensor]]:
+def _with_gradients(
+    shapes: Shapes, quantizes: bool = False, **options: Any
+) -> tuple[Any, list[Any], list[torch.Tensor]]:
     like: Any = {"dtype": torch.bfloat16, "device": torch_device()}
-    params = [torch.nn.Parameter(0.02 * torch.randn(shape, **like)) for shape in shapes]
+    weights: Any = (0.02 * torch.randn(shape, **like) for shape in shapes)
+    weights = map(QuantizedWeight.nearest_to, weights) if quantizes else weights
+    params = list(map(torch.nn.Parameter, weights))
     optimizer = torch_bridge.SRAdamW(params, **options)
     addends = [torch.randn_like(param) for param in params]
     torch.autograd.backward(params, [x.clone() for x in addends])
@@ -54,8 +59,12 @@ def _passes(model: Any, tokens: int, count: int) -> None:
         torch.nn.functional.cross_entropy(model(ids), ids).backward()
 
 
-def _training(sizes: tuple[int, int, int], tokens: int, grad_dtype: str | None) -> Contender:
+def _training(
+    sizes: tuple[int, int, int], tokens: int, grad_dtype: str | None, quantizes: bool = False
+) -> Contender:
     model, options = llama(*sizes), {**_INT8, "grad_dtype": grad_dtype, "max_grad_norm": 1.0}
+    if quantizes:
+        torch_bridge.quantize_weights(model)
     optimizer = torch_optimizer("torch_bridge.SRAdamW", options, model.parameters())
 
     def step() -> None:
@@ -111,6 +120,9 @@ def run(options: Options) -> Iterator[Table]:
         "halfstep factored, int8 gradients": partial(
             _stepping, shapes, factored=True, grad_dtype="int8"
         ),
+        "halfstep, int8 weights too": partial(
+            _stepping, shapes, factored=True, grad_dtype="int8", quantizes=True
+        ),
     }
     yield Table(f"A step on {of}", rows(race(steps), "halfstep int8 state"))
 
@@ -118,6 +130,9 @@ def run(options: Options) -> Iterator[Table]:
     tokens *= 32 if on_gpu() else 1
     makers = {"halfstep bf16 gradients": None, "halfstep int8 gradients": "int8"}
     trainings = {name: partial(_training, sizes, tokens, x) for name, x in makers.items()}
+    trainings["halfstep int8 gradients and weights"] = partial(
+        _training, sizes, tokens, "int8", True
+    )
     results = race(trainings, 1 if options.small else 5, dict.fromkeys(makers, 1))
     title = f"A clipped training step of a Llama: {_MICRO_BATCHES} micro-batches of {tokens} tokens"
     yield Table(title, rows(results, "halfstep bf16 gradients"))

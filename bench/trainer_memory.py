@@ -111,6 +111,10 @@ def run(options: Options) -> Iterator[Table]:
     table = [row_of(name, partial(_peak, sizes, *choice)) for name, choice in choices.items()]
     yield Table(title.format(*sizes), table)
     if not options.small:
+        # With so few tokens, nearly every parameter is quantized.
+        sizes, chosen = (*sizes[:2], 64), {k: x for k, x in ours.items() if "int8 weights" in k}
+        table = [row_of(name, partial(_peak, sizes, *x)) for name, x in chosen.items()]
+        yield Table(title.format(*sizes), table)
         models = {"ResNet-50": _resnet, "Stable Diffusion's UNet": _unet}
         yield Table(
             "AdamW's int8 state", [row_of(k, partial(_state, x)) for k, x in models.items()]

@@ -25,6 +25,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Most of the time goes to compiling each case of a test, so `make test` takes only one."""
+    seen = set()
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("gpu")):
+            if (test := item.nodeid.partition("[")[0]) in seen:
+                item.add_marker("later_case")
+            seen.add(test)
+
+
 def pytest_runtest_setup(item):
     framework = "torch" if item.path.parent.name == "torch_bridge" else "jax"
     if item.get_closest_marker("gpu") and not sees_a_gpu(framework):

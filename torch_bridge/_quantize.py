@@ -10,6 +10,7 @@ from torch import nn
 from kernels_pallas.formats import weights
 from torch_bridge._coded.weight import DTYPE, QuantizedWeight
 from torch_bridge._distributed import dtensor
+from torch_bridge._gradients.hooks import mend_after_swap
 from torch_bridge._optimizer import role_guesses, roles
 from torch_bridge._routes.packing import is_quantized
 
@@ -91,9 +92,7 @@ def _swap(param: Any, values: torch.Tensor) -> None:
     own = ("_whole", "packed", "_is_param", "_halfstep_watchers")
     vars(new).update({name: x for name, x in vars(param).items() if name not in own})
     torch.utils.swap_tensors(param, new)
-    # A swap leaves the hooks listed, but autograd calls them only once they are assigned again.
-    for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
-        setattr(param, hooks, getattr(param, hooks))
+    mend_after_swap(param)
 
 
 @torch.no_grad()

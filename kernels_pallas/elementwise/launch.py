@@ -87,7 +87,10 @@ def _run_alike(
     blocked = tuple(leaf.in_groups() if leaf.scales else leaf for leaf in leaves)
     results = launcher.run_blocks(kernel, scalars, keys.reshape(-1), rows, blocked)
     results = jax.tree.map(jnp.ravel, results)
-    return results if covered == size else [add_tail(*pair) for pair in enumerate(results)]
+    if covered == size:
+        return results
+    # XLA might otherwise fuse the kernel with the writing of a tail that is made from its results.
+    return [add_tail(*pair) for pair in enumerate(lax.optimization_barrier(results))]
 
 
 def run(

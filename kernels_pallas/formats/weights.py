@@ -80,9 +80,14 @@ MISFIT = f"it needs two axes, at least 4,096 elements, and rows that are whole g
 def nearest(groups: Any, xp: Any = jnp) -> tuple[Any, Any]:
     """The codes and scales nearest to float32 values whose last axis is one group. Both are still
     float32. `xp` is `jax.numpy` or `torch`."""
-    mantissa, exponent = xp.frexp(xp.clip(xp.amax(abs(groups), -1), 2.0**-120, None))
-    scales = xp.ldexp(mantissa / mantissa, exponent - 7)
-    return xp.clip(xp.nan_to_num(xp.round(groups / scales[..., None])), -127, 127), scales
+    largest = xp.clip(xp.amax(abs(groups), -1), 2.0**-120, None)
+    # The powers of two are made of bits, since a GPU's powers and quotients are approximate.
+    exponent = largest.view(xp.int32) & int(_EXPONENT)
+    scales, inverses = (
+        x.view(xp.float32) for x in (exponent - (6 << 23), (6 << 23) - exponent + (254 << 23))
+    )
+    codes = xp.clip(xp.nan_to_num(xp.round(groups * inverses[..., None])), -127, 127)
+    return codes, xp.where(xp.isfinite(largest), scales, xp.nan)
 
 
 def refusal(name: str, obstacle: str) -> ValueError:

@@ -65,3 +65,14 @@ def test_lion_of_format_1():
 def test_muon_and_accumulation_of_format_1(name, tx):
     stored = pickle.loads((DATA / "muon_and_accumulate_jax_1.pkl").read_bytes())[name]
     assert_continues(tx, *stored["saved"], stored["next"])
+
+
+@pytest.mark.parametrize("name", ["momentum", "int8", "quantized"])
+def test_error_feedback_and_quantized_weights(name):
+    stored = pickle.loads((DATA / "feedback_and_quantized_jax_1.pkl").read_bytes())[name]
+    (params, state), tx = stored["saved"], jax_opt.sr_adamw(1e-2, **stored["options"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
+    assert_same_bits(jax_opt.master_weights(state, params), stored["masters"])
+    grads = {"kernel": normal(2, (64, 64), "bfloat16"), "bias": normal(3, 64, "bfloat16")}
+    pair = params, jax_opt.step(tx, grads, state, params)[0]
+    assert_takes_the_saved_step(*jax_opt.dequantize_weights(pair), stored["next"])

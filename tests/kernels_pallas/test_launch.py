@@ -215,3 +215,11 @@ def test_int8_moments_compile_for_h100(compiler, name):
     assert h100.spilled_bytes(ptx) == 0
     assert h100.load_widths(ptx).count(128) >= (1 if body.weight_format else 2)
     assert program.temporary_bytes < (2.1 if body.emits_update else 0.1) * leaf.source.size
+
+
+def test_a_coded_weight_with_a_plain_momentum_and_a_tail_compiles_for_h100(compiler):
+    body = Step(Sgd("l2", True), False, weight_format=WEIGHTS, error_feedback="momentum")
+    grad = normal(0, (277, 64), BF16)
+    leaves = [Operands(grad, Stored(*quantized(grad)), (grad.astype(F32),))] * 2
+    program = h100.compile_for_h100(lambda x: run(Launcher(compiler), body, x), leaves)
+    assert len(program.kernels) == 1

@@ -1,4 +1,4 @@
-"""The int8 format, as docs/memory.md lays it out, in float64."""
+"""The int8 format, as docs/formats.md lays it out, in float64."""
 
 import numpy as np
 

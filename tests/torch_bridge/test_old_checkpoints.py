@@ -1,6 +1,7 @@
 """Checkpoints of every released format must load whole, and continue as they did then."""
 
 import functools
+import io
 import pickle
 
 import jax
@@ -71,3 +72,19 @@ def test_factored_state_and_muon_with_adamw(name):
         optimizer.state_dict()["state"], stored["saved"]["state"], rtol=0, atol=0
     )
     assert_continues(optimizer, stored["next"])
+
+
+@pytest.mark.parametrize("name", ["momentum", "int8", "quantized"])
+def test_error_feedback_and_quantized_weights(name):
+    stored = torch.load(DATA / "feedback_and_quantized_torch_1.pt", weights_only=True)[name]
+    saved = torch.load(io.BytesIO(stored["saved"]), weights_only=True)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64, dtype=torch.bfloat16))
+    if name == "quantized":
+        torch_bridge.quantize_weights(model)
+    model.load_state_dict(saved["model"])
+    (loaded := torch_bridge.SRAdamW(model.parameters())).load_state_dict(saved["optimizer"])
+    for its_model, optimizer in (model, loaded), pickle.loads(stored["pickle"]):
+        got = its_model.state_dict(), optimizer.state_dict()["state"], optimizer.master_weights()
+        expected = saved["model"], saved["optimizer"]["state"], saved["masters"]
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+        assert_continues(optimizer, stored["next"])

@@ -10,7 +10,8 @@ own features if they move. This is the whole list:
   `DisableTorchFunctionSubclass`, `_has_compatible_shallow_copy_type`,
   `_amp_foreach_non_finite_check_and_unscale_`, `_version`, `_post_accumulate_grad_hooks`,
   `_foreach_norm`, `_foreach_copy_`, `_assert_async`, `TensorGuards`, `queue_callback`,
-  `_current_autograd_node`, `set_code_exec_strategy`, `_forward_hooks` and `GOMP_parallel`.
+  `_current_autograd_node`, `set_code_exec_strategy`, `_forward_hooks`, `_backward_hooks`,
+  `_is_param`, `_pin_memory` and `GOMP_parallel`.
 - `torch.distributed`: `_ddp_params_and_buffers_to_ignore`, `_is_flat_param`, `_fsdp_flattened`,
   `split_factor`, `_c10d_functional.wait_tensor`, a DTensor's constructor and `_spec`, and FSDP2's
   `_module_state_mapping`, `_get_fsdp_state`, `_fsdp_param_group(s)`, their records of parameters,

@@ -293,7 +293,9 @@ def test_hooks_go_on_being_called():
     model.experts.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
     for convert in quantize_weights, dequantize_weights:
         loss_of(convert(model)).backward()
-    assert calls == ["before", "after"] * 2
+    quantize_weights(model).to("cpu")  # which swaps the parameters once more
+    fitted(model, SRAdamW(model.parameters()), 1)
+    assert calls == ["before", "after"] * 3
 
 
 def test_a_model_that_is_in_use_is_left_whole():

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from torch_bridge._gradients.hooks import uncompiled
+from torch_bridge._uncompiled import uncompiled
 
 _SINGLE_FORMS = {"norm": "linalg_vector_norm", "powsum": "linalg__powsum"}
 

@@ -111,7 +111,8 @@ class QuantizedWeight(CodedTensor):
         "new_zeros": _new_zeros,
     }
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    # As for a plain parameter, calls go straight to the dispatcher, where torch.compile sees them.
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__
 
     @staticmethod
     def of(whole: Quantized) -> "QuantizedWeight":

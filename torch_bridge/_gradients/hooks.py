@@ -14,6 +14,8 @@ import torch
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
+from torch_bridge._uncompiled import uncompiled
+
 
 class Watcher(Protocol):
     param: Any
@@ -31,17 +33,6 @@ def when_freed(owner: object, function: Callable[..., Any], *args: Any) -> Calla
     return finalizer
 
 
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, for a function that runs for each parameter in each pass. That
-    wrapper would double its time, and this private call keeps the compiler out at no cost."""
-    try:
-        skip, frames = torch._dynamo.types.FrameAction.SKIP, torch._dynamo.eval_frame
-        frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
-    except AttributeError:
-        return torch.compiler.disable(function)
-    return function
-
-
 @uncompiled
 def _count_pass(param: Any) -> None:
     if is_compiling():  # as by compiled autograd, which traces hooks
@@ -55,6 +46,13 @@ def _count_pass(param: Any) -> None:
 
 
 _count_pass_untraced = torch.compiler.disable(_count_pass)
+
+
+def mend_after_swap(param: Any) -> None:
+    """`swap_tensors` leaves a parameter's hooks listed, but autograd calls them, and any that are
+    added later, only once the lists have been assigned again."""
+    for hooks in "_backward_hooks", "_post_accumulate_grad_hooks":
+        setattr(param, hooks, getattr(param, hooks, None))
 
 
 class Watchers:
@@ -73,8 +71,7 @@ class Watchers:
             if not param.requires_grad:
                 stack.callback(param.requires_grad_().requires_grad_, False)
             self.hook = param.register_post_accumulate_grad_hook(_count_pass)
-        # After a swap, torch adds hooks to a list that autograd no longer reads. This mends that.
-        param._post_accumulate_grad_hooks = getattr(param, "_post_accumulate_grad_hooks", None)
+        mend_after_swap(param)
         when_freed(self, _watch_again, self.references, self.hook)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
