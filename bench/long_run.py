@@ -63,8 +63,8 @@ def _python_source(name: str) -> list[int]:
 def _task(name: str, small: bool) -> _Task:
     torch.manual_seed(0)
     if small:
-        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
-        config = transformers.GPTNeoXConfig(vocab_size=96, num_hidden_layers=1, **sizes)  # type: ignore[arg-type]
+        sizes: Any = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+        config = transformers.GPTNeoXConfig(vocab_size=96, num_hidden_layers=1, **sizes)
         model: Any = transformers.GPTNeoXForCausalLM(config).eval()
         tokens = torch.randint(96, (40_000,))
     else:

@@ -9,7 +9,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_opt._backends.selection import Selection, device_kind, select
-from jax_opt._backends.sharding import zeros_like
 from jax_opt._core.arguments import check_backend, parse_dtype
 from jax_opt._core.stepping import moved
 from kernels_pallas.elementwise.body import COPY
@@ -23,7 +22,7 @@ def round_leaves(
     selection: Selection, dtype: np.dtype, keys: jax.Array, arrays: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Rounds `arrays[i]` with `keys[i]`."""
-    leaves = [Operands(to_float32(x), zeros_like(x, dtype)) for x in arrays]
+    leaves = [Operands(to_float32(x), jnp.zeros_like(x, dtype)) for x in arrays]
     return moved(selection, COPY, keys, leaves, 0.0)
 
 

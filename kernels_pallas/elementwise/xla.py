@@ -21,6 +21,8 @@ Shape = tuple[int, ...]
 def run_at(body: Step, scalars: jax.Array, key: Key, index: Index, operands: Operands) -> Results:
     """Runs `body` on elements with the given indices, with which the key's words broadcast."""
     hashed = element_hash(key, index)
+    if body.rule.copies:  # Other rules mix the source in, which shards the noise as that is.
+        hashed |= jnp.zeros_like(operands.model, jnp.uint32)
     if not operands.scales:
         return body(list(scalars), hashed, index.low, operands, differentiable=True)
     factors = (jnp.broadcast_to(x, operands.source.shape) for x in operands.factors)

@@ -166,3 +166,12 @@ def test_it_makes_no_logits():
 def test_bad_calls(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         token_log_probs(tiny("llama"), IDS, **options)
+
+
+def test_that_recipe_refuses_a_head_with_a_bias():
+    student, teacher = tiny("llama"), tiny("llama")
+    teacher.lm_head.bias = torch.nn.Parameter(torch.randn(teacher.lm_head.out_features))
+    with pytest.raises(AssertionError, match="not close"):
+        run_recipe(
+            "Distillation", student=student, teacher=teacher, ids=IDS, attention_mask=ATTENDED
+        )

@@ -8,8 +8,19 @@ import torch
 import transformers
 
 import torch_bridge
-from tests.stacks.helpers import ROWS, WORDS, assert_equal, llama, logged, weights_of
+from tests.stacks.helpers import (
+    DATASET,
+    ROWS,
+    WORDS,
+    arguments,
+    assert_equal,
+    llama,
+    logged,
+    run_recipe,
+    weights_of,
+)
 from tests.stacks.test_trainer import assert_trains_and_resumes, trainer_for
+from tests.stacks.trl_trainers import dpo
 from torch_bridge import dequantize_weights, hf, quantize_weights
 
 BF16 = torch.bfloat16
@@ -89,6 +100,24 @@ def test_a_compiled_model(tmp_path):
     compiled = trained(tmp_path, {"torch_compile_backend": "inductor"})
     assert coded_names(compiled.model) == coded_names(quantized())
     assert logged(compiled, "loss") == pytest.approx(logged(trained(tmp_path), "loss"), rel=0.01)
+
+
+def test_the_recipe(tmp_path):
+    names = {"transformers": transformers, "model": llama(width=64), "dataset": DATASET[:1] * 16}
+    args = arguments(tmp_path, gradient_checkpointing=True)
+    title = "A full fine-tuning in three bytes a parameter"
+    first, *_, last = logged(run_recipe(title, args=args, **names)["trainer"], "loss")
+    assert last < 0.8 * first
+
+
+def test_dpo_starts_from_its_reference_and_averages_into_it(tmp_path):
+    sync = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+    trainer = dpo(lambda cls: arguments(tmp_path, cls, max_steps=2, **sync), width=64)
+    quantize_weights(trainer.model)
+    hf.configure(trainer)
+    trainer.train()
+    first, second = logged(trainer, "rewards/chosen")
+    assert first == 0 != second
 
 
 def test_the_trainers_own_optimizer_refuses(tmp_path):

@@ -228,7 +228,8 @@ def test_a_subclass_that_ignores_the_choice_is_refused(tmp_path):
 
 def test_peft(tmp_path):
     def make():
-        return trainer_for(run_recipe("PEFT", peft=peft, model=llama(BF16))["model"], tmp_path)
+        names = {"transformers": transformers, "args": arguments(tmp_path), "dataset": DATASET}
+        return run_recipe("PEFT", peft=peft, model=llama(BF16), **names)["trainer"]
 
     model = assert_trains_and_resumes(make, tmp_path).model
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {BF16}
