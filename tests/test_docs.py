@@ -1,5 +1,7 @@
 """Runs the Python in the README and the manual. A page's blocks share one namespace."""
 
+import re
+
 import pytest
 
 from tests.helpers import ROOT, python_blocks
@@ -20,3 +22,17 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         if "import torch" in block:
             pytest.importorskip("torch")
         exec(compile(block, page, "exec"), namespace)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            if not target.is_file() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
