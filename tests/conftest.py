@@ -7,6 +7,8 @@ import pytest
 # The CUDA plugin is installed to compile for a GPU, and complains when it finds none.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # It would also refuse to load without cuDNN, which compiling does not need.
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # torch's idle threads would spin, and take the cores of the tests that run beside them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
