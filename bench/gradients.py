@@ -128,12 +128,13 @@ def run(options: Options) -> Iterator[Table]:
 
     sizes, tokens = ((64, 1, 64), 8) if options.small else ((576, 30, 49152), 256)
     tokens *= 32 if on_gpu() else 1
-    makers = {"halfstep bf16 gradients": None, "halfstep int8 gradients": "int8"}
-    trainings = {name: partial(_training, sizes, tokens, x) for name, x in makers.items()}
-    trainings["halfstep int8 gradients and weights"] = partial(
-        _training, sizes, tokens, "int8", True
-    )
-    results = race(trainings, 1 if options.small else 5, dict.fromkeys(makers, 1))
+    training = partial(_training, sizes, tokens)
+    trainings = {
+        "halfstep bf16 gradients": partial(training, None),
+        "halfstep int8 gradients": partial(training, "int8"),
+        "halfstep int8 gradients and weights": partial(training, "int8", quantizes=True),
+    }
+    results = race(trainings, 1 if options.small else 5, dict.fromkeys(trainings, 1))
     title = f"A clipped training step of a Llama: {_MICRO_BATCHES} micro-batches of {tokens} tokens"
     yield Table(title, rows(results, "halfstep bf16 gradients"))
 
