@@ -112,8 +112,8 @@ def step_rule(
     for rate, same in alike.values():
         numbers, setting = {**hyper, "learning_rate": rate}, bodies[same[0]].error_feedback
         if setting == "momentum":
-            numbers["recent_rate"] = last = _lowest([call.feedback[row] for row in same])
-            following = next_rate(jnp.asarray(rate, jnp.float32), last, scaling.active)
+            numbers["recent_rate"] = recent = _lowest([call.feedback[row] for row in same])
+            following = next_rate(jnp.asarray(rate, jnp.float32), recent, scaling.active)
             feedback |= dict.fromkeys(same, following)
         body = Step(leading, error_feedback=setting)
         found = run_steps(

@@ -93,10 +93,10 @@ def check_step(route: Route, device: torch.device, work: Work, huge: bool, gap_c
         on_device = functools.partial(torch.tensor, device=device)
         live_rate, factor = (on_device(x, dtype=torch.float32) for x in (rate, _GRAD_FACTOR))
         counts = Tensors.located(list(map(on_device, _COUNTS)))
-        last = Tensors.located([on_device(x, dtype=torch.float32) for x in _RECENT_RATES])
+        recent = Tensors.located([on_device(x, dtype=torch.float32) for x in _RECENT_RATES])
         live = DeviceValues([live_rate], factor, on_device(True), counts_are_addresses=True)
         steps.append(
-            StepValues([(*_SEED, 0, *hyper, 1)], counts.addresses, set(), live, last.addresses)
+            StepValues([(*_SEED, 0, *hyper, 1)], counts.addresses, set(), live, recent.addresses)
         )
     wanted = list(results(_REFERENCE, HOST, steps[0]))
     for step in steps:
